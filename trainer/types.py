@@ -1,0 +1,92 @@
+"""The records that pass through the loop: Problem → Group → Batch → Scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rewards import Verdict
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    text: str
+    gold: str
+    solution: str | None = None  # the data's own worked solution
+    messages: Messages | None = None  # a conversational prompt; `text` is then its last user turn
+    columns: dict[str, Any] = field(default_factory=dict)  # the row as read, for reward functions and filters
+
+
+@dataclass(eq=False)
+class Completion:
+    """A prompt and the tokens after it. Its tensors are on the CPU, with one row for each of `ids`."""
+
+    prompt: tuple[int, ...]
+    ids: list[int]  # the stop token included
+    truncated: bool = False
+    sampler_logp: Tensor | None = None
+    sampler_entropy: float = 0.0  # summed over the tokens
+    support_ids: Tensor | None = None
+    support_logp: Tensor | None = None
+    advantage: float = 0.0
+    trained: list[bool] | None = None  # which of `ids` carry loss; None means all
+    old_logp: Tensor | None = None
+    ref_logp: Tensor | None = None
+
+    @property
+    def trained_tokens(self) -> int:
+        return len(self.ids) if self.trained is None else sum(self.trained)
+
+
+@dataclass
+class Group:
+    """The completions of one prompt. Every list has one entry a completion."""
+
+    problem: Problem
+    completions: list[Completion]
+    texts: list[str]
+    verdicts: list[Verdict]
+    rewards: list[float] = field(default_factory=list)
+    reward_parts: dict[str, list[float | None]] = field(default_factory=dict)  # by reward function
+
+    @property
+    def constant(self) -> bool:
+        return max(self.rewards) == min(self.rewards)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One pass: the T completion tokens of N whole completions, end to end, with no padding."""
+
+    tokens: Tensor  # [T]
+    lengths: Tensor  # [N]
+    owner: Tensor  # [T] the completion that each token belongs to
+    advantages: Tensor  # [N]
+    sampler_logp: Tensor  # [T] log q
+    old_logp: Tensor  # [T] log old
+    support_ids: Tensor  # [T, k] the sampler's k likeliest ids; k is the method's `support_size`
+    support_logp: Tensor  # [T, k] log q of those ids, not renormalised
+    ref_logp: Tensor | None = None  # [T] present when there is a KL penalty
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sum token values [T] within each completion, giving [N]."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.owner, values)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Repeat completion values [N] for each of their tokens, giving [T]."""
+        return values[self.owner]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the policy says now about a batch, in fp32, under softmax(logits / temperature)."""
+
+    logp: Tensor  # [T] log p of the sampled tokens
+    support_logp: Tensor  # [T, k] log p of `Batch.support_ids`
+    entropy: Tensor  # [T] carries no gradient
