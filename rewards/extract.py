@@ -1,0 +1,156 @@
+"""Find the answer that a completion commits to. Every search here is linear in the length of the text."""
+
+import re
+from collections import deque
+from typing import NamedTuple
+
+from rewards.errors import UserError
+
+ANSWER_MODES = ("marked", "boxed", "last_number")
+MAX_ANSWER_CHARS = 2000
+
+_BOX_PARTS = re.compile(r"(?P<box>\\(?:boxed|fbox)\s{0,8}\{)|\\boxed {1,8}(?P<bare>[^\s${}]+)|\\[\\{}]|[{}]")
+_LAYOUT = r"(?:[\s$*.(){}~]|\\[][(),;:! ]|\\(?:q?quad|text|mbox))*+"
+_JOINER = re.compile(
+    rf"{_LAYOUT}(?P<comma>[,;/])?{_LAYOUT}(?:(?P<word>and/or|and|or|maybe|perhaps|possibly|alternatively)"
+    rf"(?:,? (?:maybe|perhaps|possibly|else))?,?{_LAYOUT})?(?:[a-z](?:_\w)? ?= ?{_LAYOUT})?",
+    re.IGNORECASE,
+)
+_OR_BEFORE_BOX = re.compile(rf"\bor\b[a-z ,']{{0,30}}+{_LAYOUT}$", re.IGNORECASE)
+_OR_AFTER_BOX = re.compile(rf"{_LAYOUT},?{_LAYOUT}or (?:maybe |perhaps |possibly )?\$?(-?\d+(?:[.,/]\d+)*)(?![\w\\^%])")
+_MARKER = re.compile(
+    r"(?P<hashes>(?<!#)####(?!#))"
+    r"|\banswer(?: to (?:the|this|your) (?:problem|question))?[* ]{0,3}"
+    r"(?:(?:is|would be|will be|must be|should be)\b[* ]{0,3}:?|[:=：])"
+    r"|^[#* ]{0,8}(?:final )?answer[* \r]{0,4}$"
+    r"|<answer>"
+    r"|(?-i:^A:)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_HEADING = re.compile(r"(?:\d+[.):] +)?\**[A-Za-z]{3,}[ :]")
+_SENTENCE_END = re.compile(r"\n|</answer>|<\||\.[*]{0,2} +(?=[A-Z])|,? +(?:because|since)\b")
+_DISPLAY = re.compile(r"\$\$(.*?)\$\$|\\\[(.*?)\\\]", re.DOTALL)
+_SECOND_THOUGHT = re.compile(r"[.*\s]*+((?:or|maybe|perhaps|possibly)\b[^\n]*)", re.IGNORECASE)
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3}){1,20}(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++"
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-−](?:\\?\$)?)?(?:\\[dt]?frac\{{\d++\}}\{{\d++\}}|(?:{_DIGITS})(?:/\d++)?)")
+_OR_BETWEEN_NUMBERS = re.compile(r"(?:[a-z%]* )?\(?or (?:maybe |perhaps |possibly )?", re.IGNORECASE)
+
+
+class _Box(NamedTuple):
+    start: int
+    end: int
+    inside: slice  # not the text, which would be quadratic to copy out of nested boxes
+
+
+def extract_answer(completion: str, answer: str = "marked") -> str | None:
+    """The final answer, or None. Answers that are offered side by side come back together, so that a hedge fails."""
+    check_mode(answer)
+    if answer == "last_number":
+        found = _last_number(completion)
+    else:
+        found = _boxed(completion)
+        if found is None and answer == "marked":
+            found = _marked(completion)
+    return found if found and len(found) <= MAX_ANSWER_CHARS else None
+
+
+def last_boxed(text: str) -> str | None:
+    """The content of the last box whose braces balance, or None if there is none or it is empty."""
+    boxes = _boxes(text)
+    return (text[boxes[-1].inside].strip() or None) if boxes else None
+
+
+def gold_answer(gold: str) -> str:
+    """The answer in a gold that may be a whole worked solution, in the style of MATH, GSM8K or MetaMathQA."""
+    return last_boxed(gold) or _marked(gold) or gold.strip()
+
+
+def check_mode(answer: str) -> None:
+    if answer not in ANSWER_MODES:
+        raise UserError(f"unknown answer mode {answer!r}; choose one of {', '.join(ANSWER_MODES)}")
+
+
+def _boxes(text: str) -> list[_Box]:
+    """The innermost balanced boxes, in order."""
+    if "\\boxed" not in text and "\\fbox" not in text:
+        return []
+    boxes: list[_Box] = []
+    opened: list[re.Match[str]] = []
+    for part in _BOX_PARTS.finditer(text):
+        if part["bare"]:
+            boxes.append(_Box(part.start(), part.end(), slice(*part.span("bare"))))
+        elif part["box"] or part[0] == "{":
+            opened.append(part)
+        elif part[0] == "}" and opened:
+            left = opened.pop()
+            if left["box"] and not (boxes and boxes[-1].start > left.start()):
+                boxes.append(_Box(left.start(), part.end(), slice(left.end(), part.start())))
+    return boxes
+
+
+def _boxed(text: str) -> str | None:
+    """The last box, with the boxes that are listed right before it: `\\boxed{1} or \\boxed{2}` gives `1 or 2`."""
+    boxes = _boxes(text)
+    if not boxes:
+        return None
+    last = boxes.pop()
+    found = text[last.inside].strip()
+    if not found:
+        return None
+    seen = {found}
+    if other := _OR_AFTER_BOX.match(text[last.end : last.end + 80]):
+        found += f" or {other[1]}"
+    while boxes and len(found) <= MAX_ANSWER_CHARS:
+        box = boxes.pop()
+        joiner = _joiner(text[box.end : last.start])
+        if joiner is None:
+            break
+        content, last = text[box.inside].strip(), box
+        if content and content not in seen:
+            seen.add(content)
+            found = content + joiner + found
+    return found
+
+
+def _joiner(between: str) -> str | None:
+    """How two neighbouring boxes are listed, or None when the later one is a new statement."""
+    if len(between) > 80:
+        return None
+    if match := _JOINER.fullmatch(between):
+        return ", " if (match["word"] or "and").lower() == "and" else " or "
+    return " or " if _OR_BEFORE_BOX.search(between) else None
+
+
+def _marked(text: str) -> str | None:
+    """What follows the last marker, to the end of its sentence."""
+    # A few are tried, because the last may be a Markdown heading or a remark such as "the answer is correct".
+    for marker in reversed(deque(_MARKER.finditer(text), maxlen=8)):
+        rest = text[marker.end() : marker.end() + 2 * MAX_ANSWER_CHARS].lstrip(" \t\r\n*:")
+        if display := _DISPLAY.match(rest):
+            found, after = display[1] or display[2] or "", display.end()
+        else:
+            end = _SENTENCE_END.search(rest)
+            after = end.start() if end else len(rest)
+            found = rest[:after]
+        if len(found) > MAX_ANSWER_CHARS:
+            return None
+        if marker["hashes"] and _HEADING.match(found):
+            continue
+        if marker[0] == "A:" and rest[after:].strip(". \r\n"):  # only on the last line; elsewhere it labels a choice
+            continue
+        if other := _SECOND_THOUGHT.match(rest, after):
+            found += f" or {other[1]}"
+        found = found.strip(" \t\r\n*").rstrip(".。 *")
+        if found and "\\boxed" not in found and not found.startswith(("correct", "indeed correct", "right.")):
+            return found
+    return None
+
+
+def _last_number(text: str) -> str | None:
+    numbers = deque(_NUMBER.finditer(text), maxlen=2)
+    if not numbers:
+        return None
+    between = text[numbers[0].end() : numbers[-1].start()]
+    if len(between) < 40 and _OR_BETWEEN_NUMBERS.fullmatch(re.sub(r"[$*,\\]", "", between).lstrip()):
+        return f"{numbers[0][0]} or {numbers[-1][0]}"
+    return numbers[-1][0]
