@@ -1,10 +1,13 @@
-"""What the loop asks of a method. A method is a frozen dataclass and inherits nothing."""
+"""What the loop asks of a method. A method is a frozen dataclass and need inherit nothing."""
 
-from typing import Protocol
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol
 
 from trainer.types import Batch, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 AVERAGES = ("sequence", "token", "budget", "sum")
 

@@ -1,0 +1,3 @@
+_target_: trainer.methods.CISPO
+ratio_cap: 5.0
+average: token  # sequence, token, budget or sum

@@ -1,0 +1,2 @@
+_target_: trainer.methods.ImportanceSampling
+average: token  # sequence, token, budget or sum

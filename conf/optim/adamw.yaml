@@ -1,0 +1,2 @@
+name: adamw
+lr: 1.0e-6

@@ -1,0 +1,25 @@
+"""The RL methods, one a file. None imports torch, so a config can be checked without loading it."""
+
+from trainer.methods.cispo import CISPO
+from trainer.methods.dapo import DAPO
+from trainer.methods.dppo import DPPO
+from trainer.methods.dr_grpo import DrGRPO
+from trainer.methods.grpo import GRPO
+from trainer.methods.gspo import GSPO
+from trainer.methods.importance_sampling import ImportanceSampling
+from trainer.methods.protocol import Method
+from trainer.methods.quatro import Quatro
+from trainer.methods.score_centering import ScoreCentering
+
+__all__ = [
+    "CISPO",
+    "DAPO",
+    "DPPO",
+    "GRPO",
+    "GSPO",
+    "DrGRPO",
+    "ImportanceSampling",
+    "Method",
+    "Quatro",
+    "ScoreCentering",
+]

@@ -1,0 +1,38 @@
+"""The plain policy gradient, weighted by p/q at each token. It has no trust region."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from trainer.methods.advantages import centred
+from trainer.methods.arguments import check_choice
+from trainer.methods.protocol import AVERAGES
+from trainer.methods.ratios import capped_exp, kl_terms
+from trainer.types import Batch, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ImportanceSampling:
+    average: str = "token"
+
+    support_size: ClassVar[int] = 0
+    uses_old: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_choice("average", self.average, AVERAGES)
+
+    def advantages(self, rewards: Tensor) -> Tensor:
+        return centred(rewards)
+
+    def loss(self, scores: Scores, batch: Batch) -> Tensor:
+        return -batch.spread(batch.advantages) * capped_exp(scores.logp - batch.sampler_logp)
+
+    def can_skip(self, on_policy: bool) -> bool:
+        return True
+
+    def loss_figures(self, scores: Scores, batch: Batch) -> dict[str, Tensor]:
+        return {"kl": kl_terms(scores.logp - batch.sampler_logp)}

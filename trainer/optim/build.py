@@ -1,0 +1,83 @@
+"""Which optimiser trains which parameter."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from rewards.errors import UserError
+from trainer.config import OptimConfig
+from trainer.optim.dimuon import Dimuon
+
+
+def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list[Optimizer]:
+    """Optimisers that between them hold each trainable parameter once. `kernel` is AdamW's: fused or paged_8bit."""
+    if kernel not in ("fused", "paged_8bit"):
+        raise UserError(f"hardware.optimizer must be fused or paged_8bit, not {kernel!r}")
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if not named:
+        raise UserError("the model has no trainable parameters: check adapter.targets")
+    parameters, embeddings = list(named.values()), _embeddings(model)
+
+    if config.name == "adamw":
+        return _adamw(parameters, embeddings, config, kernel)
+    if config.name == "muon":
+        hidden = [p for p in parameters if p.ndim == 2 and p not in embeddings]
+        rest = [p for p in parameters if p.ndim != 2 or p in embeddings]
+        optimizers = _adamw(rest, embeddings, config, kernel)
+        if hidden:
+            # Scaled to the size of AdamW's update, so that one learning rate serves both.
+            muon = torch.optim.Muon(hidden, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw")
+            optimizers.insert(0, muon)
+        return optimizers
+    if config.name == "dimuon":
+        if any("lora_" not in name or p.ndim != 2 for name, p in named.items()):
+            raise UserError("optim=dimuon trains LoRA factors only: add adapter=lora, or use optim=muon")
+        return [Dimuon(parameters, config.lr, config.betas[0], config.weight_decay)]
+    raise UserError(f"optim.name must be one of adamw, muon, dimuon, not {config.name!r}")
+
+
+def _embeddings(model: Any) -> set[nn.Parameter]:
+    """The parameters of the head and of every embedding table; some models have one for each layer too."""
+    modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        if hasattr(model, getter):
+            modules.append(getattr(model, getter)())
+    return {parameter for module in modules if module is not None for parameter in module.parameters()}
+
+
+def _adamw(
+    parameters: list[nn.Parameter], embeddings: set[nn.Parameter], config: OptimConfig, kernel: str
+) -> list[Optimizer]:
+    settings: dict[str, Any] = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps}
+    if not parameters:
+        return []
+    if kernel == "fused":
+        return [torch.optim.AdamW(_decay_groups(parameters, config), fused=True, **settings)]
+
+    if any(isinstance(p, DTensor) for p in parameters):
+        raise UserError("hardware.optimizer=paged_8bit cannot be sharded: use fused, or hardware.strategy=ddp")
+    try:
+        from bitsandbytes.optim import PagedAdamW8bit, PagedAdamW32bit
+    except ImportError as error:
+        raise UserError(
+            "hardware.optimizer=paged_8bit needs bitsandbytes: `pip install bitsandbytes`, or use fused"
+        ) from error
+    # Rare tokens' gradients span more than 8-bit state can hold, so embeddings keep 32 bits. They get their own
+    # optimiser because bitsandbytes' overrides are global, and would reach the next job of a sweep.
+    parts = (
+        (PagedAdamW8bit, [p for p in parameters if p not in embeddings]),
+        (PagedAdamW32bit, [p for p in parameters if p in embeddings]),
+    )
+    return [kind(_decay_groups(part, config), **settings) for kind, part in parts if part]
+
+
+def _decay_groups(parameters: list[nn.Parameter], config: OptimConfig) -> list[dict[str, Any]]:
+    """Biases and norm gains do not decay."""
+    groups = [
+        {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
