@@ -1,0 +1,33 @@
+# @package _global_
+# A few minutes on a CPU: SmolLM2-135M-Instruct on generated word problems.
+defaults:
+  - override /model: smollm2-135m
+  - override /hardware: auto
+  - override /data: arithmetic
+  - override /eval: arithmetic
+
+prompt:
+  system: null
+rollout:
+  prompts: 8
+  group_size: 8
+  max_new_tokens: 24
+train:
+  steps: 25
+  minibatches: 2
+reward:
+  answer: last_number
+optim:
+  lr: 2.0e-5
+eval:
+  limit: 64
+  samples: 4
+  max_new_tokens: 24
+  temperature: 1.0
+  top_p: 1.0
+checkpoint:
+  every: 0
+
+when:
+  method=quatro:
+    method.delta: 0.05

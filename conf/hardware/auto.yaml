@@ -1,0 +1,5 @@
+# Picks the device, then the best precision and kernels that it has.
+device: auto
+precision: auto
+attention: auto
+optimizer: auto

@@ -1,0 +1,4 @@
+device: cpu
+precision: fp32
+attention: sdpa
+optimizer: auto
