@@ -1,0 +1,19 @@
+"""Grading of maths answers, and reward functions in TRL's form."""
+
+from rewards.extract import ANSWER_MODES, extract_answer, last_boxed
+from rewards.functions import boxed_format, brevity, correctness
+from rewards.grade import Grader, Verdict, is_correct
+from rewards.mix import RewardMix
+
+__all__ = [
+    "ANSWER_MODES",
+    "Grader",
+    "RewardMix",
+    "Verdict",
+    "boxed_format",
+    "brevity",
+    "correctness",
+    "extract_answer",
+    "is_correct",
+    "last_boxed",
+]

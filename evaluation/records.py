@@ -1,0 +1,194 @@
+"""Turn anybody's table of completions into samples: one record a completion, tied to its problem."""
+
+import ast
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from evaluation.limits import MAX_ANSWER_CHARS, MAX_COMPLETION_CHARS, MAX_PROBLEM_CHARS, MAX_SAMPLES, check_length
+from evaluation.results import problem_key
+from evaluation.tables import find_column, gold_text, read_rows
+from rewards.errors import UserError
+from rewards.extract import gold_answer
+
+# A bare `id` may number the problems or the samples, so it groups rows only where there is no problem text.
+_BARE_IDS = ("id", "idx", "index")
+_LISTS = ("completions", "responses", "generations", "outputs", "predictions")
+USUAL_COLUMNS = {
+    "id": ("problem_id", "unique_id", "question_id", "task_id", "prompt_id", *_BARE_IDS),
+    "problem": ("problem", "question", "prompt", "query", "input"),
+    "gold": (
+        *("gold", "gold_answer", "ground_truth", "gt", "correct_answer", "expected_answer", "reference_answer"),
+        *("final_answer", "answer", "reference", "target", "solution"),
+    ),
+    "completion": (
+        "completion",
+        "response",
+        "generation",
+        "output",
+        "model_output",
+        "generated_text",
+        *_LISTS,
+        "prediction",
+    ),
+}
+_OPTIONAL = ("subject", "level", "truncated", "finish_reason", "tokens")
+_FLAGS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+
+Columns = dict[str, str | None]
+
+
+def read_samples(path: Path, chosen: Mapping[str, str | None]) -> Iterator[dict[str, Any]]:
+    """Yield ungraded rows of samples.jsonl. `chosen` names columns by the roles of USUAL_COLUMNS."""
+    problems = _Problems()
+    first: Columns | None = None
+    for number, row in read_rows(path):
+        try:
+            columns = _columns(tuple(row), tuple(chosen.items()))
+            first = first or columns
+            for role in USUAL_COLUMNS:
+                # Without this a row that lacks `gold` would fall back on `answer`, which may be the model's own.
+                expected, found = first[role], columns[role]
+                if expected != found and not (expected and found and find_column([found], [expected])):
+                    raise UserError(f"its {role} column is {found!r}, but the first row's is {expected!r}; use one")
+            samples = _samples({role: row[name] for role, name in columns.items() if name}, columns, problems, number)
+        except UserError as error:
+            raise UserError(f"{path}, row {number}: {error}") from error
+        yield from samples
+
+
+@lru_cache(maxsize=64)
+def _columns(names: tuple[str, ...], chosen: tuple[tuple[str, str | None], ...]) -> Columns:
+    columns = {role: find_column(names, usual, dict(chosen).get(role)) for role, usual in USUAL_COLUMNS.items()}
+    needed = ["completion", "gold"] + [role for role, name in chosen if name] + ([] if columns["id"] else ["problem"])
+    for role in needed:
+        if columns[role] is None:
+            wanted = f"column {dict(chosen)[role]!r}" if dict(chosen).get(role) else f"{role} column"
+            raise UserError(f"no {wanted} among {str(list(names))[1:-1]:.300}; name it with --{role}-column")
+    if columns["gold"] == columns["completion"]:
+        raise UserError(f"{columns['gold']!r} is both the gold and the completion; name the gold with --gold-column")
+    bare = (
+        columns["id"] and columns["problem"] and not dict(chosen).get("id") and find_column([columns["id"]], _BARE_IDS)
+    )
+    return columns | {role: find_column(names, [role]) for role in _OPTIONAL} | {"bare_id": bare or None}
+
+
+class _Problems:
+    """Gives each row its problem's id, and notices ids that two problems share."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, tuple[str, int]] = {}  # id → key and first row
+        self._ids: dict[str, str] = {}  # key → id, where the text does the grouping
+        self._counts: Counter[str] = Counter()
+
+    def identify(self, problem_id: str | None, key: str, by_text: bool, samples: int, number: int) -> str:
+        if by_text:
+            problem_id = self._ids.setdefault(key, problem_id if problem_id and problem_id not in self._keys else key)
+        if not problem_id:
+            raise UserError(
+                "the problem's id is empty; fill it in, or remove the column to group by the problem's text"
+            )
+        first_key, first_row = self._keys.setdefault(problem_id, (key, number))
+        if key != first_key:
+            raise UserError(
+                f"the id {problem_id!r} has another problem or gold in row {first_row}; give each its own id"
+            )
+        self._counts[problem_id] += samples
+        if self._counts[problem_id] > MAX_SAMPLES:
+            raise UserError(f"problem {problem_id!r} passes the limit of {MAX_SAMPLES:,} samples; score fewer")
+        return problem_id
+
+
+def _samples(cells: dict[str, Any], columns: Columns, problems: _Problems, number: int) -> list[dict[str, Any]]:
+    gold = gold_text(cells["gold"])
+    if gold is None:
+        raise UserError(f"the gold in {columns['gold']!r} is empty; fill it in or remove the row")
+    check_length(gold, MAX_COMPLETION_CHARS, "the gold")
+    gold = gold_answer(gold)
+    check_length(gold, MAX_ANSWER_CHARS, "the gold")
+    problem = "" if cells.get("problem") is None else _text(cells["problem"], "user")
+    check_length(problem, MAX_PROBLEM_CHARS, "the problem")
+    by_text = bool(columns["bare_id"]) or not columns["id"]
+    if by_text and not problem.strip():
+        raise UserError(f"the problem in {columns['problem']!r} is empty; fill it in, or add a problem_id column")
+    completions = _completions(cells["completion"], columns["completion"] or "")
+    problem_id = problems.identify(_id(cells.get("id")), problem_key(problem, gold), by_text, len(completions), number)
+
+    shared = {"problem_id": problem_id, "problem": problem, "gold": gold}
+    labels = {name: cells[name] for name in ("subject", "level") if isinstance(cells.get(name), str | int)}
+    samples = []
+    for index, completion in enumerate(completions):
+        check_length(completion, MAX_COMPLETION_CHARS, "a completion")
+        samples.append(shared | {"completion": completion} | _details(cells, index, len(completions)) | labels)
+    return samples
+
+
+def _id(value: Any) -> str | None:
+    if isinstance(value, float):  # a column of integers that went through pandas
+        return None if value != value else str(value).removesuffix(".0")
+    return None if value is None else str(value).strip()
+
+
+def _completions(value: Any, column: str) -> list[str]:
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]")) and find_column([column], _LISTS):
+        value = _printed_list(value.strip(), column)
+    if value is None or value == []:
+        raise UserError(f'{column!r} holds no completion; write "" for an empty one, or remove the row')
+    several = isinstance(value, list) and not _is_conversation(value)
+    return [_text(item, "assistant") for item in (value if several else [value])]
+
+
+def _printed_list(text: str, column: str) -> Any:
+    """A list in a CSV cell, as JSON or as pandas prints it."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        # Only an exact round trip counts: NumPy prints no commas, and Python would join its strings into one.
+        if repr(value := ast.literal_eval(text)) == text:
+            return value
+    raise UserError(f"{column!r} looks like a list but is not valid JSON; save the file as JSONL")
+
+
+def _is_conversation(items: list[Any]) -> bool:
+    """Several assistant messages and nothing else are several completions."""
+    return all(isinstance(item, dict) and "role" in item for item in items) and any(
+        item["role"] != "assistant" for item in items
+    )
+
+
+def _text(value: Any, role: str) -> str:
+    """Text, a message, or a conversation's last message from `role`."""
+    if isinstance(value, list):
+        value = next((item for item in reversed(value) if isinstance(item, dict) and item.get("role") == role), None)
+    if isinstance(value, dict):
+        value = value.get("content", value.get("text"))
+    if isinstance(value, str) or (isinstance(value, int | float) and value == value):
+        return str(value)
+    what = "a completion" if role == "assistant" else "the problem"
+    raise UserError(f"{what} is neither text nor messages with the role {role!r}; write it as text")
+
+
+def _details(cells: dict[str, Any], index: int, count: int) -> dict[str, Any]:
+    """Whether one of the row's completions was cut off, and its length, where the file says."""
+
+    def cell(name: str) -> str:
+        value = cells.get(name)
+        if isinstance(value, list):
+            value = value[index] if len(value) == count else None
+        return "" if value is None or value != value else str(value).strip().lower()
+
+    details: dict[str, Any] = {}
+    if flag := cell("truncated"):
+        if flag not in _FLAGS:
+            raise UserError(f"truncated is {flag[:40]!r}; write true or false")
+        details["truncated"] = _FLAGS[flag]
+    elif (reason := cell("finish_reason")) and not reason.startswith("["):
+        details["truncated"] = reason in ("length", "max_tokens")
+    if not isinstance(cells.get("tokens"), list) or count > 1:  # beside one completion, a list is its token ids
+        with suppress(ValueError):
+            details["tokens"] = int(cell("tokens"))
+    return details

@@ -1,0 +1,174 @@
+"""From graded samples to problems.jsonl, a summary and its table."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from evaluation.pass_at_k import bootstrap_interval, pass_at_k, reported_ks
+from evaluation.ucc import SIMILARITIES, cluster_sizes, ucc_at_k
+from rewards.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class _Tally:
+    """One problem's rows. Their text stays on disk, so memory does not grow with the completions."""
+
+    key: str
+    labels: dict[str, Any]
+    samples: int = 0
+    correct_offsets: list[int] = field(default_factory=list)
+
+
+def summarise(
+    samples_file: Path,
+    *,
+    answer: str,
+    similarity: str = "counts",
+    threshold: float = 0.9,
+    sampling: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Summarise a graded samples.jsonl, whose rows may come in any order, and write problems.jsonl beside it."""
+    check_similarity(similarity, threshold)
+    tallies, counts = _tally(samples_file)
+    problems = []
+    with samples_file.open("rb") as file, atomic_writer(samples_file.with_name("problems.jsonl")) as out:
+        for problem_id, tally in tallies.items():
+            solutions = []
+            for offset in tally.correct_offsets:
+                file.seek(offset)
+                solutions.append(json.loads(file.readline())["completion"])
+            sizes = cluster_sizes(solutions, similarity, threshold)
+            row = {"problem_id": problem_id, "key": tally.key, "samples": tally.samples, "correct": len(solutions)}
+            problems.append(row | {"cluster_sizes": sizes} | tally.labels)
+            out.write(json.dumps(problems[-1]) + "\n")
+
+    # In a fixed order, so that neither the intervals nor the hash depend on the order of the rows.
+    problems.sort(key=lambda problem: (problem["key"], problem["samples"], problem["cluster_sizes"]))
+    ks = reported_ks(min(problem["samples"] for problem in problems))
+    metrics = {f"Pass@{k}": [100 * pass_at_k(p["samples"], p["correct"], k) for p in problems] for k in ks}
+    metrics |= {f"UCC@{k}": [ucc_at_k(p["samples"], p["cluster_sizes"], k) for p in problems] for k in ks}
+    values = np.array(list(metrics.values())).T.copy()
+    return {
+        "format_version": FORMAT_VERSION,
+        **dict(zip(metrics, values.mean(axis=0).tolist(), strict=True)),
+        "intervals": dict(zip(metrics, bootstrap_interval(values).T.tolist(), strict=True)),
+        "truncated": counts["truncated"] / counts["truncation_known"] if counts["truncation_known"] else None,
+        "unanswered": counts["unanswered"] / counts["samples"],
+        "timeouts": counts["timeouts"],
+        "problems": len(problems),
+        "samples": counts["samples"],
+        "measured": {
+            "answer": answer,
+            "similarity": similarity,
+            "threshold": threshold,
+            "problems_sha256": _sha256([problem["key"] for problem in problems]),
+            "sampling": sampling,
+        },
+    }
+
+
+def check_similarity(similarity: str, threshold: float) -> None:
+    if similarity not in SIMILARITIES:
+        raise UserError(f"unknown similarity {similarity!r}; choose one of {', '.join(SIMILARITIES)}")
+    if not 0 < threshold <= 1:
+        raise UserError(f"the similarity threshold must be above 0 and at most 1, not {threshold}")
+
+
+def problem_key(problem: str, gold: str) -> str:
+    """Identifies a problem across runs and files, whatever its id and its line ends."""
+    return _sha256([" ".join(problem.split()), gold.strip()])[:16]
+
+
+def _sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _tally(samples_file: Path) -> tuple[dict[Any, _Tally], Counter[str]]:
+    tallies: dict[Any, _Tally] = {}
+    counts: Counter[str] = Counter()
+    offset = 0
+    with samples_file.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+                if row["problem_id"] not in tallies:
+                    labels = {name: row[name] for name in ("subject", "level") if row.get(name) is not None}
+                    key = problem_key(row["problem"] or str(row["problem_id"]), row["gold"])
+                    tallies[row["problem_id"]] = _Tally(key, labels)
+                tally = tallies[row["problem_id"]]
+                if row["correct"]:
+                    tally.correct_offsets.append(offset)
+                counts["unanswered"] += row["answer"] is None
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{samples_file}, row {number} is not a graded sample ({error!r:.80})") from error
+            tally.samples += 1
+            counts["samples"] += 1
+            counts["timeouts"] += bool(row.get("timed_out"))
+            counts["truncated"] += bool(row.get("truncated"))
+            counts["truncation_known"] += row.get("truncated") is not None
+            offset += len(line)
+    if not tallies:
+        raise UserError(f"{samples_file} has no samples")
+    return tallies, counts
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[TextIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, data: Any) -> None:
+    with atomic_writer(Path(path)) as file:
+        file.write(json.dumps(data, indent=2) + "\n")
+
+
+def print_table(results: dict[str, Any]) -> None:
+    """Print the figures with their 95% intervals, before and after when there is a baseline."""
+    names = [name for name in results if name.startswith(("Pass@", "UCC@"))]
+    if not names:
+        return
+    names += [name for name in ("truncated", "unanswered") if results.get(name) is not None]
+    baseline = results.get("baseline")
+    table = [["", "before", "after", "change"] if baseline else ["", "mean [95% interval]"]]
+    for name in names:
+        if baseline:
+            change = "" if baseline.get(name) is None else _figure(name, results[name] - baseline[name], "+")
+            table.append([name, _cell(baseline, name), _cell(results, name), change])
+        else:
+            table.append([name, _cell(results, name)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(f"{results['problems']:,} problems, {results['samples']:,} samples, {results['timeouts']:,} grader time-outs")
+
+
+def _cell(summary: dict[str, Any], name: str) -> str:
+    if summary.get(name) is None:
+        return ""
+    bounds = ", ".join(_figure(name, bound).rstrip("%") for bound in summary["intervals"].get(name, []))
+    return f"{_figure(name, summary[name]):>6}" + (f" [{bounds}]" if bounds else "")
+
+
+def _figure(name: str, value: float, sign: str = "") -> str:
+    if name.startswith("UCC@"):
+        return f"{value:{sign}.2f}"
+    return f"{value if name.startswith('Pass@') else 100 * value:{sign}.1f}%"

@@ -1,0 +1,97 @@
+"""`python -m evaluation score`: grade anybody's samples, and write a folder of results."""
+
+import argparse
+import json
+import logging
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from evaluation.records import USUAL_COLUMNS, read_samples
+from evaluation.results import atomic_writer, check_similarity, print_table, summarise, write_json
+from evaluation.ucc import SIMILARITIES
+from rewards import ANSWER_MODES, Grader, Verdict
+from rewards.errors import UserError
+from rewards.grade import TIMEOUT, WORKERS
+
+log = logging.getLogger(__name__)
+
+IN_FLIGHT = 256  # enough rows to keep the workers busy, and few enough to hold at the largest size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="samples as JSONL, JSON, CSV, TSV or Parquet")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--answer", choices=ANSWER_MODES, default="marked", help="where the answer is (%(default)s)")
+    parser.add_argument("--similarity", choices=SIMILARITIES, default="counts", help="for UCC (%(default)s)")
+    parser.add_argument("--threshold", type=float, default=0.9, help="solutions this similar are one (%(default)s)")
+    for role, usual in USUAL_COLUMNS.items():
+        parser.add_argument(f"--{role}-column", metavar="NAME", help=f"if it is none of {', '.join(usual)}")
+    parser.add_argument("--workers", type=int, default=WORKERS, help="grading processes (%(default)s)")
+    parser.add_argument("--timeout", type=float, default=TIMEOUT, help="CPU seconds for a verdict (%(default)s)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from evaluation.report import write_report
+
+    source, out = args.file.expanduser(), args.out.expanduser()
+    samples_file = out / "samples.jsonl"
+    chosen = {role: getattr(args, f"{role}_column") for role in USUAL_COLUMNS}
+    check_similarity(args.similarity, args.threshold)
+    _check_folder(out, source)
+    with Grader(args.answer, args.workers, args.timeout) as grader:
+        # Reading is cheap beside grading, so a bad last row is refused before any work is done.
+        counts = Counter(sample["problem_id"] for sample in read_samples(source, chosen))
+        if (fewest := min(counts.values())) < (most := max(counts.values())):
+            log.warning("problems have %d to %d samples each, so k goes up to %d", fewest, most, fewest)
+        out.mkdir(parents=True, exist_ok=True)
+        graded = _graded(read_samples(source, chosen), grader)
+        with atomic_writer(samples_file) as file:
+            for sample in tqdm(graded, "grading", counts.total(), leave=False, unit=" samples", disable=None):
+                file.write(json.dumps(sample) + "\n")
+    results = summarise(samples_file, answer=args.answer, similarity=args.similarity, threshold=args.threshold)
+    write_json(out / "results.json", results | {"samples_file": samples_file.name})
+    print_table(results)
+    if results["unanswered"] > 0.5 and args.answer != "last_number":
+        log.warning("most completions have no %s answer; try --answer last_number", args.answer)
+    print(f"Report: {write_report(out)}")
+
+
+def _check_folder(out: Path, source: Path) -> None:
+    """An earlier score may be replaced, but not the input, a run or somebody else's files."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file; name a folder")
+    if source.resolve() in [(out / name).resolve() for name in ("samples.jsonl", "problems.jsonl", "results.json")]:
+        raise UserError(f"--out {out} would overwrite {source}; name another folder")
+    if (
+        (out / "config.yaml").exists()
+        or (out.resolve().parent.parent / "metrics.jsonl").exists()
+        and out.name.startswith("step-")
+    ):
+        raise UserError(f"--out {out} belongs to a run; name another folder")
+    for name, key in [("results.json", '"format_version"'), ("samples.jsonl", '{"problem_id"')]:
+        if (out / name).exists():
+            with (out / name).open("rb") as file:
+                head = file.readline() + file.readline()
+            if key.encode() not in head or (name == "samples.jsonl" and b'"timed_out"' not in head):
+                raise UserError(f"--out {out} holds a {name} that is not from an earlier score; name another folder")
+
+
+def _graded(samples: Iterable[dict[str, Any]], grader: Grader) -> Iterator[dict[str, Any]]:
+    """The samples in their own order, with their verdicts."""
+    waiting: deque[tuple[dict[str, Any], Future[Verdict]]] = deque()
+
+    def oldest() -> dict[str, Any]:
+        sample, future = waiting.popleft()
+        return sample | vars(future.result())
+
+    for sample in samples:
+        waiting.append((sample, grader.submit(sample["completion"], sample["gold"])))
+        if len(waiting) > IN_FLIGHT:
+            yield oldest()
+    while waiting:
+        yield oldest()

@@ -1,0 +1,30 @@
+"""The built-in reward functions. They have TRL's form, so they work in TRL too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rewards.extract import last_boxed
+from rewards.grade import is_correct
+
+Completion = str | list[dict[str, str]]
+
+HALF_BREVITY_CHARS = 1000
+
+
+def correctness(completions: Sequence[Completion], gold: Sequence[str], **_: Any) -> list[float]:
+    """1 for a correct final answer. In a RewardMix this is not called: the run's own verdicts take its place."""
+    return [float(is_correct(_text(completion), answer)) for completion, answer in zip(completions, gold, strict=True)]
+
+
+def boxed_format(completions: Sequence[Completion], **_: Any) -> list[float]:
+    """1 for a balanced `\\boxed{}` with something in it."""
+    return [float(last_boxed(_text(completion)) is not None) for completion in completions]
+
+
+def brevity(completions: Sequence[Completion], **_: Any) -> list[float]:
+    """1 for an empty completion, a half at 1,000 characters, and lower with every character."""
+    return [HALF_BREVITY_CHARS / (HALF_BREVITY_CHARS + len(_text(completion))) for completion in completions]
+
+
+def _text(completion: Completion) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]

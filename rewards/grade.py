@@ -1,0 +1,89 @@
+"""Verdicts on completions: extract the answer, compare it, and ask a worker only when that takes algebra."""
+
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Self
+
+from rewards.equivalence import compare
+from rewards.errors import UserError
+from rewards.extract import MAX_ANSWER_CHARS, check_mode, extract_answer, gold_answer
+from rewards.pool import WorkerPool
+
+WORKERS = 2
+TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    answer: str | None
+    correct: bool
+    timed_out: bool = False
+
+
+class Grader:
+    """Grades in the background. `timeout` is the CPU seconds that one comparison may take."""
+
+    def __init__(self, answer: str = "marked", workers: int = WORKERS, timeout: float = TIMEOUT) -> None:
+        check_mode(answer)
+        if workers < 1:
+            raise UserError(f"the grader needs 1 or more workers, not {workers}")
+        if not (math.isfinite(timeout) and 0 < timeout <= 3600):
+            raise UserError(f"the grader's timeout must be above 0 and at most 3600 seconds, not {timeout}")
+        self.answer = answer
+        self._pool = WorkerPool(workers, timeout)
+
+    def submit(self, completion: str, gold: str) -> Future[Verdict]:
+        return _submit(self._pool, completion, gold, self.answer)
+
+    def grade(self, completions: Sequence[str], golds: Sequence[str]) -> list[Verdict]:
+        futures = [self.submit(completion, gold) for completion, gold in zip(completions, golds, strict=True)]
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def is_correct(completion: str, gold: str, answer: str = "marked") -> bool:
+    """Whether the completion's final answer equals the gold. A time-out counts as wrong. Safe in any thread."""
+    return _submit(_shared_pool, completion, gold, answer).result().correct
+
+
+def _submit(pool: WorkerPool, completion: str, gold: str, mode: str) -> Future[Verdict]:
+    gold = gold_answer(str(gold))
+    if len(gold) > MAX_ANSWER_CHARS:
+        raise UserError(f"a gold has {len(gold):,} characters and the limit is {MAX_ANSWER_CHARS:,}: {gold[:40]!r}...")
+    answer = extract_answer(completion, mode)
+    outcome = False if answer is None else compare(answer, gold)
+    verdict: Future[Verdict] = Future()
+    verdict.set_running_or_notify_cancel()
+
+    def finish(compared: Future[bool | None]) -> None:
+        if error := compared.exception():
+            verdict.set_exception(error)
+        else:
+            verdict.set_result(Verdict(answer, bool(compared.result()), timed_out=compared.result() is None))
+
+    if isinstance(outcome, bool):
+        verdict.set_result(Verdict(answer, outcome))
+    else:
+        pool.submit(outcome).add_done_callback(finish)
+    return verdict
+
+
+def _renew_shared_pool() -> None:
+    """A forked child, as in `datasets.map`, inherits the pool but not its threads."""
+    global _shared_pool
+    _shared_pool = WorkerPool(WORKERS, TIMEOUT)
+
+
+_shared_pool = WorkerPool(WORKERS, TIMEOUT)
+os.register_at_fork(after_in_child=_renew_shared_pool)

@@ -1,0 +1,91 @@
+"""The process that runs SymPy: a JSON pair of expressions in on each line, and `true` or `false` out.
+
+It is run as a script, so it imports neither this package nor the caller's `__main__`.
+"""
+
+import ctypes
+import json
+import logging
+import os
+import re
+import resource
+import signal
+import sys
+import warnings
+from functools import lru_cache
+from typing import Any
+
+MEMORY_BYTES = 2 << 30
+PR_SET_PDEATHSIG = 1
+
+
+def equivalent(answer: str, gold: str) -> bool:
+    from math_verify import verify
+    from sympy import Expr
+
+    try:
+        ours, theirs = _parse(answer), _parse(gold)
+        if not verify(theirs, ours, timeout_seconds=None, allow_set_relation_comp=True):
+            return False
+        # math-verify rounds to six places, which makes 0.0 equal to every tiny number.
+        sides = [getattr(side, "rhs", side) for side in (ours, theirs)]
+        if all(isinstance(side, Expr) and side.is_number for side in sides):
+            value, gold_value = (side.doit().evalf(30) for side in sides)
+            if gold_value.is_finite and gold_value.is_comparable and gold_value != 0:
+                return bool(abs(value - gold_value) <= abs(gold_value) / 10_000)
+        return True
+    except Exception:  # the parser raises plain Exception on whatever is not maths
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _parse(latex: str) -> Any:
+    """Parse the whole text. `math_verify.parse` would search it for some part that parses, and may `eval` that."""
+    from latex2sympy2_extended import NormalizationConfig, latex2sympy
+    from math_verify.grader import should_treat_as_complex
+
+    config = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
+    return latex2sympy(latex, is_real=not should_treat_as_complex(latex), normalization_config=config)
+
+
+def _number_only(text: str, *_: Any, **__: Any) -> Any:
+    """Stands in for SymPy's `parse_expr`, which is `eval`, and which every string given to SymPy ends up in."""
+    from sympy import Float, Integer
+
+    if re.fullmatch(r"-?\d+", text):
+        return Integer(int(text))
+    if re.fullmatch(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", text):
+        return Float(text)
+    raise SyntaxError(f"not a number: {text!r}")
+
+
+def serve(timeout: float) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    if sys.platform == "linux":  # elsewhere an orphan ends when its input does, or at its time-out
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        if soft == resource.RLIM_INFINITY:
+            os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each thread would reserve address space
+            resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, hard))
+    logging.disable()
+    warnings.simplefilter("ignore")
+    replies, sys.stdout = sys.stdout, sys.stderr
+
+    import sympy.parsing.sympy_parser
+
+    sympy.parsing.sympy_parser.parse_expr = _number_only
+    if not equivalent("(x+1)^2", "x^2+2x+1"):  # also keeps the slow first call off the clock
+        sys.exit("math-verify cannot parse LaTeX")
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        # The signal's default action ends the process, even inside one huge multiplication. The clock is CPU time,
+        # so that a busy machine gives the same verdicts as an idle one.
+        signal.setitimer(signal.ITIMER_PROF, timeout)
+        verdict = equivalent(*json.loads(line))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(verdict), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve(float(sys.argv[1]))
