@@ -1,0 +1,2 @@
+# LoRA on a 4-bit base. Needs bitsandbytes.
+name: qlora

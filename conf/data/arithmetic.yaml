@@ -1,0 +1,2 @@
+# Generated add and subtract word problems; nothing is downloaded.
+name: arithmetic

@@ -1,0 +1,2 @@
+name: openai/gsm8k
+subset: main

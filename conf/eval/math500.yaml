@@ -1,0 +1,1 @@
+name: HuggingFaceH4/MATH-500

@@ -1,0 +1,2 @@
+# No evaluation, unless eval.path names a file.
+name: null

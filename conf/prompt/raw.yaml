@@ -1,0 +1,2 @@
+# The problem text is the whole prompt.
+style: raw

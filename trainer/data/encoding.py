@@ -1,0 +1,99 @@
+"""From a supervised example to tokens, with the assistant's marked."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from rewards.errors import UserError
+from trainer.data.examples import Example
+from trainer.prompts import PLACEHOLDER, Prompter, turn_closing
+from trainer.types import Completion
+
+
+def encode_example(example: Example, prompter: Prompter, max_length: int) -> Completion:
+    """The prompt is RL's, and prompt and `ids` together hold at most `max_length` tokens.
+
+    A longer example loses its end and is marked `truncated`. If the prompt alone fills the length, `ids` is empty and
+    `trained_tokens` is 0: the caller counts such an example and leaves it out.
+    """
+    prompt = prompter.encode(example.problem)
+    ids: list[int] = []
+    trained: list[bool] = []
+    before = prompter.render(example.problem)
+    pieces = chat_pieces if prompter.config.style == "chat" else plain_pieces
+    for text, is_reply in pieces(example, prompter):
+        tokens = tokenize_after(before, text, prompter)
+        ids += tokens
+        trained += [is_reply] * len(tokens)
+        before = text
+    kept = max(0, min(len(ids), max_length - len(prompt)))
+    while kept and not trained[kept - 1]:  # tokens after the last trained one would only cost time
+        kept -= 1
+    return Completion(prompt[:max_length], ids[:kept], truncated=kept < len(ids), trained=trained[:kept])
+
+
+def chat_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bool]]:
+    """Replies, each with its end-of-turn token, and the text between them.
+
+    Each reply is rendered as the last turn, behind the text that would prompt it. One rendering of the whole chat
+    would not do: some templates rewrite earlier turns, and most do not mark the assistant's.
+    """
+    closing, ending = turn_ending(prompter.tokenizer)
+    messages = prompter.conversation(example.problem) + example.turns
+    previous = None
+    for index in range(len(messages) - len(example.turns), len(messages)):
+        if messages[index]["role"] != "assistant":
+            continue
+        if previous is not None:
+            marked = messages[:index]
+            marked[previous] = {"role": "assistant", "content": PLACEHOLDER}
+            between = prompter.render_chat(marked, example.id, reply=True).partition(PLACEHOLDER)[2]
+            yield between.removeprefix(ending), False
+        asked = prompter.render_chat(messages[:index], example.id, reply=True)
+        answered = prompter.render_chat(messages[: index + 1], example.id, reply=False)
+        if answered.startswith(asked):
+            reply = answered[len(asked) :].removesuffix(closing)
+        elif asked.rstrip().endswith("</think>") and has_reasoning(messages[index]):
+            raise UserError(
+                f"row {example.id} holds reasoning, but the prompt switches it off; set prompt.thinking=true"
+            )
+        else:  # the prompt opens a think block, or the like, that the template leaves out of a finished turn
+            reply = messages[index]["content"]
+            if asked.rstrip().endswith("<think>"):
+                reply = reply.removeprefix("<think>").lstrip("\n")
+        yield reply + ending, True
+        previous = index
+
+
+def has_reasoning(message: dict[str, str]) -> bool:
+    return "</think>" in message["content"] or bool(message.get("reasoning_content"))
+
+
+def plain_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bool]]:
+    style = prompter.config.style
+    if len(example.turns) > 1:
+        raise UserError(f"row {example.id} has several turns, which prompt={style} cannot show; use prompt=chat")
+    space = " " if style == "few_shot" else ""
+    yield space + example.turns[0]["content"] + eos_token(prompter.tokenizer), True
+
+
+@lru_cache(maxsize=1)
+def turn_ending(tokenizer: Any) -> tuple[str, str]:
+    """What the template writes after a reply, and the part that the model must learn, so that it stops."""
+    closing, end_id = turn_closing(tokenizer)
+    if end_id is None:
+        return closing, eos_token(tokenizer)
+    space, token, _ = closing.partition(tokenizer.convert_ids_to_tokens(end_id))
+    return closing, space + token
+
+
+def eos_token(tokenizer: Any) -> str:
+    if tokenizer.eos_token is None:
+        raise UserError("model.name: the tokenizer has no EOS token to end a reply with; save it with an eos_token")
+    return tokenizer.eos_token
+
+
+def tokenize_after(before: str, text: str, prompter: Prompter) -> list[int]:
+    """Tokenize in context, since some tokenizers put a space at the start of a text, but never across the border."""
+    head, joined = prompter.tokenize(before), prompter.tokenize(before + text)
+    return joined[len(head) :] if joined[: len(head)] == head else prompter.tokenize(text)

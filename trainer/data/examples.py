@@ -1,0 +1,87 @@
+"""Examples for supervised tuning: chats, prompts with completions, or problems with worked solutions."""
+
+from dataclasses import dataclass
+
+from rewards.errors import UserError
+from trainer.config import DataConfig
+from trainer.data.golds import ANSWER_COLUMNS, SOLUTION_COLUMNS, solution_text, stated_answer
+from trainer.data.messages import is_conversation, read_messages
+from trainer.data.problems import problem_column, read_problems, read_prompt
+from trainer.data.sources import Row, Table, load_table
+from trainer.types import Messages, Problem
+
+CHAT_COLUMNS = ("messages", "conversation", "conversations")
+COMPLETION_COLUMNS = ("completion", "output")
+
+
+@dataclass(frozen=True)
+class Example:
+    problem: Problem  # what comes before the first trained turn, prompted as in RL; its gold may be empty
+    turns: Messages  # the rest, from an assistant turn to an assistant turn
+
+    @property
+    def id(self) -> str:
+        return self.problem.id
+
+
+def load_examples(source: DataConfig, key: str = "data") -> list[Example]:
+    table = load_table(source, key)
+    chats = table.column(CHAT_COLUMNS)
+    if chats and source.problem_column is None and source.answer_column is None:
+        return [from_chat(row, chats) for row in table.rows]
+    prompts = problem_column(table, source)
+    # Here the answer column is what the model learns to write, so it may hold any text.
+    replies = table.column(
+        COMPLETION_COLUMNS + SOLUTION_COLUMNS + ANSWER_COLUMNS, source.answer_column, "answer_column"
+    )
+    if replies is None:
+        raise table.lacks("messages, completion or solution column", f"set {key}.answer_column")
+    if not is_maths(table, replies):
+        return [from_pair(row, prompts, replies, maths=False) for row in table.rows]
+    if source.answer_column is None and replies.casefold() in ANSWER_COLUMNS:  # as in GSM8K
+        return [Example(p, assistant(p.solution or p.gold)) for p in read_problems(table, source)]
+    return [from_pair(row, prompts, replies, maths=True) for row in table.rows]
+
+
+def is_maths(table: Table, replies: str) -> bool:
+    """Whether RL could find golds here, and so would prompt these rows as maths problems."""
+    answers = table.column(ANSWER_COLUMNS)
+    if answers is not None and answers != replies:
+        return True
+    stated = sum(bool(stated_answer(solution_text(row.cells[replies]) or "")) for row in table.rows)
+    return stated >= len(table.rows) / 2
+
+
+def from_chat(row: Row, column: str) -> Example:
+    messages = read_messages(row.cells[column], row.where)
+    roles = [message["role"] for message in messages]
+    replies = [i for i, role in enumerate(roles) if role == "assistant" and "user" in roles[:i]]
+    if not replies:
+        raise UserError(f"{row.where}: no assistant turn follows a user turn; add one or remove the row")
+    head = messages[: replies[0]]
+    text = [message["content"] for message in head if message["role"] == "user"][-1]
+    return Example(Problem(row.id, text, "", None, head, row.cells), messages[replies[0] : replies[-1] + 1])
+
+
+def from_pair(row: Row, prompts: str, replies: str, maths: bool) -> Example:
+    text, messages = read_prompt(row, prompts)
+    if prompts == "instruction" and row.cells.get("input"):  # Alpaca's form
+        text = f"{text}\n\n{row.cells['input']}"
+    if messages is None and not maths:
+        messages = [{"role": "user", "content": text}]
+    cell = row.cells[replies]
+    if isinstance(cell, list) and cell and isinstance(cell[0], str):
+        cell = solution_text(cell)
+    if is_conversation(cell):
+        turns = read_messages(cell, row.where)
+        if turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
+            raise UserError(f"{row.where}: `{replies}` must begin and end with an assistant turn; correct the row")
+    elif cell is None or not str(cell).strip():
+        raise UserError(f"{row.where}: no text in `{replies}`; fill it in or remove the row")
+    else:
+        turns = assistant(str(cell))
+    return Example(Problem(row.id, text, "", None, messages, row.cells), turns)
+
+
+def assistant(text: str) -> Messages:
+    return [{"role": "assistant", "content": text}]

@@ -1,0 +1,85 @@
+"""Each set's way to the gold answer. It is read off the rows, so a local copy needs no preset."""
+
+import logging
+import re
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from evaluation.limits import MAX_ANSWER_CHARS, check_length
+from evaluation.tables import gold_text
+from rewards import last_boxed
+from rewards.errors import UserError
+from trainer.data.sources import Row, Table
+
+log = logging.getLogger(__name__)
+
+ANSWER_COLUMNS = ("final_answer", "answer", "gold", "ground_truth", "expected_answer", "target", "reward_model")
+SOLUTION_COLUMNS = ("solution", "response")
+CLOSING_LINE = re.compile(r"^#### |The answer is:")  # GSM8K and MetaMathQA
+CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")  # GSM8K's, as in "48/2 = <<48/2=24>>24"
+
+
+@dataclass(frozen=True)
+class Reference:
+    gold: str
+    solution: str | None
+
+
+def read_references(table: Table, chosen: str | None) -> list[Reference | None]:
+    """One entry a row. None stands for a worked solution that states no answer."""
+    answers = table.column(ANSWER_COLUMNS, chosen, "answer_column")
+    solutions = table.column(SOLUTION_COLUMNS)
+    if answers is not None:
+        return [from_answer(row, answers, solutions if solutions != answers else None) for row in table.rows]
+    remedy = f"set {table.key}.answer_column"
+    if solutions is None:
+        raise table.lacks("answer column", remedy)
+
+    texts = [solution_text(row.cells[solutions]) or "" for row in table.rows]
+    golds = [stated_answer(text) for text in texts]
+    goldless = [row for row, gold in zip(table.rows, golds, strict=True) if not gold]
+    if len(goldless) > len(golds) / 2:
+        if median(len(text.split()) for text in texts) <= 3:  # TRL's sets call the bare answer `solution`
+            return [from_answer(row, solutions, None) for row in table.rows]
+        raise table.lacks(f"answer column, and most of `{solutions}` marks no final answer", remedy)
+    if goldless:
+        log.warning(
+            "Skipped %d of %d rows, whose `%s` states no answer; the first is %s",
+            *(len(goldless), len(golds), solutions, goldless[0].where),
+        )
+    return [Reference(gold, text) if gold else None for gold, text in zip(golds, texts, strict=True)]
+
+
+def from_answer(row: Row, column: str, solutions: str | None) -> Reference:
+    cell = row.cells[column]
+    if isinstance(cell, dict):  # verl's sets
+        cell = cell.get("ground_truth")
+    try:
+        gold = gold_text(cell)
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from error
+    solution = solution_text(row.cells[solutions]) if solutions else None
+    if gold and (stated := stated_answer(gold)) is not None:  # the column holds worked solutions, as in GSM8K
+        gold, solution = stated, solution or CALCULATOR_NOTE.sub("", gold)
+    if not gold:
+        raise UserError(f"{row.where}: no gold answer in `{column}`; fill it in or remove the row")
+    check_length(gold, MAX_ANSWER_CHARS, f"{row.where}: the gold answer")
+    return Reference(gold, solution)
+
+
+def stated_answer(solution: str) -> str | None:
+    """What follows a marker on the last line, else the last box. Empty if that is empty; None if there is neither."""
+    *marked, ending = CLOSING_LINE.split(solution.rstrip().rpartition("\n")[2] + " ")
+    if marked and last_boxed(ending) is None:
+        return ending.strip()
+    boxed = last_boxed(solution)
+    if boxed is None:
+        return "" if "\\boxed" in solution else None
+    return boxed.strip()
+
+
+def solution_text(cell: Any) -> str | None:
+    if isinstance(cell, list):  # OlympiadBench lists alternatives
+        cell = cell[0] if cell else None
+    return None if cell is None else str(cell).strip() or None

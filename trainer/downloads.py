@@ -1,0 +1,88 @@
+"""Hub downloads that outlast a passing fault, and fail at once, with the remedy, on a lasting one."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from rewards.errors import UserError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# The client retries the transfer of each file, but not the calls that look a repository up and list it.
+WAITS = (2.0, 4.0, 8.0, 16.0, 30.0)
+
+
+def download(call: Callable[[], T], key: str, name: str) -> T:
+    """Run `call`, which fetches the repository `name`. `key` is the config group that names it."""
+    waits = list(WAITS)
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if remedy := lasting_fault(error, key):
+                raise UserError(f"{key}.name={name}: {remedy}") from error
+            fault = passing_fault(error)
+            if fault is None:
+                raise
+            if not waits:
+                raise UserError(
+                    f"{key}.name={name}: the Hub could not be reached in {len(WAITS) + 1} tries ({fault}); "
+                    "check the connection and run again, or use a local copy"
+                ) from error
+            log.warning("%s: %s from the Hub; trying again in %g s", name, fault, waits[0])
+            time.sleep(waits.pop(0))
+
+
+def lasting_fault(error: BaseException, key: str) -> str | None:
+    from huggingface_hub import errors
+
+    for cause in causes(error):
+        if isinstance(cause, errors.GatedRepoError):
+            return "it is gated; accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN"
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return f"the Hub has no such revision of it; correct {key}.revision"
+        if isinstance(cause, errors.HFValidationError):
+            return "it is neither on this disk nor a Hub id such as owner/name; correct the name"
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return "it is not in the cache and the Hub is switched off; unset HF_HUB_OFFLINE, or use a local copy"
+        # The Hub answers 401 for a missing repository too, so as not to reveal private ones.
+        if isinstance(cause, errors.RepositoryNotFoundError) or status(cause) == 404:
+            return (
+                "not found here or on the Hub; check the name, and if it is private run `hf auth login` or set HF_TOKEN"
+            )
+        if status(cause) in (401, 403):
+            return f"the Hub refused access ({status(cause)}); run `hf auth login`, or set a valid HF_TOKEN"
+    return None
+
+
+def passing_fault(error: BaseException) -> str | None:
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    for cause in causes(error):
+        if status(cause) in (408, 429, 500, 502, 503, 504):
+            return f"status {status(cause)}"
+        # By name, since the HTTP library under the client changes between its versions.
+        if isinstance(cause, ConnectionError) or any(c.__name__ == "TransportError" for c in type(cause).__mro__):
+            return "no answer"
+    # `datasets` reports a file that could not be fetched as missing, and keeps only the text of the reason.
+    return "no answer" if LocalEntryNotFoundError.__name__ in f"{error!r}" else None
+
+
+def status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those behind it, since libraries wrap the client's errors in their own."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, short enough to quote in ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -1,0 +1,85 @@
+"""What a run must know about a model before it loads any weights. All of it comes from the model's own files."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
+
+from rewards.errors import UserError
+from trainer.config import ModelConfig
+from trainer.downloads import one_line
+from trainer.model.files import Source, find_sources, read_json
+from trainer.prompts import turn_closing
+
+FP16_UNSAFE = ("gemma3", "qwen3_5")  # prefixes of model types whose activations overflow fp16
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    tokenizer: Any
+    config: Any  # the text config
+    stop_ids: tuple[int, ...]
+    max_positions: int | None
+    fp16_safe: bool
+    sources: list[Source]  # pinned, so that an export hours later merges into the same weights
+
+
+def describe_model(config: ModelConfig) -> ModelInfo:
+    sources = find_sources(config)
+    text = text_config(sources[0])
+    tokenizer = load_tokenizer(sources, text)
+    return ModelInfo(
+        tokenizer=tokenizer,
+        config=text,
+        stop_ids=stop_ids(config, sources, text, tokenizer),
+        max_positions=getattr(text, "max_position_embeddings", None),
+        fp16_safe=not text.model_type.startswith(FP16_UNSAFE),
+        sources=sources,
+    )
+
+
+def text_config(source: Source) -> Any:
+    """The language model's config. The towers' configs are never built, since some need timm."""
+    outer = read_json(source.folder / "config.json")
+    if outer.get("quantization_config"):
+        raise UserError(
+            f"model.name={source.name} is already quantised; name the original, with adapter=qlora for 4 bits"
+        )
+    inner = outer.get("text_config") or {}
+    if inner.get("model_type") in CAUSAL_TYPES:
+        shared = {key: outer[key] for key in ("tie_word_embeddings",) if key in outer}
+        return AutoConfig.for_model(**shared | inner)
+    if outer.get("model_type") not in CAUSAL_TYPES or outer.get("is_encoder_decoder"):
+        raise UserError(
+            f"model.name={source.name} is of type {outer.get('model_type')}, which transformers does not know as a "
+            "causal language model; choose another model, or upgrade transformers"
+        )
+    return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+
+
+def load_tokenizer(sources: list[Source], config: Any) -> Any:
+    for source in reversed(sources):
+        if any((source.folder / name).is_file() for name in TOKENIZER_FILES):
+            try:
+                return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
+            except (OSError, ValueError, ImportError) as error:
+                raise UserError(
+                    f"model.name={source.name}: its tokenizer did not load ({one_line(error)}); save it again"
+                ) from error
+    raise UserError(f"model.name={sources[-1].name} holds no tokenizer; save one there with save_pretrained")
+
+
+def stop_ids(config: ModelConfig, sources: list[Source], text: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Every id that any of the model's files calls an end. They often disagree, and each lists too few."""
+    listed = [tokenizer.eos_token_id, turn_closing(tokenizer)[1], getattr(text, "eos_token_id", None)]
+    files = [source.folder / name for source in sources for name in ("config.json", "generation_config.json")]
+    listed += [read_json(file).get("eos_token_id") for file in files if file.is_file()]
+    ids = [id for entry in listed for id in (entry if isinstance(entry, list) else [entry])]
+    for token in config.stop_tokens:
+        encoded = tokenizer.encode(token, add_special_tokens=False)
+        if len(encoded) != 1:
+            raise UserError(f"model.stop_tokens: {token!r} is not one token of this model; put text in rollout.stop")
+        ids += encoded
+    return tuple(dict.fromkeys(id for id in ids if id is not None and 0 <= id < len(tokenizer)))

@@ -1,0 +1,94 @@
+"""Write a run's `model/` and `adapter/`. The live model is only read, so it may be sharded and go on training."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
+
+from trainer.config import AdapterConfig, ModelConfig
+from trainer.model.adapters import dequantised_weights, merge_saved
+from trainer.model.describe import ModelInfo
+from trainer.model.load import empty_model, load_merged
+
+
+def export_model(
+    model: Any,
+    info: ModelInfo,
+    config: ModelConfig,
+    adapter: AdapterConfig,
+    weights: dict[str, Tensor],
+    run_folder: Path,
+) -> None:
+    """`weights` holds the trainable parameters, whole and on the CPU, named as in `model.named_parameters()`."""
+    staging = run_folder / ".export"
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        if adapter.name == "none":
+            save_full(assembled(model, info, weights), info, staging / "model")
+        elif adapter.merge:
+            save_adapter(model, info, weights, staging / "adapter")
+            save_full(merged(model, info, adapter, staging / "adapter"), info, staging / "model")
+        else:
+            save_adapter(model, info, weights, staging / "model")
+        for name in ("adapter", "model"):
+            if (run_folder / name).exists():
+                (run_folder / name).rename(staging / f"old-{name}")
+            if (staging / name).exists():
+                (staging / name).rename(run_folder / name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def assembled(model: Any, info: ModelInfo, weights: dict[str, Tensor]) -> Any:
+    """A fresh model around `weights`, so that nothing the run set on the live one reaches the export."""
+    fresh = empty_model(info.config)
+    names: dict[int, str] = {}
+    state = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in fresh.state_dict()}
+    for name, parameter in fresh.named_parameters(remove_duplicate=False):
+        state[name] = weights[names.setdefault(id(parameter), name)]  # a tied weight comes under its first name
+    fresh.load_state_dict(state, assign=True)
+    fresh.tie_weights()
+    return fresh.float()
+
+
+def merged(model: Any, info: ModelInfo, adapter: AdapterConfig, folder: Path) -> Any:
+    base = load_merged(info.sources, torch.float32)
+    if adapter.name == "qlora":  # the adapter learnt to go with the rounded weights
+        for name, weight in dequantised_weights(model).items():
+            layer = base.get_submodule(name)
+            layer.weight.data = (weight.T if isinstance(layer, Conv1D) else weight).float().contiguous()
+    return merge_saved(base, folder)
+
+
+def save_full(model: Any, info: ModelInfo, folder: Path) -> None:
+    model.generation_config = generation_config(info)
+    model.save_pretrained(folder)
+    info.tokenizer.save_pretrained(folder)
+
+
+def save_adapter(model: Any, info: ModelInfo, weights: dict[str, Tensor], folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    config = copy.deepcopy(model.peft_config["default"])
+    config.base_model_name_or_path, config.revision = info.sources[-1].name, info.sources[-1].revision
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+    factors = {name.replace(".default.", "."): weight.float().contiguous() for name, weight in weights.items()}
+    save_file(factors, folder / "adapter_model.safetensors", {"format": "pt"})
+    generation_config(info).save_pretrained(folder)
+    info.tokenizer.save_pretrained(folder)
+
+
+def generation_config(info: ModelInfo) -> Any:
+    """Our stop ids and no sampling settings, since the base model's were not those that the run used."""
+    tokenizer = info.tokenizer
+    return GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=list(info.stop_ids) or None,
+        pad_token_id=tokenizer.pad_token_id,
+    )

@@ -1,0 +1,123 @@
+"""Load the text-only causal LM, with fp32 weights wherever they train."""
+
+import copy
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig
+from transformers.utils import logging as transformers_logging
+
+from rewards.errors import UserError
+from trainer.config import AdapterConfig, ModelConfig
+from trainer.downloads import one_line
+from trainer.model.adapters import add_lora, default_targets, linear_layers, merge_saved
+from trainer.model.describe import text_config
+from trainer.model.files import Source, fetch_weights, find_sources, read_json
+
+ADAPTERS = ("none", "lora", "qlora")
+TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}  # in multimodal checkpoints
+
+
+def load_model(
+    config: ModelConfig,
+    adapter: AdapterConfig,
+    *,
+    frozen_dtype: torch.dtype,
+    device: torch.device | str,
+    trainable: bool = True,
+) -> nn.Module:
+    """The model, in eval mode. With `trainable=False` all of it is frozen, and no new adapter is added."""
+    if adapter.name not in ADAPTERS:
+        raise UserError(f"adapter.name={adapter.name} is unknown; use one of {', '.join(ADAPTERS)}")
+    sources = find_sources(config)
+    # AdamW's small steps round away in half precision, and the gradient scaler refuses fp16 weights.
+    dtype = torch.float32 if trainable and adapter.name == "none" else frozen_dtype
+    options = four_bit_options(sources[0], dtype, device) if adapter.name == "qlora" else {}
+    model = load_merged(sources, dtype, **options).requires_grad_(trainable and adapter.name == "none")
+    for name, module in model.named_modules():
+        if name.endswith("embed_tokens_per_layer"):
+            module.register_forward_pre_hook(text_ids_only)
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Else bitsandbytes repacks the weight in eval mode, into a form that passes no gradient.
+            module.support_avx512bf16_for_cpu = False
+    if trainable and adapter.name != "none":
+        model = add_lora(model, adapter)
+    return model.to(device).eval()
+
+
+def load_merged(sources: list[Source], dtype: torch.dtype, **options: Any) -> Any:
+    """The base model with every saved adapter folded in. That is done in fp32, where a small change survives."""
+    base, *adapters = sources
+    for source in sources:
+        fetch_weights(source)
+    if not adapters:
+        return read_weights(base, dtype, **options)
+    model = read_weights(base, torch.float32)
+    for source in adapters:
+        model = merge_saved(model, source.folder)
+    return read_weights(base, dtype, state_dict=model.state_dict(), **options)
+
+
+def read_weights(source: Source, dtype: torch.dtype, **options: Any) -> Any:
+    config = text_config(source)
+    folder = None if "state_dict" in options else source.folder
+    if folder and read_json(folder / "config.json")["model_type"] != config.model_type:
+        options["key_mapping"] = TEXT_WEIGHTS
+    try:
+        with no_load_report():
+            model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+                folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            )
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"model.name={source.name}: its weights did not load ({one_line(error)}); save or download it again"
+        ) from error
+    if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise UserError(
+            f"model.name={source.name}: {len(absent)} weights, such as {absent[0]}, are missing or do not fit its "
+            "config.json, and would be random; name a complete causal language model"
+        )
+    return model
+
+
+@contextmanager
+def no_load_report() -> Iterator[None]:
+    """transformers would list every tower weight that is left out. Missing weights are an error of ours."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+def empty_model(config: Any) -> Any:
+    """The model's modules without any memory behind them."""
+    with torch.device("meta"):
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](copy.deepcopy(config))
+
+
+def four_bit_options(source: Source, dtype: torch.dtype, device: torch.device | str) -> dict[str, Any]:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("adapter=qlora needs bitsandbytes; run `pip install bitsandbytes`, or use adapter=lora")
+    model = empty_model(text_config(source))
+    quantised = set(default_targets(model))
+    quantisation = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[name for name in linear_layers(model) if name not in quantised],
+    )
+    return {"quantization_config": quantisation, "device_map": {"": device}}
+
+
+def text_ids_only(embedding: nn.Embedding, inputs: tuple[Tensor]) -> Tensor:
+    """Gemma 3n's per-layer table ends before its image and audio ids, which a policy may still draw. Its multimodal
+    class reads row 0 for them, where its text class would fail."""
+    return inputs[0].where(inputs[0] < embedding.num_embeddings, 0)

@@ -1,0 +1,111 @@
+"""From a problem to the token ids that the model sees. Sampling, training and evaluation all come through here."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rewards.errors import UserError
+from trainer.config import PromptConfig
+from trainer.downloads import one_line
+from trainer.types import Messages, Problem
+
+log = logging.getLogger(__name__)
+
+STYLES = ("chat", "few_shot", "raw")
+MATHS_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."  # conf/prompt/chat.yaml's
+PLACEHOLDER = "TETHER0REPLY0PLACEHOLDER"  # stands for a reply, to find what a template writes after it
+
+
+class Prompter:
+    def __init__(self, config: PromptConfig, tokenizer: Any, shots: Sequence[Problem] = ()) -> None:
+        if config.style not in STYLES:
+            raise UserError(f"prompt.style={config.style} is unknown; use one of {', '.join(STYLES)}")
+        if config.style == "chat" and not tokenizer.chat_template:
+            raise UserError(
+                "prompt=chat needs a chat template and this model has none; use prompt=few_shot or prompt=raw"
+            )
+        if config.thinking and (config.style != "chat" or "enable_thinking" not in str(tokenizer.chat_template)):
+            log.warning("prompt.thinking has no effect: it needs prompt=chat and a template with a thinking switch")
+        if config.style == "raw" and config.system:
+            log.warning("prompt.system has no effect with prompt=raw, where the problem is the whole prompt")
+        self.config, self.tokenizer, self.shots = config, tokenizer, list(shots)
+        # A base model goes on to make up the next problem.
+        self.stop_strings = ["\nProblem:"] if config.style == "few_shot" else []
+        first = tokenizer.encode("a")[:1]
+        self._bos = first if first == [tokenizer.bos_token_id] else []
+
+    def encode(self, problem: Problem) -> tuple[int, ...]:
+        """The whole prompt, however long: the caller decides what to do past `prompt.max_tokens`."""
+        ids = self.tokenize(self.render(problem))
+        if not ids:
+            raise UserError(f"problem {problem.id} gives an empty prompt; fill it in or remove the row")
+        # Some templates write the BOS token themselves, and some leave it to the tokenizer.
+        return tuple(ids if ids[:1] == self._bos else self._bos + ids)
+
+    def render(self, problem: Problem) -> str:
+        if self.config.style == "chat":
+            return self.render_chat(self.conversation(problem), problem.id, reply=True)
+        if problem.messages is not None and len(problem.messages) > 1:
+            raise UserError(
+                f"problem {problem.id} has several turns, which prompt={self.config.style} cannot show; use prompt=chat"
+            )
+        if self.config.style == "raw":
+            return problem.text
+        parts = [self.config.system] if self.config.system else []
+        parts += [f"Problem: {shot.text}\nSolution: {shot.solution}" for shot in self.shots]
+        return "\n\n".join([*parts, f"Problem: {problem.text}\nSolution:"])
+
+    def conversation(self, problem: Problem) -> Messages:
+        """Data that comes as a conversation keeps its own system turn, and never gets the default maths one."""
+        system = self.config.system
+        messages = problem.messages or [{"role": "user", "content": problem.text}]
+        if not system or messages[0]["role"] == "system" or (problem.messages and system == MATHS_SYSTEM):
+            return messages
+        return [{"role": "system", "content": system}, *messages]
+
+    def render_chat(self, messages: Messages, id: str, *, reply: bool) -> str:
+        """With `reply`, the text ends where the assistant begins to write."""
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=reply, enable_thinking=self.config.thinking
+            )
+        except TemplateError as error:
+            raise UserError(
+                f"the model's chat template refuses row {id} ({one_line(error)}); "
+                "correct the row's turns, or set prompt.system=null if it takes no system turn"
+            ) from error
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def split_shots(config: PromptConfig, problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
+    """The first `prompt.shots` problems with a solution, and the rest, which holds no copy of them."""
+    if config.style != "few_shot":
+        if config.shots:
+            raise UserError(f"prompt.shots={config.shots} needs prompt=few_shot; choose that, or set prompt.shots=0")
+        return [], list(problems)
+    shots = [problem for problem in problems if problem.solution][: config.shots]
+    if len(shots) < config.shots:
+        raise UserError(
+            f"prompt.shots={config.shots} needs worked solutions and the training data has {len(shots)}; "
+            "add a `solution` column, lower prompt.shots, or use prompt=chat or prompt=raw"
+        )
+    shown = {shot.text for shot in shots}
+    rest = [problem for problem in problems if problem.text not in shown]
+    if not rest:
+        raise UserError(f"prompt.shots={config.shots} takes every training problem; lower it or raise data.limit")
+    return shots, rest
+
+
+def turn_closing(tokenizer: Any) -> tuple[str, int | None]:
+    """What the chat template writes after a last reply, and the id of the end-of-turn token that begins it."""
+    if not tokenizer.chat_template:
+        return "", None
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
+    closing = tokenizer.apply_chat_template(chat, tokenize=False).partition(PLACEHOLDER)[2]
+    added = tokenizer.get_added_vocab()
+    leading = [token for token in added if token.strip() and closing.lstrip().startswith(token)]
+    return closing, added[max(leading, key=len)] if leading else None
