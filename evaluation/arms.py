@@ -1,0 +1,153 @@
+"""Group runs that differ only by seed into arms, name the arms, and refuse runs that cannot be compared."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from evaluation.runs import Evaluation, Run, flatten, show
+from rewards.errors import UserError
+
+# Keys, and whole groups of keys, that don't change what a run learns.
+INCIDENTAL = (
+    *("seed", "output_dir", "format_version", "command", "run", "wandb", "sweep", "hub", "checkpoint"),
+    *("train.deadline", "train.log_every", "eval.every", "eval.path", "reward.workers"),
+)
+# Their values say enough without the key. They are tried first, in this order.
+SELF_EXPLAINING = ("method", "model.name", "optim.name", "adapter.name", "hardware.precision", "data.name", "data.path")
+
+
+@dataclass
+class Arm:
+    """Runs with the same settings and different seeds."""
+
+    settings: dict[str, str]
+    runs: list[Run]
+    name: str = ""
+
+    @property
+    def after(self) -> list[Evaluation]:
+        return [run.after for run in self.runs if run.after]
+
+    @property
+    def before(self) -> list[Evaluation]:
+        return [run.before for run in self.runs if run.before]
+
+
+def group_seeds(runs: Sequence[Run]) -> list[Arm]:
+    """Arms in the order given. Unfinished runs, and a seed's second run, don't join the others of their kind."""
+    arms: list[Arm] = []
+    for run in runs:
+        settings = _settings(run)
+        for arm in arms:
+            same = arm.settings == settings and arm.runs[0].finished == run.finished
+            if same and run.config and all(other.config["seed"] != run.config["seed"] for other in arm.runs):
+                arm.runs.append(run)
+                break
+        else:
+            arms.append(Arm(settings, [run]))
+    _name(arms)
+    return arms
+
+
+def differing(arms: Sequence[Arm]) -> list[str]:
+    """The settings on which some arms disagree. One that an arm lacks, like another method's δ, doesn't count."""
+    keys = dict.fromkeys([*SELF_EXPLAINING, *(key for arm in arms for key in arm.settings)])
+    return [key for key in keys if len({arm.settings[key] for arm in arms if key in arm.settings}) > 1]
+
+
+def check_comparable(evaluations: Sequence[Evaluation]) -> None:
+    """Refuse evaluations whose difference could come from the measurement instead of the model."""
+    for i, second in enumerate(evaluations):
+        for first in evaluations[:i]:  # every pair, since sampling settings may be unknown for some
+            if problem := _mismatch(first, second):
+                raise UserError(f"{first.folder} and {second.folder} {problem}")
+
+
+def _mismatch(first: Evaluation, second: Evaluation) -> str | None:
+    if first.is_nll != second.is_nll:
+        return "cannot be compared: one has an SFT run's NLL and the other Pass@k; score both with command=evaluate"
+    ours, theirs = first.summary["measured"], second.summary["measured"]
+    if first.is_nll:
+        if ours["examples_sha256"] != theirs["examples_sha256"] or first.items.keys() != second.items.keys():
+            return "held out different examples; use the same data, data.limit, sft.holdout and sft.split_seed"
+        if any(row["tokens"] != second.items[key]["tokens"] for key, row in first.items.items()):
+            return "scored different tokens of the same examples; use the same tokenizer, prompt and sft.max_length"
+        return None
+    if first.items.keys() != second.items.keys():
+        odd = min(first.items.keys() ^ second.items.keys())
+        owner = first if odd in first.items else second
+        return (
+            f"were scored on different problems ({len(first.items)} and {len(second.items)}, "
+            f"{len(first.items.keys() & second.items.keys())} with the same text and gold; only {owner.folder} has "
+            f"{owner.items[odd]['problem_id']!r} in that form); evaluate both on the same set"
+        )
+    known = bool(ours.get("sampling") and theirs.get("sampling"))
+    ours, theirs = flatten(ours), flatten(theirs)
+    clashes = [
+        f"{key} ({ours.get(key)!r} and {theirs.get(key)!r})"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+        and key not in ("problems_sha256", "sampling.seed")
+        and (known or not key.startswith("sampling"))
+    ]
+    return f"were measured differently: {', '.join(clashes)}; evaluate both with the same settings" if clashes else None
+
+
+def _settings(run: Run) -> dict[str, str]:
+    if not run.config:
+        return {}
+    flat = {"method": run.method} | flatten(run.config)
+    flat["hardware.precision"] = flat.get("run.hardware.precision", flat.get("hardware.precision"))
+    return {
+        key: show(value) for key, value in flat.items() if key not in INCIDENTAL and key.split(".")[0] not in INCIDENTAL
+    }
+
+
+def _name(arms: list[Arm]) -> None:
+    configured = [arm for arm in arms if arm.settings]
+    _split(configured, [])
+    folders = _tails([os.path.abspath(arm.runs[0].folder) for arm in arms])
+    for arm, folder in zip(arms, folders, strict=True):
+        arm.name = arm.name or arm.settings.get("method", folder)
+        if not arm.runs[0].finished:
+            arm.name += " (unfinished)"
+    counts = Counter(arm.name for arm in arms)
+    for arm, folder in zip(arms, folders, strict=True):
+        if counts[arm.name] > 1:
+            arm.name += f" [{folder}]"
+
+
+def _split(arms: list[Arm], words: list[str]) -> None:
+    """Name arms by the first setting that divides them, and each part by the next, until all stand alone."""
+    keys = differing(arms)
+    if not keys:
+        for arm in arms:
+            arm.name = ", ".join(words)
+        return
+    key = keys[0]
+    parts = defaultdict(list)
+    for arm in arms:
+        parts[arm.settings.get(key, "null")].append(arm)
+    values = _tails(list(parts)) if key in SELF_EXPLAINING else list(parts)
+    leaf = key.rpartition(".")[2]
+    if sum(other.rpartition(".")[2] == leaf for other in keys) > 1 or leaf in ("name", "path", "limit", "beta"):
+        leaf = key.removesuffix(".name")
+    for i, (value, part) in enumerate(zip(values, parts.values(), strict=True), 1):
+        if key in SELF_EXPLAINING and value not in ("none", "null"):
+            word = value
+        else:  # a long value, such as a prompt, is numbered here and spelt out in the table of settings
+            word = f"{leaf}={value}" if len(value) <= 24 and value.isprintable() else f"{leaf} #{i}"
+        _split(part, [*words, word])
+
+
+def _tails(paths: list[str]) -> list[str]:
+    """The shortest ending of each path that no other path has."""
+    split = [PurePath(path).parts for path in paths]
+    tails = []
+    for path, parts in zip(paths, split, strict=True):
+        unique = (n for n in range(1, len(parts) + 1) if sum(other[-n:] == parts[-n:] for other in split) == 1)
+        length = next(unique, None)
+        tails.append(PurePath(*parts[-length:]).as_posix() if length else path)
+    return tails

@@ -1,0 +1,81 @@
+"""Choose the samples that a page shows. However large the evaluation, the choice is small."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from evaluation.runs import Evaluation, Row, read_lines
+
+MAX_PROBLEMS = 100
+SAMPLES_AFTER, SAMPLES_BEFORE = 4, 2  # for each problem
+MAX_CHARACTERS = 3000
+
+
+@dataclass(frozen=True)
+class Sample:
+    when: str
+    text: str
+    answer: str | None
+    correct: bool
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A problem and a few of its samples."""
+
+    id: str
+    text: str
+    gold: str
+    score: str
+    samples: list[Sample]
+
+
+def choose_samples(after: Evaluation, before: Evaluation | None) -> list[Shown]:
+    """Problems spread evenly through the set, each with correct and wrong samples where it has both."""
+    keys = list(after.items)
+    count = min(len(keys), MAX_PROBLEMS)
+    keys = [keys[i * len(keys) // count] for i in range(count)]
+    late = _pick(after, keys, SAMPLES_AFTER)
+    early = _pick(before, keys, SAMPLES_BEFORE) if before else {}
+    shown = []
+    for key, rows in late.items():
+        samples = [_sample(row, "after training" if before else "") for row in rows]
+        samples += [_sample(row, "before training") for row in early.get(key, [])]
+        counts = [one.items[key] for one in (before, after) if one]
+        score = " → ".join(f"{item['correct']}/{item['samples']}" for item in counts)
+        name, text, gold = str(rows[0]["problem_id"]), rows[0]["problem"], rows[0]["gold"]
+        shown.append(Shown(clip(name, 200), clip(text or name, MAX_CHARACTERS), clip(gold, 200), score, samples))
+    return shown
+
+
+def problem_texts(evaluation: Evaluation) -> dict[str, str]:
+    """The start and end of each problem, by id. Empty when samples.jsonl was deleted to save space."""
+    rows = read_lines(evaluation.samples_file) if evaluation.samples_file.exists() else ()
+    return {row["problem_id"]: clip(row.get("problem") or "", 240) for row in rows}
+
+
+def clip(text: str, limit: int) -> str:
+    """Cut from the middle, and say so: the end of a completion holds its answer."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-limit // 2 :]}"
+
+
+def _pick(evaluation: Evaluation, keys: list[tuple[str, int]], limit: int) -> dict[tuple[str, int], list[Row]]:
+    if not evaluation.samples_file.exists():
+        return {}
+    wanted = {evaluation.items[key]["problem_id"]: key for key in keys}
+    kept: dict[tuple[str, bool], list[Row]] = defaultdict(list)
+    for row in read_lines(evaluation.samples_file):
+        if row["problem_id"] in wanted and len(rows := kept[row["problem_id"], bool(row["correct"])]) < limit:
+            rows.append(row)
+    return {
+        key: [row for pair in zip_longest(kept[name, True], kept[name, False]) for row in pair if row][:limit]
+        for name, key in wanted.items()
+    }
+
+
+def _sample(row: Row, when: str) -> Sample:
+    answer = None if row.get("answer") is None else clip(row["answer"], 200)
+    return Sample(when, clip(row["completion"], MAX_CHARACTERS), answer, row["correct"], bool(row.get("truncated")))

@@ -1,0 +1,291 @@
+"""`python -m evaluation compare`: which of these runs is better, and is the difference more than noise?"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from evaluation import browse, export, plots
+from evaluation.arms import Arm, check_comparable, differing, group_seeds
+from evaluation.curves import TITLES, curve, duration
+from evaluation.page import Section, Table, write_page
+from evaluation.paired import Difference, Scores, differences, headline, intervals, number, scores, span
+from evaluation.plots import COLOURS, Chart, Series
+from evaluation.runs import Run, find_runs
+from rewards.errors import UserError
+
+MAX_ALL_PAIRS = 4  # arms; more are each compared with the first
+MAX_LISTED = 25  # problems gained, and problems lost, for each pair
+HOW_TO_READ = (
+    "A difference is the first arm minus the second, paired by problem and averaged over seeds. It is within noise "
+    "unless its 95% intervals over problems and over seeds both leave out zero. "
+    "With one seed, the spread between seeds is unknown."
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: Arm
+    second: Arm
+    differences: dict[str, Difference]
+
+    @property
+    def name(self) -> str:
+        return f"{self.first.name} − {self.second.name}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    arms: list[Arm]
+    metrics: list[str]  # those that every run has
+    scores: dict[str, dict[str, Scores]]  # by arm and metric
+    pairs: list[Pair]
+    gains: dict[str, dict[str, Difference]]  # over step 0, by arm and metric
+    notes: list[str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run, a sweep or a scored folder")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("comparison.html"),
+        help="the page; CSV and Markdown go beside it (%(default)s)",
+    )
+    parser.add_argument("--against", metavar="NAME", help="compare every arm with this one, named as in the table")
+
+
+def run(args: argparse.Namespace) -> None:
+    out = Path(args.out).expanduser()
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UserError(f"--out {out} must name an HTML file, such as comparison.html")
+    runs = _gather([Path(folder).expanduser() for folder in args.runs])
+    if any(out.resolve() == one.folder.resolve() / "report.html" for one in runs):
+        raise UserError(f"--out {out} is that run's own report; choose another name")
+    result = compare(runs, args.against)
+    tables = [table for table in (_summary(result), _differences(result, headline(result.metrics))) if table.rows]
+    notes = [*result.notes, HOW_TO_READ]
+    files = [out, out.with_suffix(".md"), out.with_suffix(".csv")]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    export.write_markdown(files[1], tables, notes)
+    export.write_csv(files[2], _figure_rows(result))
+    texts = {}
+    if result.metrics != ["NLL"]:
+        texts = browse.problem_texts(result.arms[0].after[0])
+        files.append(out.with_name(f"{out.stem}-problems.csv"))
+        export.write_csv(files[3], _problem_rows(result, texts))
+    _write_page(out, result, texts)
+    export.print_tables(tables, [*notes, f"Wrote {', '.join(map(str, files))}"])
+
+
+def compare(runs: list[Run], against: str | None = None) -> Comparison:
+    evaluations = [one.after for one in runs if one.after]
+    check_comparable(evaluations)
+    arms = group_seeds([one for one in runs if one.after])
+    metrics = [metric for metric in evaluations[0].metrics if all(metric in one.metrics for one in evaluations)]
+    table = {arm.name: scores(arm.after, metrics) for arm in arms}
+    pairs = [
+        Pair(first, second, differences(table[first.name], table[second.name]))
+        for first, second in _pairings(arms, against)
+    ]
+    gains = {
+        arm.name: differences(table[arm.name], scores(arm.before, headline(metrics)))
+        for arm in arms
+        if len(arm.before) == len(arm.runs) and all(one.items.keys() == arm.after[0].items.keys() for one in arm.before)
+    }
+    return Comparison(arms, metrics, table, pairs, gains, _notes(runs))
+
+
+def _gather(folders: list[Path]) -> list[Run]:
+    runs: dict[Path, Run] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder; name runs, sweeps, or folders written by `evaluation score`")
+        found = find_runs(folder)
+        if not any(one.after for one in found):
+            why = "no evaluated run; let it finish, or use command=evaluate" if found else "no run; check the path"
+            raise UserError(f"{folder} holds {why}")
+        runs |= {one.folder.resolve(): one for one in found}
+    return list(runs.values())
+
+
+def _pairings(arms: list[Arm], against: str | None) -> list[tuple[Arm, Arm]]:
+    if against is None and len(arms) <= MAX_ALL_PAIRS:
+        return [(later, earlier) for earlier, later in combinations(arms, 2)]
+    reference = next((arm for arm in arms if against in (None, arm.name)), None)
+    if reference is None:
+        raise UserError(f"--against {against!r} names no arm; choose from {', '.join(repr(arm.name) for arm in arms)}")
+    return [(arm, reference) for arm in arms if arm is not reference]
+
+
+def _notes(runs: list[Run]) -> list[str]:
+    notes = [f"{one.folder} is left out: it has no evaluation results." for one in runs if not one.after]
+    runs = [one for one in runs if one.after]
+    notes += [
+        f"{one.folder} is unfinished: it stopped at step {one.results['step']}." for one in runs if not one.finished
+    ]
+    if "NLL" in runs[0].results:
+        return notes + _batch_notes(runs)
+    notes += [
+        f"{one.folder} doesn't record how it was sampled, so that was not checked."
+        for one in runs
+        if len(runs) > 1 and not one.results["measured"].get("sampling")
+    ]
+    if len(counts := {one.results["samples"] for one in runs}) > 1:
+        notes.append(
+            f"The runs have from {min(counts):,} to {max(counts):,} samples; only the k they share are compared."
+        )
+    return notes
+
+
+def _batch_notes(runs: list[Run]) -> list[str]:
+    """Whether SFT runs of the same seed saw the same data, which is what makes two optimisers comparable."""
+    notes = []
+    pairs = [(a, b) for a, b in combinations(runs, 2) if a.config.get("seed") == b.config.get("seed")]
+    for pair in pairs:
+        ours, theirs = ({row["step"]: row.get("batch_sha256") for row in one.history} for one in pair)
+        names = f"{pair[0].folder} and {pair[1].folder}"
+        if not (ours and theirs):
+            notes.append(f"Batch hashes of {names} could not be checked: metrics.jsonl is missing or empty.")
+        elif steps := [step for step in ours | theirs if not ours.get(step) or ours[step] != theirs.get(step)]:
+            notes.append(f"Batch hashes differ: {names} saw different batches, first at step {min(steps)}.")
+    if not pairs:
+        return ["No two runs share a seed, so batch hashes were not compared."]
+    return notes or ["Batch hashes are equal: runs with the same seed saw the same batches at every step."]
+
+
+def _summary(result: Comparison) -> Table:
+    metrics, rows = headline(result.metrics), []
+    for arm in result.arms:
+        cells = [result.scores[arm.name][metric] for metric in metrics]
+        figures = [
+            number(cell.metric, cell.value) + ("" if cell.spread is None else f" ± {number(cell.metric, cell.spread)}")
+            for cell in cells
+        ]
+        gain = result.gains.get(arm.name, {}).get(metrics[0])
+        change = f"{number(gain.metric, gain.value, signed=True)}, {gain.direction}" if gain else "–"
+        seconds = sum(row.get("time/step") or 0 for one in arm.runs for row in one.history) / len(arm.runs)
+        rows.append([arm.name, str(len(arm.runs)), *figures, change, duration(seconds) if seconds else "–"])
+    columns = ["Arm", "Seeds", *metrics, f"{metrics[0]} since step 0", "Training time"]
+    return Table(columns, rows, "Results, mean ± standard deviation between seeds")
+
+
+def _differences(result: Comparison, metrics: list[str]) -> Table:
+    rows = []
+    for metric in metrics:
+        for pair in result.pairs:
+            one = pair.differences[metric]
+            spans = [span(metric, interval, signed=True) for interval in (one.interval, one.seed_interval)]
+            rows.append([pair.name, metric, number(metric, one.value, signed=True), *spans, one.verdict])
+    unit = "examples" if metrics == ["NLL"] else "problems"
+    return Table(["Pair", "Metric", "Difference", f"95%, {unit}", "95%, seeds", "Verdict"], rows, "Paired differences")
+
+
+def _figure_rows(result: Comparison) -> Iterator[list[Any]]:
+    yield ["arm", "against", "metric", "value", "low", "high", "seeds", "seed_sd", "seed_low", "seed_high", "verdict"]
+    for name, cells in result.scores.items():
+        for cell, interval in zip(cells.values(), intervals(cells).values(), strict=True):
+            yield [name, "", cell.metric, cell.value, *interval, len(cell.totals), cell.spread, None, None, ""]
+    paired = [(pair.first.name, pair.second.name, pair.differences) for pair in result.pairs]
+    for name, against, by_metric in paired + [(name, "step 0", gains) for name, gains in result.gains.items()]:
+        for metric, one in by_metric.items():
+            seeds = one.seed_interval or (None, None)
+            yield [name, against, metric, one.value, *one.interval, None, None, *seeds, one.verdict]
+
+
+def _tally(arm: Arm, key: tuple[str, int]) -> tuple[int, int]:
+    """A problem's correct samples and all its samples, over an arm's seeds."""
+    return sum(one.items[key]["correct"] for one in arm.after), sum(one.items[key]["samples"] for one in arm.after)
+
+
+def _problem_rows(result: Comparison, texts: dict[str, str]) -> Iterator[list[Any]]:
+    yield ["problem_id", "problem", *(f"{arm.name} {what}" for arm in result.arms for what in ("correct", "samples"))]
+    for key, row in result.arms[0].after[0].items.items():
+        counts = [count for arm in result.arms for count in _tally(arm, key)]
+        yield [row["problem_id"], texts.get(row["problem_id"], ""), *counts]
+
+
+def _gained_and_lost(result: Comparison, pair: Pair, texts: dict[str, str]) -> Table:
+    items = result.arms[0].after[0].items
+    tallies = {key: (_tally(pair.first, key), _tally(pair.second, key)) for key in items}
+    rows, counts = [], []
+    for word, side in (("gained", 0), ("lost", 1)):
+        keys = [key for key, both in tallies.items() if both[side][0] and not both[1 - side][0]]
+        keys.sort(key=lambda key: -tallies[key][side][0])
+        counts.append(f"{len(keys)} {word}" + (f" ({MAX_LISTED} listed)" if len(keys) > MAX_LISTED else ""))
+        for key in keys[:MAX_LISTED]:
+            name = items[key]["problem_id"]
+            rows.append([word, *(f"{right}/{n}" for right, n in tallies[key]), str(name), texts.get(name, "")])
+    title = f"{pair.first.name} against {pair.second.name}: {', '.join(counts)}"
+    return Table(["Change", pair.first.name, pair.second.name, "Id", "Problem"], rows, title, folded=True)
+
+
+def _result_charts(result: Comparison) -> list[Chart]:
+    charts = []
+    for kind, title in (("Pass@", "Pass@k, %"), ("UCC@", "UCC@k, distinct solutions")):
+        if metrics := [metric for metric in result.metrics if metric.startswith(kind)]:
+            ks, series = [int(metric.removeprefix(kind)) for metric in metrics], []
+            for name, cells in result.scores.items():
+                seeds = [cells[metric].by_seed for metric in metrics]
+                low, high = [min(values) for values in seeds], [max(values) for values in seeds]
+                series.append(Series(name, ks, [values.mean() for values in seeds], low, high))
+            charts.append(plots.lines(title, series, "k", log_x=True))
+    if result.pairs:
+        metric = result.metrics[0]
+        found = [pair.differences[metric] for pair in result.pairs]
+        low, high = zip(*(one.interval for one in found), strict=True)
+        forest = Series("", [pair.name for pair in result.pairs], [one.value for one in found], low, high)
+        charts.append(plots.intervals(f"Difference in {metric}", forest, "with its paired 95% interval"))
+    return charts
+
+
+def _training_charts(result: Comparison) -> list[Chart]:
+    charts = []
+    rl = ("reward", "entropy", "completion_length", "grad_norm", "truncated", "time/step")
+    for key in ("loss", "grad_norm", "time/step") if result.metrics == ["NLL"] else rl:
+        found = enumerate(curve(arm.runs, key, arm.name) for arm in result.arms)
+        if series := [replace(one, colour=COLOURS[i % len(COLOURS)]) for i, one in found if one]:
+            charts.append(plots.lines(TITLES[key], series))
+    return charts
+
+
+def _run_tables(result: Comparison) -> list[Table]:
+    metrics, arms = headline(result.metrics), result.arms
+    rows = [
+        [arm.name, str(one.config.get("seed", "–")), str(one.results.get("step", "–"))]
+        + [number(metric, result.scores[arm.name][metric].by_seed[i]) for metric in metrics]
+        + [str(one.folder)]
+        for arm in arms
+        for i, one in enumerate(arm.runs)
+    ]
+    tables = [Table(["Arm", "Seed", "Step", *metrics, "Folder"], rows)]
+    if rows := [[key, *(arm.settings.get(key, "–") for arm in arms)] for key in differing(arms)]:
+        tables.append(Table(["Key", *(arm.name for arm in arms)], rows, "Settings that differ"))
+    return tables
+
+
+def _write_page(out: Path, result: Comparison, texts: dict[str, str]) -> None:
+    first, main = result.arms[0].after[0], headline(result.metrics)
+    rest = _differences(result, [metric for metric in result.metrics if metric not in main])
+    paired = [replace(_differences(result, main), title=""), replace(rest, title="At other k", folded=True)]
+    sections = [
+        Section("", charts=_result_charts(result), tables=[_summary(result)]),
+        Section("Paired differences", HOW_TO_READ, tables=[table for table in paired if table.rows]),
+        Section("Training", "Lines are means over seeds, and bands their range.", charts=_training_charts(result)),
+        Section(
+            "Problems gained and lost",
+            "Gained: the first arm solved it at least once and the second never did. Lost: the reverse. "
+            f"Every problem's counts are in {out.stem}-problems.csv.",
+            tables=[] if first.is_nll else [_gained_and_lost(result, pair, texts) for pair in result.pairs],
+        ),
+        Section("Runs", tables=_run_tables(result)),
+    ]
+    names = [arm.name for arm in result.arms]
+    title = " vs ".join(names) if len(names) <= MAX_ALL_PAIRS else f"{len(names)} arms compared"
+    runs = sum(len(arm.runs) for arm in result.arms)
+    facts = [f"{runs} run{'s' * (runs > 1)}", f"{len(first.items):,} {'examples' if first.is_nll else 'problems'}"]
+    models = {arm.settings.get("model.name") for arm in result.arms}
+    facts += [Path(model).name for model in models if model and len(models) == 1]
+    write_page(out, title, sections, facts, result.notes)

@@ -1,0 +1,57 @@
+"""A report is a list of sections, written as one HTML file that needs no network. All text is escaped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from evaluation.browse import Shown
+from evaluation.plots import Chart
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A headline figure."""
+
+    label: str
+    value: str
+    detail: str = ""
+    tone: str = ""  # "better" or "worse" colours the detail
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+    folded: bool = False  # closed until its title is clicked
+
+
+@dataclass(frozen=True)
+class Section:
+    """Its parts appear in this order. A section with none is left out."""
+
+    title: str
+    note: str = ""
+    tiles: Sequence[Tile] = ()
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+    problems: Sequence[Shown] = ()
+
+
+def write_page(
+    path: Path, title: str, sections: Sequence[Section], facts: Sequence[str] = (), warnings: Sequence[str] = ()
+) -> Path:
+    """Write the page, with `facts` in a line under its title and `warnings` in boxes below them."""
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("evaluation"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filled = [part for part in sections if part.tiles or part.charts or part.tables or part.problems]
+    html = templates.get_template("page.html").render(title=title, sections=filled, facts=facts, warnings=warnings)
+    path.write_text(html, encoding="utf-8", errors="backslashreplace")  # JSON can hold half a surrogate pair
+    return path

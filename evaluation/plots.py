@@ -1,0 +1,141 @@
+"""Charts as inline SVG. Their size is bounded, however long the run."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+COLOURS = ("#3b5bdb", "#e8590c", "#0ca678", "#ae3ec9", "#1098ad", "#d6336c", "#b08900", "#5c940d", "#7a5c46", "#343a40")
+GREY = "#9aa3b2"
+MAX_POINTS = 300
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tether",  # the same figures give the same file
+    "text.parse_math": False,  # a dollar sign in a label is a dollar sign
+    "font.size": 8.5,
+    "axes.edgecolor": "#d5d9e2",
+    "axes.labelcolor": "#667085",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 6),
+    "grid.color": "#eceef3",
+    **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
+    **{f"{axis}tick.color": "#667085" for axis in "xy"},
+    **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    """Values `y` at `x`, which holds numbers for lines and names for bars. `low` and `high` give a range."""
+
+    label: str
+    x: Sequence[Any]
+    y: Sequence[float]
+    low: Sequence[float] | None = None
+    high: Sequence[float] | None = None
+    colour: str | None = None  # None takes the next of COLOURS
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: Markup
+    legend: list[tuple[str, str]]  # label and colour; the page draws it, so that long names can wrap
+
+
+def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: bool = False) -> Chart:
+    """Lines with their ranges as bands. A gap stands for a value that is not finite."""
+    with _axes(2.15) as axes:
+        for one, colour in zip(series, _colours(series), strict=True):
+            x, y = _thin(one.x), _thin(one.y)
+            # A point with no neighbour draws no line, so it needs a marker to be seen.
+            known = np.pad(np.isfinite(y), 1)
+            marked = known[1:-1] if len(x) <= 12 and not one.dashed else known[1:-1] & ~known[:-2] & ~known[2:]
+            style = "--" if one.dashed else "-"
+            axes.plot(x, y, style, color=colour, linewidth=1.5, marker="o", markersize=3.5, markevery=list(marked))
+            if one.low is not None and one.high is not None:
+                axes.fill_between(x, _thin(one.low), _thin(one.high), color=colour, alpha=0.14, linewidth=0)
+        axes.grid(axis="y")
+        axes.set_xlabel(xlabel)
+        axes.locator_params(axis="y", nbins=5)
+        if log_x:
+            ticks = sorted({x for one in series for x in one.x})
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            axes.minorticks_off()
+        else:
+            axes.locator_params(axis="x", nbins=6, integer=True, min_n_ticks=1)
+        axes.figure.subplots_adjust(left=0.135, right=0.97, top=0.93, bottom=0.18)
+        return _chart(title, axes, series)
+
+
+def bars(title: str, series: Sequence[Series], xlabel: str) -> Chart:
+    """Horizontal bars, side by side for each of the names in `x`, which the series share."""
+    names = series[0].x
+    with _axes(max(2.15, 0.5 + len(names) * (0.1 + 0.08 * len(series)))) as axes:
+        height = 0.7 / len(series)
+        for i, (one, colour) in enumerate(zip(series, _colours(series), strict=True)):
+            axes.barh(np.arange(len(names)) + (i - (len(series) - 1) / 2) * height, one.y, height * 0.9, color=colour)
+        axes.set_xlim(left=min(0.0, *(value for one in series for value in one.y)))
+        _name_rows(axes, names, xlabel)
+        return _chart(title, axes, series)
+
+
+def intervals(title: str, series: Series, xlabel: str) -> Chart:
+    """A point and its range for each name in `x`, against a line at zero."""
+    with _axes(max(2.15, 0.5 + 0.24 * len(series.x))) as axes:
+        rows, colour = np.arange(len(series.x)), series.colour or COLOURS[0]
+        axes.axvline(0, color=GREY, linewidth=1)
+        axes.hlines(rows, series.low, series.high, color=colour, linewidth=2)
+        axes.plot(series.y, rows, "o", color=colour, markersize=5)
+        _name_rows(axes, series.x, xlabel)
+        return _chart(title, axes, [series])
+
+
+@contextmanager
+def _axes(height: float) -> Iterator[Any]:
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+        yield Figure(figsize=(3.9, height)).add_subplot()
+
+
+def _name_rows(axes: Any, names: Sequence[str], xlabel: str) -> None:
+    axes.set_yticks(range(len(names)), [name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}" for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.set_xlabel(xlabel)
+    axes.locator_params(axis="x", nbins=4)
+    axes.grid(axis="x")
+    axes.figure.tight_layout(pad=0.4)
+
+
+def _chart(title: str, axes: Any, series: Sequence[Series]) -> Chart:
+    text = io.StringIO()
+    axes.figure.savefig(
+        text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    svg = text.getvalue()
+    legend = [(one.label, colour) for one, colour in zip(series, _colours(series), strict=True) if one.label]
+    return Chart(title, Markup(svg[svg.index("<svg") :]), legend)  # matplotlib has escaped the labels
+
+
+def _colours(series: Sequence[Series]) -> list[str]:
+    return [one.colour or COLOURS[i % len(COLOURS)] for i, one in enumerate(series)]
+
+
+def _thin(values: Sequence[float]) -> np.ndarray:
+    """At most MAX_POINTS values, each the mean of the finite values in its stretch."""
+    array = np.asarray(values, dtype=float)
+    finite = np.isfinite(array)
+    starts = np.linspace(0, len(array), min(len(array), MAX_POINTS), endpoint=False).astype(int)
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(np.where(finite, array, 0), starts) / np.add.reduceat(finite.astype(float), starts)

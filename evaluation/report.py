@@ -1,0 +1,239 @@
+"""One folder's report.html: results before and after, training curves, and samples to browse."""
+
+import os
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from evaluation import browse, plots
+from evaluation.curves import TITLES, curve, duration
+from evaluation.page import Section, Table, Tile, write_page
+from evaluation.paired import Difference, differences, headline, intervals, number, scores, span
+from evaluation.plots import COLOURS, GREY, Chart, Series
+from evaluation.runs import Evaluation, Run, flatten, load_run, show
+
+MAX_CATEGORIES = 20  # subjects or levels
+PHASES = {"time/sample": "sampling", "time/grade": "grading", "time/update": "updating"}
+
+
+def write_report(folder: Path) -> Path:
+    """Write report.html in the folder of a run, an evaluation or scored samples, from what the folder holds."""
+    run = load_run(Path(folder))
+    changes = _changes(run)
+    trust = [key for key in _logged(run) if key.startswith("trust/") and key != "trust/delta"]
+    parts = [key for key in _logged(run) if key.startswith("reward/")]
+    details = ["correct", "truncated", "constant_groups", "grad_norm", "lr"] + (parts if len(parts) > 1 else [])
+    if run.method == "sft":
+        main, details = ["loss", "entropy"], ["grad_norm", "lr"]
+    else:
+        main, details = ["reward", "entropy", "completion_length"], ["loss", *details]
+    sections = [
+        Section("", tiles=_tiles(run, changes), charts=_curves(run, main) + _result_charts(run)),
+        Section("Trust region", charts=_curves(run, [*trust, "kl", "kl_beta"])),
+        _results(run, changes),
+        Section("Training", charts=_time(run) + _curves(run, ["time/step", *details])),
+        _samples(run),
+        Section("Settings", tables=_settings(run)),
+    ]
+    return write_page(run.folder / "report.html", _title(run), sections, _facts(run), _warnings(run))
+
+
+def _title(run: Run) -> str:
+    if not run.config:
+        return os.path.basename(os.path.abspath(run.folder))
+    return f"{run.method} · {Path(run.config['model']['name']).name}"
+
+
+def _facts(run: Run) -> list[str]:
+    config = flatten(run.config)
+    facts = [config.get("run.hardware.precision"), f"seed {config['seed']}" if config else "scored samples"]
+    for source, verb in (("data", "trained on"), ("eval", "evaluated on")):
+        name = config.get(f"{source}.path") or config.get(f"{source}.name")
+        if name and (run.history if source == "data" else run.after and not run.after.is_nll):
+            facts.append(f"{verb} {Path(name).name}")
+    counts = ("problems", "samples", "examples", "tokens")
+    facts += [f"{run.results[key]:,} {key}" for key in counts if key in run.results]
+    return [fact for fact in facts if fact]
+
+
+def _warnings(run: Run) -> list[str]:
+    warnings = []
+    if not run.finished:
+        step = run.results.get("step", run.history[-1]["step"] if run.history else 0)
+        warnings.append(f"This run is unfinished: it stopped at step {step}. The same command resumes it.")
+    if run.after is None:
+        warnings.append("This run was not evaluated.")
+    if (run.results.get("truncated") or 0) > 0.1:
+        warnings.append(f"{run.results['truncated']:.0%} of the samples were cut off at the length limit.")
+    if run.results.get("cut"):
+        warnings.append(f"{run.results['cut']:,} examples were cut at sft.max_length.")
+    return warnings
+
+
+def _changes(run: Run) -> dict[str, Difference]:
+    after, before = run.after, run.before
+    if after is None or before is None or after.items.keys() != before.items.keys():
+        return {}
+    shared = [metric for metric in after.metrics if metric in before.metrics]
+    return differences(scores([after], shared), scores([before], shared))
+
+
+def _sides(run: Run) -> list[tuple[str, str, Evaluation]]:
+    """The label, colour and evaluation of "before" and "after", or of the only one."""
+    sides = [("before", GREY, run.before), ("after" if run.before else "", COLOURS[0], run.after)]
+    return [(label, colour, one) for label, colour, one in sides if one]
+
+
+def _value(one: Evaluation, metric: str) -> str:
+    return number(metric, one.summary[metric]) if one.summary.get(metric) is not None else "–"
+
+
+def _tiles(run: Run, changes: dict[str, Difference]) -> list[Tile]:
+    tiles = []
+    if run.after:
+        for metric in headline(run.after.metrics):
+            detail, tone = "", ""
+            if run.before and (change := changes.get(metric)):
+                tone = change.direction if change.direction in ("better", "worse") else ""
+                gain = number(metric, change.value, signed=True)
+                detail = f"{gain} from {_value(run.before, metric)}, {change.direction}"
+            elif interval := run.results.get("intervals", {}).get(metric):
+                detail = f"95% interval {span(metric, interval)}"
+            tiles.append(Tile(metric, _value(run.after, metric) + "%" * metric.startswith("Pass@"), detail, tone))
+    if test := run.results.get("test"):
+        tiles.append(Tile("Test NLL", _value(Evaluation(run.folder, test), "NLL"), f"{test['examples']:,} examples"))
+    if run.history:
+        seconds = sum(row.get("time/step") or 0 for row in run.history)
+        detail = f"{run.history[-1]['step']:,} steps, {duration(seconds / len(run.history))} each"
+        tiles.append(Tile("Training time", duration(seconds), detail))
+    return tiles
+
+
+def _logged(run: Run) -> list[str]:
+    return list(dict.fromkeys(key for row in run.history for key in row))
+
+
+def _curves(run: Run, keys: list[str]) -> list[Chart]:
+    charts = []
+    for key in keys:
+        if series := curve([run], key):
+            bound = curve([run], "trust/delta", "δ") if key == "trust/kl" else None
+            drawn = [series, replace(bound, colour=COLOURS[1], dashed=True)] if bound else [series]
+            charts.append(plots.lines(TITLES.get(key, key), drawn))
+    return charts
+
+
+def _time(run: Run) -> list[Chart]:
+    spent = {name: sum(row.get(key) or 0 for row in run.history) for key, name in PHASES.items() if key in _logged(run)}
+    if not spent:
+        return []
+    spent["other"] = max(0, sum(row.get("time/step") or 0 for row in run.history) - sum(spent.values()))
+    return [plots.bars("Where the time went", [Series("", list(spent), list(spent.values()))], "seconds")]
+
+
+def _result_charts(run: Run) -> list[Chart]:
+    if run.after is None:
+        return []
+    charts = []
+    for kind, title in (("Pass@", "Pass@k, %"), ("UCC@", "UCC@k, distinct solutions")):
+        series = []
+        for label, colour, one in _sides(run):
+            if names := [metric for metric in one.metrics if metric.startswith(kind)]:
+                low, high = zip(*(one.summary["intervals"][name] for name in names), strict=True)
+                ks = [int(name.removeprefix(kind)) for name in names]
+                series.append(Series(label, ks, [one.summary[name] for name in names], low, high, colour))
+        if series:
+            charts.append(plots.lines(title, series, "k", log_x=True))
+    charts += _breakdown(run, "subject") + _breakdown(run, "level")
+    metric = run.after.metrics[0]
+    progress = {step: summary[metric] for step, summary in run.evaluations().items()}
+    if run.before:
+        progress |= {0: run.before.summary[metric], run.results["step"]: run.results[metric]}
+    if len(progress) > 1:
+        steps = sorted(progress)
+        charts.append(
+            plots.lines(f"{metric} through training", [Series("", steps, [progress[step] for step in steps])])
+        )
+    return charts
+
+
+def _by_category(one: Evaluation, column: str) -> dict[str, list[float]]:
+    """Each problem's Pass@1, by subject or level. Past MAX_CATEGORIES the smallest are pooled."""
+    groups = defaultdict(list)
+    if all(row.get(column) is None for row in one.items.values()):
+        return {}
+    for row in one.items.values():
+        name = "unknown" if row.get(column) is None else browse.clip(str(row[column]), 200)
+        groups[name].append(100 * row["correct"] / row["samples"])
+    names = sorted(groups, key=lambda name: (-len(groups[name]), name))
+    pooled = [value for name in names[MAX_CATEGORIES:] for value in groups[name]]
+    # Padding sorts level 2 before level 10.
+    order = sorted(
+        names[:MAX_CATEGORIES], key=lambda name: [word.zfill(9) if word.isdigit() else word for word in name.split()]
+    )
+    return {name: groups[name] for name in order} | (
+        {f"{len(names) - MAX_CATEGORIES} others": pooled} if pooled else {}
+    )
+
+
+def _breakdown(run: Run, column: str) -> list[Chart]:
+    series = []
+    for label, colour, one in _sides(run):
+        if groups := _by_category(one, column):
+            means = [sum(values) / len(values) for values in groups.values()]
+            series.append(Series(label, list(groups), means, colour=colour))
+    return [plots.bars(f"Pass@1 by {column}", series, "%")] if series else []
+
+
+def _results(run: Run, changes: dict[str, Difference]) -> Section:
+    if run.after is None:
+        return Section("Results")
+    sides = _sides(run)
+    labels = [label.capitalize() or "Value" for label, _, _ in sides]
+    bounds = run.results.get("intervals") or intervals(scores([run.after], run.after.metrics))
+    rows = []
+    for metric in run.after.metrics:
+        row = [metric, *(_value(one, metric) for _, _, one in sides), span(metric, bounds[metric])]
+        if change := changes.get(metric):
+            row += [number(metric, change.value, True), span(metric, change.interval, True), change.direction]
+        rows.append(row)
+    for key, form in (("truncated", ".1%"), ("unanswered", ".1%"), ("timeouts", ",")):
+        if all(one.summary.get(key) is not None for _, _, one in sides):
+            rows.append([key.capitalize(), *(format(one.summary[key], form) for _, _, one in sides)])
+    columns = ["Metric", *labels, "95% interval"] + (["Change", "Paired 95% interval", "Verdict"] if changes else [])
+    tables = [Table(columns, [row + [""] * (len(columns) - len(row)) for row in rows])]
+    for column in ("subject", "level"):
+        groups = [_by_category(one, column) for _, _, one in sides]
+        if groups[-1] and groups[0].keys() == groups[-1].keys():
+            rows = [
+                [name, str(len(values)), *(f"{sum(side[name]) / len(side[name]):.1f}" for side in groups)]
+                for name, values in groups[-1].items()
+            ]
+            tables.append(Table([column.capitalize(), "Problems", *labels], rows, f"Pass@1 by {column}", folded=True))
+    unit = "held-out examples, weighted by their tokens" if run.after.is_nll else "problems"
+    return Section(
+        "Results", f"Intervals are bootstraps over {unit}. They don't cover the spread between seeds.", tables=tables
+    )
+
+
+def _samples(run: Run) -> Section:
+    if run.after is None or run.after.is_nll:
+        return Section("Samples")
+    problems = browse.choose_samples(run.after, run.before)
+    note = (
+        f"Showing {sum(len(problem.samples) for problem in problems):,} of "
+        f"{sum(one.summary['samples'] for _, _, one in _sides(run)):,} samples, from {len(problems):,} of "
+        f"{run.results['problems']:,} problems, chosen to include both correct and wrong ones. "
+        f"Each line starts with the problem's correct samples{', before → after' if run.before else ''}. "
+        f"The whole set is in {run.results['samples_file']}."
+    )
+    return Section("Samples", note, problems=problems)
+
+
+def _settings(run: Run) -> list[Table]:
+    trees = {"How it was measured": run.results.get("measured"), "Config": run.config}
+    return [
+        Table(["Key", "Value"], [[key, show(value)] for key, value in flatten(tree).items()], title, folded=True)
+        for title, tree in trees.items()
+        if tree
+    ]

@@ -1,0 +1,149 @@
+"""Read back the folders that training and scoring write."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from evaluation.results import FORMAT_VERSION
+from rewards.errors import UserError
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One evaluation: a summary from results.json, and the files behind it."""
+
+    folder: Path  # the run's, to which the summary's file names are relative
+    summary: Row
+
+    @property
+    def is_nll(self) -> bool:
+        return "NLL" in self.summary
+
+    @property
+    def metrics(self) -> list[str]:
+        if self.is_nll:
+            return ["NLL"]
+        names = [key for key in self.summary if key.startswith(("Pass@", "UCC@"))]
+        return sorted(names, key=lambda name: (name.partition("@")[0], int(name.partition("@")[2])))
+
+    @property
+    def samples_file(self) -> Path:
+        return self.folder / self.summary["samples_file"]
+
+    @cached_property
+    def items(self) -> dict[tuple[str, int], Row]:
+        """Problems, or SFT examples, by a name that pairs them across runs whatever their order or ids."""
+        path = self.folder / self.summary["nll_file"] if self.is_nll else self.samples_file.with_name("problems.jsonl")
+        seen: Counter[str] = Counter()
+        items = {}
+        for row in read_lines(path):
+            key = row["example_id" if self.is_nll else "key"]
+            items[key, seen[key]] = row  # a set may hold the same problem twice
+            seen[key] += 1
+        return items
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training run, an evaluation or a scored folder. What it lacks is empty."""
+
+    folder: Path
+    config: Row
+    results: Row
+
+    @cached_property
+    def after(self) -> Evaluation | None:
+        return Evaluation(self.folder, self.results) if "Pass@1" in self.results or "NLL" in self.results else None
+
+    @cached_property
+    def before(self) -> Evaluation | None:
+        return Evaluation(self.folder, self.results["baseline"]) if self.results.get("baseline") else None
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.results) and self.results.get("finished", True)
+
+    @property
+    def method(self) -> str:
+        """The method of an RL run, else the command."""
+        command = self.config.get("command", "score")
+        return self.config["run"]["method"] if command == "train" else command
+
+    @cached_property
+    def history(self) -> list[Row]:
+        """The rows of metrics.jsonl, with the last one of any step that a resume repeated."""
+        path = self.folder / "metrics.jsonl"
+        rows = {row["step"]: row for row in read_lines(path, growing=True)} if path.exists() else {}
+        return [rows[step] for step in sorted(rows)]
+
+    def evaluations(self) -> dict[int, Row]:
+        """The summary of every evaluation up to the one in results.json, by step."""
+        paths = {int(path.parent.name[5:]): path for path in self.folder.glob("eval/step-*[0-9]/results.json")}
+        return {step: _read_record(paths[step]) for step in sorted(paths) if step <= self.results.get("step", step)}
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "results.json").is_file() or (folder / "config.yaml").is_file()
+
+
+def load_run(folder: Path) -> Run:
+    if not is_run(folder):
+        raise UserError(f"{folder} has no results.json or config.yaml; name the folder of a run or of scored samples")
+    return Run(folder, _read_record(folder / "config.yaml"), _read_record(folder / "results.json"))
+
+
+def find_runs(folder: Path) -> list[Run]:
+    """The run in `folder`, or else the runs below it. A run's own eval/ and checkpoints/ are not searched."""
+    if is_run(folder):
+        return [load_run(folder)]
+    children = sorted(child for child in folder.iterdir() if child.is_dir() and not child.name.startswith("."))
+    return [run for child in children for run in find_runs(child)]
+
+
+def flatten(tree: Row, prefix: str = "") -> Row:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat
+
+
+def show(value: Any) -> str:
+    """A setting as it would be typed."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def read_lines(path: Path, growing: bool = False) -> Iterator[Row]:
+    """Stream one of our JSONL files. The last line of a `growing` one may be half written."""
+    if not path.is_file():
+        raise UserError(f"{path} is missing; copy the whole folder, or evaluate again")
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except ValueError:
+                if not growing or line.endswith(b"\n"):
+                    raise UserError(f"{path}, line {number}, is damaged; restore the file, or run again") from None
+
+
+def _read_record(path: Path) -> Row:
+    import yaml
+
+    if not path.exists():
+        return {}
+    try:
+        record = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+    except (ValueError, yaml.YAMLError):
+        record = None
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise UserError(f"{path} is damaged or was not written by Tether; restore it, or leave its folder out")
+    if record["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} has the newer format_version {record['format_version']}; upgrade Tether")
+    return record

@@ -1,0 +1,193 @@
+"""Send a job's metrics and samples to wandb. metrics.jsonl is the record, so nothing here may hold up training."""
+
+import importlib.util
+import logging
+import netrc
+import os
+import queue
+import secrets
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from rewards.errors import UserError
+from trainer.config import Config
+
+log = logging.getLogger(__name__)
+
+MODES = ("online", "offline", "disabled")
+PATIENCE = 15.0  # seconds to wait for the server, when a run opens and again when it closes
+MAX_TAG = 64  # characters; wandb refuses a longer one
+
+
+class Tracker:
+    """One wandb run. A thread makes every call to the client, because any of them can wait on the network."""
+
+    def __init__(self, config: Config, record: dict[str, Any], folder: Path) -> None:
+        self._config, self._record, self._folder = config, record, Path(folder).resolve()
+        self._calls: queue.SimpleQueue[Callable[[Any], None] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._upload: threading.Thread | None = None
+        self._failed = self._warned = False
+        mode = choose_mode(config)
+        if mode != "disabled":
+            import wandb  # here, so that the thread doesn't race the trainer's own imports
+
+            self._wandb = wandb
+            self._thread = threading.Thread(target=self._serve, args=(mode,), name="wandb", daemon=True)
+            self._thread.start()
+
+    def log(self, row: dict[str, Any]) -> None:
+        """Log a row of metrics or of evaluation figures, against its "step"."""
+        values = {key: value for key, value in row.items() if value is not None}
+        if "stage" in values:
+            self._send(lambda run: _add_tags(run, [f"stage:{values['stage']}"]))
+        self._send(lambda run: run.log(values))
+
+    def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Log rows as the table "samples"."""
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        data = [[row.get(column) for column in columns] for row in rows]
+
+        def log_table(run: Any) -> None:
+            run.log({"step": step, "samples": self._wandb.Table(columns=columns, data=data, allow_mixed_types=True)})
+
+        def upload(run: Any) -> None:
+            # Unlike metrics, a table waits for the server, and in an outage would hold up every row behind it.
+            if self._upload is None or not self._upload.is_alive():
+                self._upload = threading.Thread(target=self._attempt, args=(log_table, run), daemon=True)
+                self._upload.start()
+                self._upload.join(PATIENCE)
+            if self._upload.is_alive():
+                self._warn("no answer from the server; tables of samples are skipped until there is one")
+
+        if rows:
+            self._send(upload)
+
+    def close(self, failed: bool = False) -> None:
+        """Finish the run, in bounded time whatever the server does."""
+        if self._thread is None:
+            return
+        self._failed = failed
+        self._calls.put(None)
+        self._thread.join(2 * PATIENCE + 10)
+        if self._thread.is_alive():
+            self._warn("it did not finish in time")
+        self._thread = None
+
+    def _send(self, call: Callable[[Any], None]) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            self._calls.put(call)
+
+    def _serve(self, mode: str | None) -> None:
+        run = self._attempt(self._open, mode)
+        if run is None and mode != "offline" and self._thread is not None:
+            run = self._attempt(self._open, "offline")
+        if run is None:
+            return
+        while call := self._calls.get():
+            self._attempt(call, run)
+        self._attempt(run.finish, int(self._failed))
+
+    def _open(self, mode: str | None) -> Any:
+        # wandb is silenced because it would print a line for every retry of an outage.
+        settings = self._wandb.Settings(
+            init_timeout=PATIENCE, finish_timeout=PATIENCE, finish_timeout_raises=True, console="off", silent=True
+        )
+        run = self._wandb.init(
+            mode=mode,
+            dir=self._folder,
+            project=self._config.wandb.project or os.environ.get("WANDB_PROJECT") or "tether",
+            group=self._config.wandb.group,
+            name=self._folder.name,
+            job_type=self._config.command,
+            config=self._record,
+            allow_val_change=True,  # a resumed run may have more steps
+            id=secrets.token_hex(8) if mode == "offline" else _online_id(self._folder),
+            resume=None if mode == "offline" else "allow",
+            reinit="finish_previous",
+            settings=settings,
+        )
+        # wandb's own step must rise, and it drops the rest; ours goes back to the checkpoint on a resume.
+        run.define_metric("*", step_metric="step")
+        _add_tags(run, _tags(self._config, self._record))
+        log.info("wandb: %s", f"offline, in {self._folder / 'wandb'}" if run.offline else run.url or "disabled")
+        return run
+
+    def _attempt(self, call: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return call(argument)
+        except Exception as error:
+            self._warn(" ".join(str(error).split()) or type(error).__name__)
+            return None
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "wandb failed (%s). Training is not affected; `wandb sync` can upload what is kept in %s",
+                reason,
+                self._folder / "wandb",
+            )
+
+
+def choose_mode(config: Config) -> str | None:
+    """The mode to run in. None leaves it to wandb, which is online unless `wandb offline` or `disabled` was run."""
+    source, mode = "wandb.mode", config.wandb.mode
+    if not mode:
+        source, mode = "WANDB_MODE", os.environ.get("WANDB_MODE")
+    if mode and mode not in MODES:
+        raise UserError(f"{source}={mode} is not a mode; choose from {', '.join(MODES)}")
+    if mode == "disabled":
+        return mode
+    installed = importlib.util.find_spec("wandb") is not None
+    if not mode:
+        return None if installed and _logged_in() else "disabled"
+    if not installed:
+        raise UserError(f"{source}={mode} needs wandb; run `pip install wandb`, or set wandb.mode=disabled")
+    if mode == "online" and not _logged_in():
+        log.warning("%s=online, but there is no login, so wandb runs offline; run `wandb login`", source)
+        return "offline"
+    return mode
+
+
+def _logged_in() -> bool:
+    """Whether wandb would find a login. Asking wandb itself would cost every run a second or two of imports."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+    try:
+        entry = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts.get(host)
+    except (OSError, netrc.NetrcParseError, UnicodeError):
+        return False
+    return bool(entry and entry[2])
+
+
+def _online_id(folder: Path) -> str:
+    """The folder's run on the server. Offline runs take fresh ids, because they cannot be resumed."""
+    path = folder / "wandb" / "run-id"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(secrets.token_hex(8))
+    return path.read_text().strip()
+
+
+def _tags(config: Config, record: dict[str, Any]) -> list[str]:
+    kl = "adaptive" if config.kl.target is not None else "fixed" if config.kl.beta else "none"
+    tags = {
+        "method": record["run"]["method"] if config.command in ("train", "diagnose") else config.command,
+        "model": Path(config.model.name).name,
+        "precision": record["run"]["hardware"]["precision"],
+        "seed": config.seed,
+        "kl": kl,
+    }
+    return [f"{name}:{value}"[:MAX_TAG] for name, value in tags.items()]
+
+
+def _add_tags(run: Any, tags: list[str]) -> None:
+    """Add to the tags, so that WANDB_TAGS and those of a resumed run's earlier stages stay."""
+    present = tuple(run.tags or ())
+    if new := tuple(tag for tag in tags if tag not in present):
+        run.tags = present + new
