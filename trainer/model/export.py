@@ -48,7 +48,8 @@ def assembled(model: Any, info: ModelInfo, weights: dict[str, Tensor]) -> Any:
     """A fresh model around `weights`, so that nothing the run set on the live one reaches the export."""
     fresh = empty_model(info.config)
     names: dict[int, str] = {}
-    state = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in fresh.state_dict()}
+    saved = fresh.state_dict().keys()
+    state = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved}
     for name, parameter in fresh.named_parameters(remove_duplicate=False):
         state[name] = weights[names.setdefault(id(parameter), name)]  # a tied weight comes under its first name
     fresh.load_state_dict(state, assign=True)

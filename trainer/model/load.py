@@ -69,7 +69,7 @@ def read_weights(source: Source, dtype: torch.dtype, **options: Any) -> Any:
     if folder and read_json(folder / "config.json")["model_type"] != config.model_type:
         options["key_mapping"] = TEXT_WEIGHTS
     try:
-        with no_load_report():
+        with no_load_report(), torch.random.fork_rng(devices=[]):  # some classes draw weights that are then replaced
             model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
                 folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
@@ -98,7 +98,7 @@ def no_load_report() -> Iterator[None]:
 
 def empty_model(config: Any) -> Any:
     """The model's modules without any memory behind them."""
-    with torch.device("meta"):
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](copy.deepcopy(config))
 
 
