@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from rewards.errors import UserError
 from trainer.config import OptimConfig
 from trainer.optim.dimuon import Dimuon
+from trainer.optim.sharded_muon import ShardedMuon
 
 
 def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list[Optimizer]:
@@ -28,9 +29,9 @@ def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list
         rest = [p for p in parameters if p.ndim != 2 or p in embeddings]
         optimizers = _adamw(rest, embeddings, config, kernel)
         if hidden:
+            muon = ShardedMuon if isinstance(hidden[0], DTensor) else torch.optim.Muon
             # Scaled to the size of AdamW's update, so that one learning rate serves both.
-            muon = torch.optim.Muon(hidden, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw")
-            optimizers.insert(0, muon)
+            optimizers.insert(0, muon(hidden, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw"))
         return optimizers
     if config.name == "dimuon":
         if any("lora_" not in name or p.ndim != 2 for name, p in named.items()):
