@@ -2,48 +2,26 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import combinations
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from evaluation import browse, export, plots
-from evaluation.arms import Arm, check_comparable, differing, group_seeds
+from evaluation.arms import Arm, differing
+from evaluation.comparison import MAX_ALL_PAIRS, Comparison, Pair, compare
 from evaluation.curves import TITLES, curve, duration
 from evaluation.page import Section, Table, write_page
-from evaluation.paired import Difference, Scores, differences, headline, intervals, number, scores, span
+from evaluation.paired import headline, intervals, number, span
 from evaluation.plots import COLOURS, Chart, Series
 from evaluation.runs import Run, find_runs
 from rewards.errors import UserError
 
-MAX_ALL_PAIRS = 4  # arms; more are each compared with the first
 MAX_LISTED = 25  # problems gained, and problems lost, for each pair
 HOW_TO_READ = (
     "A difference is the first arm minus the second, paired by problem and averaged over seeds. It is within noise "
     "unless its 95% intervals over problems and over seeds both leave out zero. "
     "With one seed, the spread between seeds is unknown."
 )
-
-
-@dataclass(frozen=True)
-class Pair:
-    first: Arm
-    second: Arm
-    differences: dict[str, Difference]
-
-    @property
-    def name(self) -> str:
-        return f"{self.first.name} − {self.second.name}"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    arms: list[Arm]
-    metrics: list[str]  # those that every run has
-    scores: dict[str, dict[str, Scores]]  # by arm and metric
-    pairs: list[Pair]
-    gains: dict[str, dict[str, Difference]]  # over step 0, by arm and metric
-    notes: list[str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,24 +58,6 @@ def run(args: argparse.Namespace) -> None:
     export.print_tables(tables, [*notes, f"Wrote {', '.join(map(str, files))}"])
 
 
-def compare(runs: list[Run], against: str | None = None) -> Comparison:
-    evaluations = [one.after for one in runs if one.after]
-    check_comparable(evaluations)
-    arms = group_seeds([one for one in runs if one.after])
-    metrics = [metric for metric in evaluations[0].metrics if all(metric in one.metrics for one in evaluations)]
-    table = {arm.name: scores(arm.after, metrics) for arm in arms}
-    pairs = [
-        Pair(first, second, differences(table[first.name], table[second.name]))
-        for first, second in _pairings(arms, against)
-    ]
-    gains = {
-        arm.name: differences(table[arm.name], scores(arm.before, headline(metrics)))
-        for arm in arms
-        if len(arm.before) == len(arm.runs) and all(one.items.keys() == arm.after[0].items.keys() for one in arm.before)
-    }
-    return Comparison(arms, metrics, table, pairs, gains, _notes(runs))
-
-
 def _gather(folders: list[Path]) -> list[Run]:
     runs: dict[Path, Run] = {}
     for folder in folders:
@@ -109,51 +69,6 @@ def _gather(folders: list[Path]) -> list[Run]:
             raise UserError(f"{folder} holds {why}")
         runs |= {one.folder.resolve(): one for one in found}
     return list(runs.values())
-
-
-def _pairings(arms: list[Arm], against: str | None) -> list[tuple[Arm, Arm]]:
-    if against is None and len(arms) <= MAX_ALL_PAIRS:
-        return [(later, earlier) for earlier, later in combinations(arms, 2)]
-    reference = next((arm for arm in arms if against in (None, arm.name)), None)
-    if reference is None:
-        raise UserError(f"--against {against!r} names no arm; choose from {', '.join(repr(arm.name) for arm in arms)}")
-    return [(arm, reference) for arm in arms if arm is not reference]
-
-
-def _notes(runs: list[Run]) -> list[str]:
-    notes = [f"{one.folder} is left out: it has no evaluation results." for one in runs if not one.after]
-    runs = [one for one in runs if one.after]
-    notes += [
-        f"{one.folder} is unfinished: it stopped at step {one.results['step']}." for one in runs if not one.finished
-    ]
-    if "NLL" in runs[0].results:
-        return notes + _batch_notes(runs)
-    notes += [
-        f"{one.folder} doesn't record how it was sampled, so that was not checked."
-        for one in runs
-        if len(runs) > 1 and not one.results["measured"].get("sampling")
-    ]
-    if len(counts := {one.results["samples"] for one in runs}) > 1:
-        notes.append(
-            f"The runs have from {min(counts):,} to {max(counts):,} samples; only the k they share are compared."
-        )
-    return notes
-
-
-def _batch_notes(runs: list[Run]) -> list[str]:
-    """Whether SFT runs of the same seed saw the same data, which is what makes two optimisers comparable."""
-    notes = []
-    pairs = [(a, b) for a, b in combinations(runs, 2) if a.config.get("seed") == b.config.get("seed")]
-    for pair in pairs:
-        ours, theirs = ({row["step"]: row.get("batch_sha256") for row in one.history} for one in pair)
-        names = f"{pair[0].folder} and {pair[1].folder}"
-        if not (ours and theirs):
-            notes.append(f"Batch hashes of {names} could not be checked: metrics.jsonl is missing or empty.")
-        elif steps := [step for step in ours | theirs if not ours.get(step) or ours[step] != theirs.get(step)]:
-            notes.append(f"Batch hashes differ: {names} saw different batches, first at step {min(steps)}.")
-    if not pairs:
-        return ["No two runs share a seed, so batch hashes were not compared."]
-    return notes or ["Batch hashes are equal: runs with the same seed saw the same batches at every step."]
 
 
 def _summary(result: Comparison) -> Table:
@@ -235,7 +150,7 @@ def _result_charts(result: Comparison) -> list[Chart]:
     if result.pairs:
         metric = result.metrics[0]
         found = [pair.differences[metric] for pair in result.pairs]
-        low, high = zip(*(one.interval for one in found), strict=True)
+        low, high = [one.interval[0] for one in found], [one.interval[1] for one in found]
         forest = Series("", [pair.name for pair in result.pairs], [one.value for one in found], low, high)
         charts.append(plots.intervals(f"Difference in {metric}", forest, "with its paired 95% interval"))
     return charts

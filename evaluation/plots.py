@@ -21,8 +21,6 @@ STYLE: Any = {
     "axes.edgecolor": "#d5d9e2",
     "axes.labelcolor": "#667085",
     "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "axes.formatter.limits": (-4, 6),
     "grid.color": "#eceef3",
     **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
     **{f"{axis}tick.color": "#667085" for axis in "xy"},
@@ -65,6 +63,9 @@ def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: boo
         axes.grid(axis="y")
         axes.set_xlabel(xlabel)
         axes.locator_params(axis="y", nbins=5)
+        axes.yaxis.set_major_formatter(lambda value, _: f"{value:zg}")
+        if not axes.dataLim.intervaly.any():  # a share that stayed at zero
+            axes.set_ylim(-0.05, 1.05)
         if log_x:
             ticks = sorted({x for one in series for x in one.x})
             axes.set_xscale("log", base=2)
@@ -72,7 +73,7 @@ def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: boo
             axes.minorticks_off()
         else:
             axes.locator_params(axis="x", nbins=6, integer=True, min_n_ticks=1)
-        axes.figure.subplots_adjust(left=0.135, right=0.97, top=0.93, bottom=0.18)
+        axes.figure.subplots_adjust(left=0.14, right=0.97, top=0.93, bottom=0.18)
         return _chart(title, axes, series)
 
 
@@ -110,6 +111,7 @@ def _axes(height: float) -> Iterator[Any]:
 
 
 def _name_rows(axes: Any, names: Sequence[str], xlabel: str) -> None:
+    names = [name.encode(errors="replace").decode() for name in names]  # matplotlib fails on half a surrogate pair
     axes.set_yticks(range(len(names)), [name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}" for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_xlabel(xlabel)

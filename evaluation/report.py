@@ -28,10 +28,10 @@ def write_report(folder: Path) -> Path:
     else:
         main, details = ["reward", "entropy", "completion_length"], ["loss", *details]
     sections = [
-        Section("", tiles=_tiles(run, changes), charts=_curves(run, main) + _result_charts(run)),
+        Section("", tiles=_tiles(run, changes), charts=_curves(run, main) + _result_charts(run) + _time(run)),
         Section("Trust region", charts=_curves(run, [*trust, "kl", "kl_beta"])),
         _results(run, changes),
-        Section("Training", charts=_time(run) + _curves(run, ["time/step", *details])),
+        Section("Training", charts=_curves(run, ["time/step", *details])),
         _samples(run),
         Section("Settings", tables=_settings(run)),
     ]
@@ -149,7 +149,7 @@ def _result_charts(run: Run) -> list[Chart]:
     progress = {step: summary[metric] for step, summary in run.evaluations().items()}
     if run.before:
         progress |= {0: run.before.summary[metric], run.results["step"]: run.results[metric]}
-    if len(progress) > 1:
+    if len(progress) > (1 if run.after.is_nll else 2):  # Pass@k already shows before and after
         steps = sorted(progress)
         charts.append(
             plots.lines(f"{metric} through training", [Series("", steps, [progress[step] for step in steps])])

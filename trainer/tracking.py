@@ -35,7 +35,7 @@ class Tracker:
         if mode != "disabled":
             import wandb  # here, so that the thread doesn't race the trainer's own imports
 
-            self._wandb = wandb
+            self._wandb: Any = wandb
             self._thread = threading.Thread(target=self._serve, args=(mode,), name="wandb", daemon=True)
             self._thread.start()
 
