@@ -73,6 +73,7 @@ def serve(timeout: float) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
 
     import sympy.parsing.sympy_parser
+    import sympy.physics.units  # `simplify` imports this on first use, and it needs the real parser to load
 
     sympy.parsing.sympy_parser.parse_expr = _number_only
     if not equivalent("(x+1)^2", "x^2+2x+1"):  # also keeps the slow first call off the clock
