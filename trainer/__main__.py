@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -46,13 +46,18 @@ Also: python -m evaluation (score samples, compare runs) and python -m launch (H
 
 
 def main() -> None:
+    as_program(run)
+
+
+def as_program(body: Callable[[list[str]], int]) -> None:
+    """Exit with the status that `body` gives for the command line, or with a UserError as one line."""
     # Our packages are imported only after this check, since a shadowed one would fail with no hint of the cause.
     if fault := shadowed(Path.cwd()):
         sys.exit(f"error: {fault}")
     from rewards.errors import UserError
 
     try:
-        sys.exit(run(sys.argv[1:]))
+        sys.exit(body(sys.argv[1:]))
     except UserError as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:

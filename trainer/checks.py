@@ -4,12 +4,14 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from rewards.errors import UserError
+from trainer import methods
 from trainer.config import Config, DataConfig
+from trainer.methods.protocol import allows_truncated_draws
 from trainer.overrides import INPUT_KEY, flatten, suggest
 
 COMMANDS = ("train", "evaluate", "sft", "diagnose", "preflight")
@@ -88,7 +90,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 def check_config(config: Config) -> None:
     """Raise UserError for the first fault. Each check may rely on those before it."""
-    for check in (_values, _stages, _sources, _rollouts, _rewards, _hardware):
+    for check in (_values, _stages, _sources, _rollouts, _method, _rewards, _hardware):
         for fault in check(config):
             raise UserError(fault)
 
@@ -96,7 +98,7 @@ def check_config(config: Config) -> None:
 def input_paths(config: Config) -> dict[str, Path]:
     """The local files and folders that a config names, by key."""
     paths = {key: Path(value) for key, value in flatten(asdict(config)).items() if INPUT_KEY.fullmatch(key) and value}
-    if _is_hub_id(config.model.name):
+    if is_hub_id(config.model.name):
         del paths["model.name"]
     return paths
 
@@ -110,7 +112,7 @@ def check_files(config: Config) -> None:
             raise UserError(f"{key}: {path} is a file; name a folder")
 
 
-def _is_hub_id(name: str) -> bool:
+def is_hub_id(name: str) -> bool:
     return not Path(name).is_dir() and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
 
 
@@ -131,8 +133,6 @@ def _values(config: Config) -> Iterator[str]:
             wanted, holds = rule
             if any(isinstance(item, list | dict) for item in items) or not holds(value):
                 yield f"{key} must be {wanted}, not {shown}"
-    if "." not in str(config.method.get("_target_", "")):
-        yield "method._target_ must be the dotted path of the method's class, such as my_method.MyMethod"
 
 
 def _stages(config: Config) -> Iterator[str]:
@@ -189,8 +189,24 @@ def _rollouts(config: Config) -> Iterator[str]:
             )
     if config.kl.target is not None and config.kl.beta == 0:
         yield "kl.target adapts kl.beta, which is 0; set a starting value such as kl.beta=0.04, or kl.target=null"
-    if config.method["_target_"].endswith(".ScoreCentering") and (rollout.top_p < 1 or rollout.top_k):
-        yield "method=score_centering needs the distribution really drawn from; set rollout.top_p=1 rollout.top_k=0"
+
+
+def _method(config: Config) -> Iterator[str]:
+    """Built-in methods check their own arguments. A user's may import torch, so it waits for the run."""
+    arguments = dict(config.method)
+    module, _, name = str(arguments.pop("_target_", "")).rpartition(".")
+    if not module:
+        yield "method._target_ must be the dotted path of the method's class, such as my_method.MyMethod"
+    if module != methods.__name__:
+        return
+    if not is_dataclass(kind := getattr(methods, name, None)):
+        yield f"method._target_: {module} has no method {name}{suggest(name, methods.__all__)}"
+        return
+    for key in sorted(arguments.keys() - {item.name for item in fields(kind)}):
+        yield f"unknown key method.{key}: {name} has {', '.join(item.name for item in fields(kind))}"
+    method, rollout = getattr(methods, name)(**arguments), config.rollout
+    if config.command in RL_COMMANDS and (rollout.top_p < 1 or rollout.top_k) and not allows_truncated_draws(method):
+        yield f"{name} needs the distribution really drawn from; set rollout.top_p=1 rollout.top_k=0"
 
 
 def _rewards(config: Config) -> Iterator[str]:

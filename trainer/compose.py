@@ -136,6 +136,8 @@ def _expand(parser: OverridesParser, override: Override, multirun: bool) -> list
     line, key = override.input_line, override.key_or_group
     if override.is_delete():
         raise UserError(f"{line}: keys cannot be deleted; set {key}=null")
+    if override.package is not None:
+        raise UserError(f"{line}: a group cannot be moved with @; write {key}=CHOICE")
     if key.startswith("hydra") and key not in FOLDER_KEYS:
         raise UserError(f"{key} has no effect here; of Hydra's keys Tether reads {', '.join(FOLDER_KEYS[1:])}")
     if not override.is_sweep_override():
@@ -199,6 +201,8 @@ def _file_error(error: Exception) -> str:
     cause = error.__context__
     where = str(error).partition(":")[0]
     if isinstance(cause, ConfigKeyError | ConfigAttributeError) and where.startswith("In "):
+        if cause.full_key == "experiment":
+            return f"{where}: an experiment's first line must be: # @package _global_"
         return f"{where}: {unknown_key(OmegaConf.structured(Schema), str(cause.full_key))}"
     if isinstance(cause, OmegaConfBaseException):
         return f"{where}: {cause.full_key}: {str(cause).splitlines()[0]}"

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf, StringNode
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from rewards.errors import UserError
 
@@ -63,7 +63,10 @@ def set_value(config: DictConfig, key: str, value: Any, *, typed: str | None = N
     if key.startswith("method.") and node is not None:
         _check_like(key, value, node._value())
     try:
-        OmegaConf.update(config, key, value, merge=False, force_add=True)
+        # Merging replaces a list too, and turns its mappings into stages.
+        OmegaConf.update(config, key, value, merge=isinstance(node, ListConfig), force_add=True)
+    except (ConfigKeyError, ConfigAttributeError) as error:
+        raise UserError(f"{key}: unknown key {error.key}") from None
     except (OmegaConfBaseException, ValueError, TypeError, IndexError):
         raise UserError(f"{key} must be {_expected(node)}, not {json.dumps(value, default=str)}") from None
 
@@ -126,4 +129,4 @@ def _expected(node: Any) -> str:
         return f"a list in brackets, of {items}"
     if isinstance(node, StringNode):
         return "text"
-    return kinds.get(type(node).__name__, "of its documented form, such as data.filter={level:[1,2]}")
+    return kinds.get(type(node).__name__, "written as in data.filter.level=[1,2]")

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rewards.errors import UserError
-from trainer.compose import Job, Plan
+from trainer.compose import CONF, Job, Plan
 from trainer.overrides import quoted
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,9 @@ def visible_gpus() -> list[str]:
 
 
 def job_command(job: Job, plan: Plan, folder: Path) -> list[str]:
-    command = [sys.executable, "-m", "trainer", *(f"--config-dir={path}" for path in plan.config_dirs), *job.overrides]
+    # -P keeps the working folder off the path, unless it is where this copy of Tether was found.
+    command = [sys.executable, *([] if CONF.parent == Path.cwd() else ["-P"]), "-m", "trainer"]
+    command += [*(f"--config-dir={path}" for path in plan.config_dirs), *job.overrides]
     command.append(quoted("output_dir", str(folder / job.name)))
     if job.config.wandb.group is None:
         # A default folder is named by the time of day alone, which comes round again.

@@ -1,0 +1,79 @@
+"""What runs on the rented machine: install, then train until the deadline. It needs only the standard library."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+
+def deadline(started: float, timeout: float) -> float:
+    """The run must end by this time. The rest covers the machine's start and the bucket's last uploads."""
+    return started + timeout - min(max(0.05 * timeout, 60), 300)
+
+
+def main() -> int:
+    started = time.time()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--inputs", type=Path, required=True)
+    parser.add_argument("--folder", required=True, help="the working folder, within the shipped files")
+    parser.add_argument("--output", required=True)
+    parser.add_argument("--timeout", type=float, required=True)
+    parser.add_argument("--not-after", type=float, default=float("inf"))
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--secret", action="append", default=[], help="a variable to hide from the installer")
+    parser.add_argument("arguments", nargs="*")
+    options = parser.parse_args()
+    end = min(deadline(started, options.timeout), options.not_after)
+
+    with tempfile.TemporaryDirectory() as disk:
+        python = install(options.inputs, Path(disk, "venv"), options.secret)
+        if python is None:
+            print("error: the requirements could not be installed; see pip's message above", file=sys.stderr)
+            return 1
+        if time.time() >= end:
+            print("error: installing used all the time that there was; raise --max-cost", file=sys.stderr)
+            return 1
+        # The mount is read-only and slow. A bucket keeps no empty folder, so `files` may be missing.
+        files = Path(disk, "files")
+        if (options.inputs / "files").exists():
+            shutil.copytree(options.inputs / "files", files)
+        (files / options.folder).mkdir(parents=True, exist_ok=True)
+        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={options.ranks}"]
+        command = [python, *(torchrun if options.ranks > 1 else []), "-m", "trainer", *options.arguments]
+        command += [f"output_dir='{options.output}'", f"train.deadline={end:.0f}"]
+        print(f"Installed in {time.time() - started:.0f} s; {end - time.time():.0f} s are left to run", flush=True)
+        return run_until(command, files / options.folder, end)
+
+
+def install(inputs: Path, home: Path, secrets: list[str]) -> str | None:
+    """A venv with the requirements and the shipped code. What the image has already is not fetched again."""
+    venv.create(home, system_site_packages=True, symlinks=True)
+    python = str(home / "bin" / "python")
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+    environment = {name: value for name, value in os.environ.items() if name not in secrets}
+    if subprocess.run([*pip, "-r", str(inputs / "requirements.txt")], env=environment).returncode:
+        return None
+    shutil.copytree(inputs / "code", sysconfig.get_path("purelib", "venv", {"base": str(home)}), dirs_exist_ok=True)
+    return python
+
+
+def run_until(command: list[str], folder: Path, end: float) -> int:
+    process = subprocess.Popen(command, cwd=folder, env={**os.environ, "PYTHONUNBUFFERED": "1"})
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # a cancelled job saves if it has the time
+    try:
+        status = process.wait(end - time.time())
+    except subprocess.TimeoutExpired:
+        process.terminate()  # the run misjudged its time; this stop saves, and the time-out would not
+        status = process.wait()
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

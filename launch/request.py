@@ -1,0 +1,126 @@
+"""From the launch's options to the job that will be asked for, checking on the way what would fail there."""
+
+import hashlib
+import logging
+import netrc
+import os
+import pkgutil
+import re
+import sys
+from argparse import Namespace
+from importlib.metadata import packages_distributions
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from launch.budget import gpu_count
+from launch.hf_jobs import INPUTS, OUTPUTS, Request
+from launch.requirements import job_requirements
+from launch.shipping import gather
+from rewards import RewardMix
+from rewards.errors import UserError
+from trainer.checks import check_files
+from trainer.compose import Plan, parse_arguments
+from trainer.config import Config
+
+log = logging.getLogger(__name__)
+
+PASSED_ON = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB_BASE_URL")
+
+
+def check_plan(plan: Plan, flavor: str) -> None:
+    sys.path.extend(str(folder) for folder in (*plan.config_dirs, Path.cwd()))
+    for job in plan.jobs:
+        config = job.config
+        check_files(config)
+        _check_hardware(config, flavor)
+        RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
+        try:
+            pkgutil.resolve_name(config.method["_target_"])
+        except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+            raise UserError(f"method._target_: cannot load {config.method['_target_']}: {error}") from None
+
+
+def build_request(options: Namespace, arguments: list[str], plan: Plan, timeout: int, secrets: list[str]) -> Request:
+    overrides, configs = parse_arguments(arguments).overrides, [job.config for job in plan.jobs]
+    name = options.name or _default_name(plan, overrides)
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,79}", name):
+        raise UserError(f"{name!r} cannot name a launch; give --name with up to 80 letters, digits, - and _")
+    # The job sets the folder itself.
+    overrides = [line for line in overrides if not re.match(r"\+*(output_dir|hydra\.(run|sweep)\.dir)=", line)]
+    shipment = gather(plan, overrides, options.include)
+    requirements = job_requirements(configs, wandb="WANDB_API_KEY" in secrets or "WANDB_MODE" in os.environ)
+    requirements = _with_users(requirements, options.install, shipment.imports)
+
+    command = ["python3", "-P", f"{INPUTS}/code/launch/job.py", f"--inputs={INPUTS}", f"--folder={shipment.folder}"]
+    command += [f"--output={OUTPUTS}/{name}", f"--timeout={timeout}", *(f"--secret={secret}" for secret in secrets)]
+    if deadlines := [config.train.deadline for config in configs if config.train.deadline]:
+        command.append(f"--not-after={min(deadlines)}")
+    gpus, trainer_arguments = gpu_count(options.flavor), list(shipment.arguments)
+    if plan.is_sweep and configs[0].sweep.parallel > gpus > 0:
+        raise UserError(f"sweep.parallel={configs[0].sweep.parallel}, but {options.flavor} has {gpus} GPU; lower it")
+    if gpus > 1 and not plan.is_sweep:
+        command.append(f"--ranks={gpus}")
+    elif gpus > 1 and configs[0].sweep.parallel == 1:
+        trainer_arguments.append(f"sweep.parallel={gpus}")
+    env = {key: os.environ[key] for key in PASSED_ON if key in os.environ}
+    image = options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}"
+    return Request(
+        name, options.flavor, image, timeout, [*command, "--", *trainer_arguments], env, shipment, requirements
+    )
+
+
+def user_secrets(names: list[str]) -> dict[str, str]:
+    """The variables named by --secret, and wandb's key if there is a login."""
+    for name in names:
+        if "=" in name:  # the value is not repeated, since this line may be logged
+            raise UserError("--secret takes the name of an environment variable, not NAME=VALUE")
+        if name not in os.environ:
+            raise UserError("--secret takes the name of an environment variable, and one that you gave is not set")
+    key = None if os.environ.get("WANDB_MODE") in ("offline", "disabled") else _wandb_key()
+    return {name: os.environ[name] for name in names} | ({"WANDB_API_KEY": key} if key else {})
+
+
+def _wandb_key() -> str | None:
+    if key := os.environ.get("WANDB_API_KEY"):
+        return key
+    host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+    try:
+        entry = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts.get(host)
+    except (OSError, netrc.NetrcParseError, UnicodeError):
+        return None
+    return entry[2] if entry else None
+
+
+def _default_name(plan: Plan, overrides: list[str]) -> str:
+    """The same overrides give the same name, whatever the flavor and the cap, so a second launch resumes."""
+    if plan.folder:
+        return plan.folder.name
+    digest = hashlib.sha256(repr((plan.is_sweep, sorted(overrides))).encode()).hexdigest()[:8]
+    words = [line.partition("=")[2] for line in overrides if line.startswith("experiment=")]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', words[-1]).strip('-_')[:40] if words else 'tether'}-{digest}"
+
+
+def _check_hardware(config: Config, flavor: str) -> None:
+    hardware = config.hardware
+    if hardware.device == "cuda" and not gpu_count(flavor):
+        raise UserError(f"hardware.device=cuda, but --flavor {flavor} has no GPU; use hardware=auto or a GPU flavor")
+    if hardware.device == "cpu" and gpu_count(flavor):
+        raise UserError(f"hardware.device=cpu would leave the GPU of {flavor} idle; use hardware=auto or a CPU flavor")
+    if flavor.startswith("t4") and (hardware.precision == "bf16" or hardware.attention.startswith("flash")):
+        raise UserError(f"--flavor {flavor} has neither bf16 nor FlashAttention; use hardware=auto or hardware=v100")
+
+
+def _with_users(requirements: list[str], wanted: list[str], imports: set[str]) -> list[str]:
+    """Add the --with requirements, which replace our own for the same package."""
+    try:
+        lines = {canonicalize_name(Requirement(line).name): line for line in (*requirements, *wanted)}
+    except InvalidRequirement as error:
+        raise UserError(f"--with takes a requirement such as nltk==3.9: {str(error).splitlines()[0]}") from None
+    providers = packages_distributions() if imports else {}
+    for module in sorted(imports):
+        if not any(canonicalize_name(name) in lines for name in providers.get(module, [module])):
+            log.warning("your code imports %s, which the job may not have; add it with --with or --include", module)
+    return list(lines.values())

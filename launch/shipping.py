@@ -1,0 +1,132 @@
+"""Gather what a job needs: Tether's own code, and the user's data, models, configs and Python files.
+
+The user's files keep their places relative to the working folder, so that paths and imports mean the same there.
+"""
+
+import ast
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from launch.requirements import DISTRIBUTION, ROOT, own_version
+from rewards.errors import UserError
+from trainer.checks import input_paths
+from trainer.compose import GROUPS, Plan
+from trainer.overrides import flatten, quoted
+
+PACKAGES = ("conf", "evaluation", "launch", "rewards", "trainer")
+
+
+@dataclass
+class Shipment:
+    files: list[Path]  # the user's, absolute
+    root: Path  # the folder above them all, and above the working folder
+    arguments: list[str]  # the trainer's, with every local path relative to the working folder
+    imports: set[str]  # what the user's code imports from outside the shipment and the standard library
+
+    @property
+    def folder(self) -> str:
+        return Path.cwd().relative_to(self.root).as_posix()
+
+
+def gather(plan: Plan, overrides: list[str], include: list[Path]) -> Shipment:
+    for path in include:
+        if not path.exists():
+            raise UserError(f"--include: there is no file or folder {path}")
+    named = [*include, *(path for job in plan.jobs for path in input_paths(job.config).values())]
+    files = {file for path in named for file in _files_in(Path(os.path.abspath(path)))}
+    for folder in plan.config_dirs:
+        files.update(folder.glob("*.yaml"), *((folder / group).rglob("*.yaml") for group in GROUPS))
+    dotted = [path for job in plan.jobs for path in (*job.config.reward.functions, job.config.method["_target_"])]
+    modules, imports = _local_modules({path.partition(".")[0] for path in dotted}, [Path.cwd(), *plan.config_dirs])
+    files.update(modules)
+
+    arguments = [f"--config-dir={os.path.relpath(folder)}" for folder in plan.config_dirs]
+    arguments += ["-m"] * plan.is_sweep + _with_relative_paths(plan, overrides)
+    root = Path(os.path.commonpath([Path.cwd(), *(file.parent for file in files)]))
+    return Shipment(sorted(files), root, arguments, imports)
+
+
+def stage(shipment: Shipment, requirements: list[str], folder: Path) -> str:
+    """Lay the job's inputs out in `folder`, as links. Returns a name that changes whenever they do."""
+    places = {f"files/{file.relative_to(shipment.root)}": file for file in shipment.files}
+    places |= {f"code/{file.relative_to(ROOT)}": file for name in PACKAGES for file in _files_in(ROOT / name)}
+    texts = {
+        "requirements.txt": "".join(f"{line}\n" for line in requirements),
+        # Enough for importlib.metadata to give the version that a run records.
+        f"code/{DISTRIBUTION.replace('-', '_')}-{own_version()}.dist-info/METADATA": (
+            f"Metadata-Version: 2.1\nName: {DISTRIBUTION}\nVersion: {own_version()}\n"
+        ),
+    }
+    for place in (*places, *texts):
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+    for place, file in places.items():
+        (folder / place).symlink_to(file)
+    for place, text in texts.items():
+        (folder / place).write_text(text, encoding="utf-8")
+    stamps = sorted((place, file.stat().st_size, file.stat().st_mtime_ns) for place, file in places.items())
+    return hashlib.sha256(repr((stamps, texts)).encode()).hexdigest()[:12]
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    """A file, or a folder's files without the hidden ones, which is where credentials tend to be."""
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        for child in path.iterdir():
+            if not child.name.startswith(".") and child.name != "__pycache__":
+                yield from _files_in(child)
+
+
+def _local_modules(names: set[str], folders: list[Path]) -> tuple[set[Path], set[str]]:
+    """The files of the named modules and of the local ones that they import; and the names that are not local."""
+    files: set[Path] = set()
+    elsewhere: set[str] = set()
+    waiting, seen = set(names), {*PACKAGES, *sys.stdlib_module_names}
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        found = [file for folder in folders for file in _module_files(folder / name)]
+        if not found:
+            elsewhere.add(name)
+        files.update(found)
+        waiting.update(module for file in found if file.suffix == ".py" for module in _imports(file))
+    return files, elsewhere
+
+
+def _module_files(path: Path) -> list[Path]:
+    if (path / "__init__.py").exists():
+        return list(_files_in(path))
+    # A plain folder may only share the module's name, as datasets/ does, so its other files stay.
+    return [file for file in (*_files_in(path.with_suffix(".py")), *_files_in(path)) if file.suffix == ".py"]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError as error:
+        raise UserError(f"{file}, line {error.lineno}: {error.msg}") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _with_relative_paths(plan: Plan, overrides: list[str]) -> list[str]:
+    local = [input_paths(job.config) for job in plan.jobs]
+    for key in sorted({key for paths in local for key in paths}):
+        here: list[Any] = [flatten(asdict(job.config)).get(key) for job in plan.jobs]
+        there = [os.path.relpath(value) if key in paths else value for value, paths in zip(here, local, strict=True)]
+        if here == there:
+            continue
+        typed = [line for line in overrides if line.lstrip("+").startswith(f"{key}=")]
+        chosen = {line for job in plan.jobs for line in job.overrides if line.lstrip("+").startswith(f"{key}=")}
+        if len(set(there)) > 1 and len(chosen) < 2:
+            raise UserError(f"{key} differs between the jobs; write it relative to the working folder, or sweep it")
+        values = [quoted(key, value).partition("=")[2] if value else "null" for value in dict.fromkeys(there)]
+        overrides = [*(line for line in overrides if line not in typed), f"{key}={','.join(values)}"]
+    return overrides
