@@ -140,7 +140,7 @@ def _gained_and_lost(result: Comparison, pair: Pair, texts: dict[str, str]) -> T
 def _result_charts(result: Comparison) -> list[Chart]:
     charts = []
     for kind, title in (("Pass@", "Pass@k, %"), ("UCC@", "UCC@k, distinct solutions")):
-        if metrics := [metric for metric in result.metrics if metric.startswith(kind)]:
+        if len(metrics := [metric for metric in result.metrics if metric.startswith(kind)]) > 1:
             ks, series = [int(metric.removeprefix(kind)) for metric in metrics], []
             for name, cells in result.scores.items():
                 seeds = [cells[metric].by_seed for metric in metrics]

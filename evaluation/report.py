@@ -142,7 +142,7 @@ def _result_charts(run: Run) -> list[Chart]:
                 low, high = zip(*(one.summary["intervals"][name] for name in names), strict=True)
                 ks = [int(name.removeprefix(kind)) for name in names]
                 series.append(Series(label, ks, [one.summary[name] for name in names], low, high, colour))
-        if series:
+        if any(len(one.x) > 1 for one in series):  # k = 1 alone is no curve
             charts.append(plots.lines(title, series, "k", log_x=True))
     charts += _breakdown(run, "subject") + _breakdown(run, "level")
     metric = run.after.metrics[0]

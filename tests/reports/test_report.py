@@ -44,7 +44,7 @@ def test_a_scored_folder_and_an_evaluation_show_no_training(folders):
     scored = folders.scored("theirs", [1, 0], n=1, row={"subject": None, "level": None, "truncated": None})
     evaluated = folders.run("base", [1, 0], settings={"command": "evaluate"}, steps=0, row={"truncated": True})
     html = write_report(scored).read_text()
-    assert charts(html) == ["Pass@k, %", "UCC@k, distinct solutions"] and "<h1>theirs</h1>" in html and "50.0%" in html
+    assert not charts(html) and "<h1>theirs</h1>" in html and "50.0%" in html
     html = write_report(evaluated).read_text()
     assert "<h1>evaluate · Qwen2.5-Math-1.5B</h1>" in html and "Training" not in html
     assert "100% of the samples were cut off" in html
