@@ -36,22 +36,25 @@ def download(call: Callable[[], T], key: str, name: str) -> T:
 
 
 def lasting_fault(error: BaseException, key: str) -> str | None:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
+    if constants.HF_HUB_OFFLINE and passing_fault(error):
+        return "it is not in the cache and the Hub is switched off; unset HF_HUB_OFFLINE, or use a local copy"
     for cause in causes(error):
-        if isinstance(cause, errors.GatedRepoError):
+        no_set = type(cause).__name__ == "DatasetNotFoundError"  # `datasets` drops the client's error behind this one
+        if isinstance(cause, errors.GatedRepoError) or (no_set and "is a gated" in str(cause)):
             return "it is gated; accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN"
         if isinstance(cause, errors.RevisionNotFoundError):
             return f"the Hub has no such revision of it; correct {key}.revision"
         if isinstance(cause, errors.HFValidationError):
             return "it is neither on this disk nor a Hub id such as owner/name; correct the name"
-        if isinstance(cause, errors.OfflineModeIsEnabled):
-            return "it is not in the cache and the Hub is switched off; unset HF_HUB_OFFLINE, or use a local copy"
         # The Hub answers 401 for a missing repository too, so as not to reveal private ones.
-        if isinstance(cause, errors.RepositoryNotFoundError) or status(cause) == 404:
-            return (
-                "not found here or on the Hub; check the name, and if it is private run `hf auth login` or set HF_TOKEN"
-            )
+        if (
+            isinstance(cause, errors.RepositoryNotFoundError)
+            or status(cause) == 404
+            or (no_set and not cause.__cause__)
+        ):
+            return "not found here or on the Hub; check the name, or if it is private run `hf auth login`"
         if status(cause) in (401, 403):
             return f"the Hub refused access ({status(cause)}); run `hf auth login`, or set a valid HF_TOKEN"
     return None

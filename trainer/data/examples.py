@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rewards.errors import UserError
 from trainer.config import DataConfig
-from trainer.data.golds import ANSWER_COLUMNS, SOLUTION_COLUMNS, solution_text, stated_answer
+from trainer.data.golds import ANSWER_COLUMNS, SOLUTION_COLUMNS, are_bare_answers, solution_text, stated_answer
 from trainer.data.messages import is_conversation, read_messages
 from trainer.data.problems import problem_column, read_problems, read_prompt
 from trainer.data.sources import Row, Table, load_table
@@ -38,7 +38,7 @@ def load_examples(source: DataConfig, key: str = "data") -> list[Example]:
         raise table.lacks("messages, completion or solution column", f"set {key}.answer_column")
     if not is_maths(table, replies):
         return [from_pair(row, prompts, replies, maths=False) for row in table.rows]
-    if source.answer_column is None and replies.casefold() in ANSWER_COLUMNS:  # as in GSM8K
+    if source.answer_column is None and replies == table.column(ANSWER_COLUMNS):  # as in GSM8K
         return [Example(p, assistant(p.solution or p.gold)) for p in read_problems(table, source)]
     return [from_pair(row, prompts, replies, maths=True) for row in table.rows]
 
@@ -48,8 +48,10 @@ def is_maths(table: Table, replies: str) -> bool:
     answers = table.column(ANSWER_COLUMNS)
     if answers is not None and answers != replies:
         return True
-    stated = sum(bool(stated_answer(solution_text(row.cells[replies]) or "")) for row in table.rows)
-    return stated >= len(table.rows) / 2
+    texts = [solution_text(row.cells[replies]) or "" for row in table.rows]
+    if replies in (answers, table.column(["solution"])) and are_bare_answers(texts):
+        return True
+    return sum(bool(stated_answer(text)) for text in texts) >= len(texts) / 2
 
 
 def from_chat(row: Row, column: str) -> Example:

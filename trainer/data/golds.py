@@ -40,7 +40,7 @@ def read_references(table: Table, chosen: str | None) -> list[Reference | None]:
     golds = [stated_answer(text) for text in texts]
     goldless = [row for row, gold in zip(table.rows, golds, strict=True) if not gold]
     if len(goldless) > len(golds) / 2:
-        if median(len(text.split()) for text in texts) <= 3:  # TRL's sets call the bare answer `solution`
+        if are_bare_answers(texts):  # TRL's sets call the bare answer `solution`
             return [from_answer(row, solutions, None) for row in table.rows]
         raise table.lacks(f"answer column, and most of `{solutions}` marks no final answer", remedy)
     if goldless:
@@ -77,6 +77,10 @@ def stated_answer(solution: str) -> str | None:
     if boxed is None:
         return "" if "\\boxed" in solution else None
     return boxed.strip()
+
+
+def are_bare_answers(texts: list[str]) -> bool:
+    return median(len(text.split()) for text in texts) <= 3
 
 
 def solution_text(cell: Any) -> str | None:
