@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -10,3 +11,19 @@ def test_data():
     if not folder:
         pytest.skip("set TETHER_TEST_DATA to the folder of public test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(kind, **config)` is the folder of a tiny random model, made once."""
+    from tests.tiny import make_model
+
+    made = {}
+
+    def folder(kind="llama", **changes):
+        key = json.dumps([kind, changes])
+        if key not in made:
+            made[key] = make_model(tmp_path_factory.mktemp(kind), kind, **changes)
+        return made[key]
+
+    return folder

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.optim.shards import gather, shard_like
+from trainer.shards import shard_like, whole
 
 # Polar Express (arXiv 2505.16932): (a, b, c) of the five steps X ← aX + (bS + cS²)X, with S = XXᵀ.
 POLAR_STEPS = (
@@ -47,8 +47,8 @@ class Dimuon(torch.optim.Optimizer):
         for factor in factors:
             if not self.state[factor]:
                 self.state[factor]["momentum"] = torch.zeros_like(factor)
-        previous = torch.stack([gather(self.state[factor]["momentum"]) for factor in factors])
-        gradients = torch.stack([gather(factor.grad) for factor in factors])
+        previous = torch.stack([whole(self.state[factor]["momentum"]) for factor in factors])
+        gradients = torch.stack([whole(factor.grad) for factor in factors])
         momenta = gradients.lerp(previous, group["momentum"])
 
         squares = _unit(previous).square()

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainer.optim.shards import gather, shard_like
+from trainer.shards import shard_like, whole
 
 
 class ShardedMuon(torch.optim.Muon):
@@ -21,8 +21,8 @@ class ShardedMuon(torch.optim.Muon):
                 state = self.state[matrix]
                 if not state:
                     state["momentum_buffer"] = torch.zeros_like(matrix)
-                whole, momentum = gather(matrix), gather(state["momentum_buffer"])
-                whole.grad = gather(matrix.grad)
+                whole, momentum = whole(matrix), whole(state["momentum_buffer"])
+                whole.grad = whole(matrix.grad)
                 muon = torch.optim.Muon([{**group, "params": [whole]}])
                 muon.state[whole]["momentum_buffer"] = momentum
                 muon.step()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from rewards.errors import UserError
 from trainer.optim.dimuon import Dimuon
-from trainer.optim.shards import gather, shard_like
+from trainer.shards import shard_like, whole
 
 
 def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module) -> dict[str, Tensor]:
@@ -20,7 +20,7 @@ def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module) -> dict
         for optimizer in optimizers:
             # Sorted, because every rank must gather in one order.
             for entry, value in sorted(optimizer.state.get(parameter, {}).items()):
-                whole = gather(torch.as_tensor(value))
+                whole = whole(torch.as_tensor(value))
                 tensors[f"{name}/{entry}"] = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return tensors
 

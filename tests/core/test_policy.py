@@ -1,0 +1,126 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.parts import gradients, learner_and_sampler, plain_logp, random_completions
+from trainer.batching import collate, split_passes
+from trainer.fast import head
+from trainer.fast.packing import pack
+from trainer.types import Completion
+
+CPU = torch.device("cpu")
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+
+
+def assert_matches_transformers(learner, temperature=0.7):
+    policy, completions = learner.policy, random_completions(support=3)
+    batch = collate(completions, CPU)
+    ids = torch.cat([batch.tokens[:, None], batch.support_ids], dim=1)
+    mix = torch.randn(ids.shape, generator=torch.Generator().manual_seed(1)) / len(ids)
+
+    scores = policy.score(completions, batch)
+    ours = torch.cat([scores.logp[:, None], scores.support_logp], dim=1)
+    (ours * mix).sum().backward()
+    our_gradients = gradients(policy)
+    policy.zero_grad()
+
+    policy.eval()
+    everything = torch.cat([plain_logp(policy.base, completion, temperature) for completion in completions])
+    (everything.gather(1, ids) * mix).sum().backward()
+    torch.testing.assert_close(ours, everything.gather(1, ids), atol=1e-4, rtol=0)
+    torch.testing.assert_close(scores.entropy, -(everything.exp() * everything).sum(1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(our_gradients, gradients(policy), atol=1e-5, rtol=1e-4)
+    assert max(gradient.abs().max() for gradient in our_gradients.values()) > 1e-2
+
+
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_5", "gemma3n", "gpt2"])
+def test_scores_and_gradients_equal_plain_transformers(tiny, kind, adapter, monkeypatch):
+    monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # three slices, the last one short
+    learner, _ = learner_and_sampler(tiny(kind), f"adapter={adapter}", "rollout.temperature=0.7")
+    assert learner.policy.fast == (kind in ("llama", "qwen2", "qwen3"))
+    assert_matches_transformers(learner)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "overrides"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}, []),
+        ("qwen2", {"rope_parameters": YARN}, []),
+        ("qwen3", {}, ["adapter=lora", "adapter.targets=[q_proj,v_proj]"]),
+        ("llama", {"attention_dropout": 0.5}, ["adapter=lora", "adapter.dropout=0.5"]),
+        ("llama", {}, ["hardware.gradient_checkpointing=true", "adapter=lora"]),
+        ("gpt2", {}, ["hardware.gradient_checkpointing=true", "adapter=lora"]),
+        ("gemma3n", {}, ["hardware.gradient_checkpointing=true"]),
+        ("qwen2", {}, ["model.fast=false"]),
+    ],
+)
+def test_variants_equal_plain_transformers(tiny, kind, changes, overrides):
+    learner, _ = learner_and_sampler(tiny(kind, **changes), "rollout.temperature=0.7", *overrides)
+    assert_matches_transformers(learner)
+
+
+@pytest.mark.slow
+def test_compiled_kernels_equal_plain_transformers(tiny):
+    learner, _ = learner_and_sampler(tiny("qwen3"), "rollout.temperature=0.7", "hardware.compile=true")
+    assert_matches_transformers(learner)
+
+
+def test_a_model_outside_the_fast_path_says_so(tiny, caplog):
+    model = tiny("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=0)
+    learner, _ = learner_and_sampler(model, "rollout.temperature=0.7")
+    assert not learner.policy.fast
+    assert "plain transformers path" in caplog.text and "sliding-window" in caplog.text
+    assert_matches_transformers(learner)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, adapter):
+    completions = random_completions()
+    batch = collate(completions, CPU)
+    full, _ = learner_and_sampler(tiny("qwen2"), f"adapter={adapter}")
+    half, _ = learner_and_sampler(tiny("qwen2"), f"adapter={adapter}", f"hardware.precision={precision}")
+    assert {parameter.dtype for parameter in half.parameters} == {torch.float32}
+    scores = [learner.policy.score(completions, batch).logp for learner in (full, half)]
+    assert 0 < (scores[0] - scores[1]).abs().mean() < 0.05
+    flat = []
+    for learner, logp in zip((full, half), scores, strict=True):
+        logp.mean().backward()
+        flat.append(torch.cat([parameter.grad.flatten() for parameter in learner.parameters]))
+    assert torch.cosine_similarity(*flat, dim=0) > 0.995
+
+
+def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            output = func(*args, **(kwargs or {}))
+            self.size = max([self.size, *(x.numel() for x in tree_leaves(output) if isinstance(x, torch.Tensor))])
+            return output
+
+    monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 2**16)
+    learner, _ = learner_and_sampler(tiny("llama", vocab_size=4096))
+    completions = random_completions(size=20)
+    with Largest() as largest:
+        learner.gradient(completions)
+    assert 0 < largest.size < sum(len(completion.ids) for completion in completions) * 4096 / 8
+
+
+def test_a_prompt_is_packed_once():
+    layout = pack([Completion((1, 2, 3), [4, 5]), Completion((1, 2, 3), [6]), Completion((7,), [8, 9])], CPU)
+    assert layout.ids.tolist() == [1, 2, 3, 4, 3, 7, 8]
+    assert layout.positions.tolist() == [0, 1, 2, 3, 2, 0, 1]
+    assert layout.keys.tolist() == [0, 1, 2, 3, 0, 1, 4, 5, 6]
+    assert layout.cu_seqlens_q.tolist() == [0, 4, 5, 7]
+    assert layout.cu_seqlens_k.tolist() == [0, 4, 7, 9]
+
+
+@pytest.mark.parametrize("budget", [1, 10, 25, 60, 1000])
+def test_passes_keep_every_completion_whole_and_within_budget(budget):
+    completions = random_completions(size=5)
+    passes = split_passes(completions, budget, packed=True)
+    assert [completion for part in passes for completion in part] == completions
+    assert all(len(part) == 1 or len(pack(part, CPU).ids) <= budget for part in passes)

@@ -1,0 +1,79 @@
+"""From a step's groups to minibatches, from a minibatch to passes, and from a pass to tensors."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.types import Batch, Completion, Group
+
+DEFAULT_MINIBATCHES = 4
+
+
+def split_minibatches(groups: Sequence[Group], count: int | None) -> list[list[Completion]]:
+    """Whole groups, in order, as evenly as they divide."""
+    count = count or min(DEFAULT_MINIBATCHES, len(groups))
+    parts = (groups[len(groups) * index // count : len(groups) * (index + 1) // count] for index in range(count))
+    return [[completion for group in part for completion in group.completions] for part in parts]
+
+
+def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -> list[list[Completion]]:
+    """Fill passes of up to `budget` tokens. A completion is never cut; one that is too long gets a pass to itself."""
+    size = _packed_size if packed else _padded_size
+    passes: list[list[Completion]] = []
+    for _, members in groupby(completions, key=lambda completion: completion.prompt):
+        group = list(members)
+        # A split group pays for its prompt twice, so one that fits a pass is kept whole.
+        for piece in [group] if packed and size(group) <= budget else [[member] for member in group]:
+            if passes and size(passes[-1] + piece) <= budget:
+                passes[-1] += piece
+            else:
+                passes.append(piece)
+    return passes
+
+
+def _packed_size(completions: list[Completion]) -> int:
+    prompts = {completion.prompt for completion in completions}
+    return sum(len(prompt) - 1 for prompt in prompts) + sum(len(completion.ids) for completion in completions)
+
+
+def _padded_size(completions: list[Completion]) -> int:
+    return len(completions) * max(len(completion.prompt) - 1 + len(completion.ids) for completion in completions)
+
+
+def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
+    """What a completion lacks (q in SFT, `old` for a method that never reads it) is NaN, so that a read shows."""
+    lengths = torch.tensor([len(completion.ids) for completion in completions])
+    total = int(lengths.sum())
+
+    def join(name: str, missing: Tensor) -> Tensor:
+        parts = [getattr(completion, name) for completion in completions]
+        return (missing if any(part is None for part in parts) else torch.cat(parts)).to(device)
+
+    unknown = torch.full((total,), torch.nan)
+    return Batch(
+        tokens=torch.tensor([token for completion in completions for token in completion.ids], device=device),
+        lengths=lengths.to(device),
+        owner=torch.repeat_interleave(lengths).to(device),
+        advantages=torch.tensor([completion.advantage for completion in completions], device=device),
+        sampler_logp=join("sampler_logp", unknown),
+        old_logp=join("old_logp", unknown),
+        support_ids=join("support_ids", torch.zeros(total, 0, dtype=torch.long)),
+        support_logp=join("support_logp", torch.zeros(total, 0)),
+        ref_logp=None if completions[0].ref_logp is None else join("ref_logp", unknown),
+    )
+
+
+def batch_sha256(completions: Iterable[Completion]) -> str:
+    """A hash of token ids and their roles (0 prompt, 1 trained, 2 untrained), in order, with no floats."""
+    digest = hashlib.sha256()
+    for completion in completions:
+        trained = completion.trained or [True] * len(completion.ids)
+        roles = [0] * len(completion.prompt) + [1 if flag else 2 for flag in trained]
+        digest.update(np.array([len(roles), *completion.prompt, *completion.ids, *roles], dtype="<i8").tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,155 @@
+"""Checkpoints: written whole or not at all, checked when read, and free of pickles and of the number of ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from rewards.errors import UserError
+from trainer.optim import load_optimizer_tensors, optimizer_tensors
+from trainer.ranks import trainable
+from trainer.shards import shard_like, whole
+from trainer.update import Learner
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+TENSOR_FILES = ("weights.safetensors", "optimizer.safetensors")
+
+
+@dataclass
+class Progress:
+    """Where a run stands. The learning rate and every random draw are functions of this and the config."""
+
+    step: int = 0
+    position: int = 0  # problems or examples drawn in the current stage
+
+
+def numbered(parent: Path) -> dict[int, Path]:
+    """The `step-N` folders in `parent`, oldest first."""
+    found = (path for path in parent.glob("step-*") if path.name[5:].isdecimal())
+    return dict(sorted((int(path.name[5:]), path) for path in found))
+
+
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: whole(parameter).cpu().contiguous() for name, parameter in trainable(model)}
+
+
+def save_checkpoint(parent: Path, learner: Learner, progress: Progress, keep: int) -> None:
+    if not (learner.ranks.main or learner.ranks.sharded):
+        return learner.ranks.on_main(lambda: None)
+    model = learner.policy.model
+    tensors = trained_weights(model), optimizer_tensors(learner.optimizers, model)
+    state = {
+        "format_version": FORMAT_VERSION,
+        **asdict(progress),
+        "kl_beta": learner.beta,
+        "nonfinite_in_a_row": learner.failures,
+        "scaler": learner.scaler.state_dict(),
+    }
+    learner.ranks.on_main(lambda: _write(parent / f"step-{progress.step}", tensors, state, keep))
+
+
+def _write(folder: Path, tensors: tuple[dict[str, Tensor], ...], state: dict[str, Any], keep: int) -> None:
+    draft = folder.with_name(".draft")
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        for name, content in zip(TENSOR_FILES, tensors, strict=True):
+            save_file(content, draft / name)
+        state["sha256"] = {name: _file_sha256(draft / name) for name in TENSOR_FILES}
+        (draft / "state.json").write_text(json.dumps({**state, "state_sha256": _state_sha256(state)}, indent=2))
+        for path in (*draft.iterdir(), draft):
+            _sync(path)
+        draft.rename(folder)
+        _sync(folder.parent)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise UserError(
+            f"cannot write {folder} ({error}); earlier checkpoints are intact, so free some space and run again"
+        ) from error
+    for old in list(numbered(folder.parent).values())[:-keep]:
+        shutil.rmtree(old.rename(draft))  # renamed first, so that a kill cannot leave half of one behind
+
+
+def latest_checkpoint(parent: Path) -> Path | None:
+    """The newest whole checkpoint. Damaged ones after it are named and set aside."""
+    damaged: list[Path] = []
+    for folder in reversed(numbered(parent).values()):
+        if fault := damage(folder):
+            log.warning("Checkpoint %s is damaged: %s", folder, fault)
+            damaged.append(folder)
+            continue
+        for path in damaged:
+            aside = path.with_name(f"damaged-{path.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            path.rename(aside)
+        return folder
+    if damaged:
+        raise UserError(f"every checkpoint in {parent} is damaged; restore one, or delete them to start again")
+    return None
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, or None."""
+    try:
+        state = read_state(folder)
+        if state["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {state['format_version']}; upgrade Tether to read it")
+        if state.pop("state_sha256") != _state_sha256(state):
+            return "state.json fails its checksum"
+        wrong = [name for name in TENSOR_FILES if _file_sha256(folder / name) != state["sha256"][name]]
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        return f"{type(error).__name__}: {error}"
+    return f"{wrong[0]} fails its checksum" if wrong else None
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "state.json").read_text())
+
+
+def load_checkpoint(folder: Path, learner: Learner) -> Progress:
+    state, model = read_state(folder), learner.policy.model
+    load_weights(folder, model)
+    load_optimizer_tensors(learner.optimizers, model, load_file(folder / TENSOR_FILES[1]))
+    learner.beta, learner.failures = state["kl_beta"], state["nonfinite_in_a_row"]
+    if state["scaler"]:
+        learner.scaler.load_state_dict(state["scaler"])
+    return Progress(state["step"], state["position"])
+
+
+@torch.no_grad()
+def load_weights(folder: Path, model: nn.Module) -> None:
+    stored, parameters = load_file(folder / TENSOR_FILES[0]), dict(trainable(model))
+    if {name: tensor.shape for name, tensor in stored.items()} != {name: p.shape for name, p in parameters.items()}:
+        raise UserError(f"{folder} holds other weights than this model trains; use its run's model and adapter keys")
+    for name, parameter in parameters.items():
+        parameter.copy_(shard_like(stored[name], parameter))
+
+
+def _file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _state_sha256(state: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,33 @@
+"""Sample and score a model, or a run's model/, without training it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from evaluation.results import print_table
+from trainer.config import Config
+from trainer.curriculum import plan_phases
+from trainer.evaluator import Evaluator
+from trainer.groups import GroupSampler, Reader
+from trainer.prompts import Prompter
+from trainer.run import open_run
+from trainer.setup import Setup
+from trainer.tasks import tasks_sha256
+
+
+def run(config: Config) -> None:
+    setup = Setup(config)
+    if config.prompt.style == "few_shot":  # its worked examples are those that training would take from the data
+        _, prompter = plan_phases(config, setup.info)
+    else:
+        prompter = Prompter(config.prompt, setup.info.tokenizer)
+    evaluator = Evaluator(setup, prompter)
+
+    with open_run(setup, 0, eval_sha256=tasks_sha256(evaluator.tasks)) as run, setup.grader() as grader:
+        if not run.finished:
+            sampler = setup.sampler_for(setup.load_frozen())
+            groups = GroupSampler(sampler, grader, Reader(setup.info, config.rollout.stop + prompter.stop_strings))
+            run.begin()
+            run.finish(partial(evaluator, groups=groups, interrupted=run.stopper.interrupted))
+        if setup.ranks.main:
+            print_table(run.folder.results())

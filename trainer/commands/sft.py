@@ -1,0 +1,94 @@
+"""Supervised tuning on assistant tokens, with the held-out NLL before, during and after."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rewards.errors import UserError
+from trainer.batching import batch_sha256
+from trainer.config import Config
+from trainer.curriculum import take
+from trainer.data import load_examples, load_problems
+from trainer.methods.supervised import CrossEntropy
+from trainer.optim import learning_rate
+from trainer.prompts import Prompter, split_shots
+from trainer.run import open_run
+from trainer.setup import Setup
+from trainer.update import summarise_updates
+from trainer.validation import Split, encode_split, score_split
+
+log = logging.getLogger(__name__)
+
+MOST_HELD_OUT = 500
+
+
+def run(config: Config) -> None:
+    setup = Setup(config)
+    train, held_out, test = load_splits(setup)
+    size = config.sft.batch_size
+    steps = config.train.steps or math.ceil(config.train.epochs * len(train.ids) / size)
+    facts = {
+        "data_sha256": train.sha256,
+        "eval_sha256": held_out.sha256 + test.sha256,
+        "examples": len(train.ids),
+        "examples_cut": train.cut,
+    }
+
+    with open_run(setup, steps, **facts) as run:
+        if run.finished:
+            return
+        learner, _ = setup.load_learner(CrossEntropy(), temperature=1.0, dropout=True)
+        score = partial(score_split, learner=learner, interrupted=run.stopper.interrupted)
+        validate = partial(score, split=held_out) if held_out.ids else None
+        run.begin(learner)
+
+        for step in run.remaining_steps(validate):
+            started = time.perf_counter()
+            # Copies, because a batch that spans two epochs may hold one example twice.
+            batch = [replace(example) for example in take(train.completions, run.progress.position, size, config.seed)]
+            rate = learning_rate(config.optim, step, 0, 1, steps, steps)
+            row: dict[str, Any] = {"step": step, **summarise_updates([learner.update(batch, rate)]), "lr": rate}
+            run.progress.position += size
+            row |= {"tokens": sum(example.trained_tokens for example in batch), "batch_sha256": batch_sha256(batch)}
+            run.log(row | dict.fromkeys(("time/update", "time/step"), time.perf_counter() - started))
+
+        def score_test() -> dict[str, Any]:
+            summary = score(run.path / "eval" / "test", test)
+            log.info("Test NLL %.4f", summary["NLL"])
+            return {"test": {**summary, "nll_file": "eval/test/nll.jsonl"}}
+
+        results = run.finish(validate, score_test if test.ids else dict)
+        if validate:
+            log.info("Held-out NLL %.4f before, %.4f after", results["baseline"]["NLL"], results["NLL"])
+
+
+def load_splits(setup: Setup) -> tuple[Split, Split, Split]:
+    """Training, held-out and test examples. The last two may be empty."""
+    config, sft, positions = setup.config, setup.config.sft, setup.info.max_positions
+    if positions is not None and sft.max_length > positions:
+        raise UserError(f"sft.max_length={sft.max_length} is more than the model's {positions} positions; lower it")
+    examples = load_examples(config.data)
+    shots = (
+        split_shots(config.prompt, load_problems(config.data, "data"))[0] if config.prompt.style == "few_shot" else []
+    )
+    examples = [example for example in examples if all(example.problem.text != shot.text for shot in shots)]
+    random.Random(sft.split_seed).shuffle(examples)
+    count = min(len(examples) // 10, MOST_HELD_OUT) if sft.holdout is None else sft.holdout
+    if count >= len(examples):
+        raise UserError(f"sft.holdout={count} leaves none of the {len(examples)} examples to train on; lower it")
+
+    test = []
+    if sft.test_path or (sft.test_split and not config.data.path):
+        source = replace(config.data, path=sft.test_path, split=sft.test_split or "test", limit=None)
+        test = load_examples(source, "sft.test_path" if sft.test_path else "data")
+    elif sft.test_split:
+        log.warning("No test score: a local data.path has no split %r; name a file in sft.test_path", sft.test_split)
+    prompter = Prompter(config.prompt, setup.info.tokenizer, shots)
+    encode = partial(encode_split, prompter=prompter, max_length=sft.max_length)
+    return encode("training", examples[count:]), encode("held-out", examples[:count]), encode("test", test)

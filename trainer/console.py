@@ -1,0 +1,70 @@
+"""What a run prints as it goes."""
+
+from __future__ import annotations
+
+import logging
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.types import Group
+
+log = logging.getLogger(__name__)
+
+SHOWN = ("reward", "correct", "loss", "grad_norm", "entropy", "completion_length", "truncated", "kl", "time/step")
+EARLY_STEPS = 3
+
+
+def step_line(row: dict[str, Any], steps: int) -> str:
+    figures = "  ".join(f"{name} {row[name]:.3g}" for name in SHOWN if row.get(name) is not None)
+    return f"step {row['step']}/{steps}  {figures}"
+
+
+def sample_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """The best and the worst completion of one group, with signal if any has."""
+    group = min(groups, key=lambda group: group.constant)
+    ranked = sorted(range(len(group.texts)), key=lambda index: -group.rewards[index])
+    return [
+        {
+            "problem": group.problem.text,
+            "gold": group.problem.gold,
+            "completion": group.texts[index],
+            "answer": group.verdicts[index].answer,
+            "correct": group.verdicts[index].correct,
+            "reward": group.rewards[index],
+        }
+        for index in (ranked[0], ranked[-1])
+    ]
+
+
+def show_samples(rows: Sequence[dict[str, Any]]) -> None:
+    # %r, so that control characters from a model reach the terminal as text.
+    log.info("  problem %r, gold %r", textwrap.shorten(rows[0]["problem"], 160), rows[0]["gold"])
+    for row in rows:
+        text = row["completion"]
+        log.info("  reward %.3g: %r", row["reward"], text if len(text) <= 240 else f"{text[:120]} … {text[-120:]}")
+
+
+class EarlyWarnings:
+    """Says once, within the first steps, why a run is unlikely to learn."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.said: set[str] = set()
+
+    def check(self, row: dict[str, Any]) -> None:
+        self.steps += 1
+        if self.steps > EARLY_STEPS:
+            return
+        if row["constant_groups"] == 1:
+            self._say(
+                "Every group has equal rewards, so this step teaches nothing. If that lasts, try easier data, "
+                "a larger rollout.group_size, reward.answer=last_number or a format reward"
+            )
+        if row["truncated"] > 0.5:
+            self._say("Most completions are cut off before they end; consider a larger rollout.max_new_tokens")
+
+    def _say(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            log.warning(message)

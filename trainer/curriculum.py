@@ -1,0 +1,78 @@
+"""Which problems each step sees. A run without a curriculum is one stage."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+from rewards.errors import UserError
+from trainer.config import Config, Stage
+from trainer.data import load_problems
+from trainer.model import ModelInfo
+from trainer.prompts import Prompter, split_shots
+from trainer.seeds import derive_seed
+from trainer.tasks import Task, encode_tasks
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stage with its data loaded and every key settled."""
+
+    number: int  # from 1
+    first_step: int
+    last_step: int
+    tasks: list[Task]
+    too_long: int  # problems skipped for the length of their prompt
+    prompts: int
+    group_size: int
+    max_new_tokens: int
+
+
+def plan_phases(config: Config, info: ModelInfo) -> tuple[list[Phase], Prompter]:
+    """Load every stage's data now, so that a fault in the last stage shows before the first is paid for."""
+    phases: list[Phase] = []
+    prompter: Prompter | None = None
+    for number, stage in enumerate(config.curriculum.stages or [Stage()], start=1):
+        moved = {"path": None} if "name" in stage.data else {}
+        source = replace(config.data, **{**moved, **stage.data})
+        key = f"curriculum.stages.{number - 1}.data" if stage.data or stage.filter else "data"
+        problems = load_problems(replace(source, filter={**source.filter, **stage.filter}), key)
+        if prompter is None:  # one set of worked examples serves the whole run and its evaluations
+            shots, problems = split_shots(config.prompt, problems)
+            prompter = Prompter(config.prompt, info.tokenizer, shots)
+        else:
+            problems = [problem for problem in problems if all(problem.text != shot.text for shot in shots)]
+        if not problems:
+            raise UserError(f"{key} has no problems left after the worked examples; lower prompt.shots")
+        prompts = stage.prompts or config.rollout.prompts
+        new_tokens = stage.max_new_tokens or config.rollout.max_new_tokens
+        max_tokens = stage.max_prompt_tokens or config.prompt.max_tokens
+        tasks = encode_tasks(problems, prompter, info, max_tokens, new_tokens, "rollout")
+        steps = stage.steps or config.train.steps or math.ceil(len(tasks) / prompts)
+        done = phases[-1].last_step if phases else 0
+        group_size = stage.group_size or config.rollout.group_size
+        skipped = len(problems) - len(tasks)
+        phases.append(Phase(number, done + 1, done + steps, tasks, skipped, prompts, group_size, new_tokens))
+    assert prompter is not None
+    return phases, prompter
+
+
+def take(items: Sequence[T], position: int, count: int, *stream: int) -> list[T]:
+    """Part of an endless run of shuffled epochs. The position is all the state there is."""
+    places = (divmod(index, len(items)) for index in range(position, position + count))
+    return [items[_shuffle(len(items), derive_seed("order", *stream, epoch))[place]] for epoch, place in places]
+
+
+@lru_cache(maxsize=2)
+def _shuffle(size: int, seed: int) -> np.ndarray:
+    # numpy promises that a bit generator's raw stream never changes, which it does not for `permutation`.
+    return np.random.PCG64(seed).random_raw(size).argsort(kind="stable")

@@ -1,0 +1,101 @@
+"""The decoder layer of Llama, Qwen2 and Qwen3 over flat tokens. The caller supplies the weights and the attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.fast.matmul import Linear
+from trainer.hardware import Hardware
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Rotation = tuple[Tensor, Tensor]
+
+
+def unsupported(config: Any) -> str | None:
+    """Why a model with this transformers config cannot take the fast path, or None when it can."""
+    if config.model_type not in ("llama", "qwen2", "qwen3"):
+        return f"it covers dense Llama, Qwen2 and Qwen3 models, not {config.model_type}"
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return "it has no sliding-window attention"
+    if config.hidden_act != "silu":
+        return f"it has no {config.hidden_act} activation"
+    if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
+        return "it has no rotary frequencies that change with the length"
+    if getattr(config, "quantization_config", None):
+        return "it reads no quantised weights"
+    return None
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+    @classmethod
+    def of(cls, module: Any, fuse: Callable[..., Linear], read: Callable[[Tensor], Tensor]) -> Layer:
+        """From a transformers layer. `fuse` turns linear modules into one function, and `read` takes a vector."""
+        attention, mlp = module.self_attn, module.mlp
+        return cls(
+            read(module.input_layernorm.weight),
+            fuse(attention.q_proj, attention.k_proj, attention.v_proj),
+            read(attention.q_norm.weight) if hasattr(attention, "q_norm") else None,
+            read(attention.k_norm.weight) if hasattr(attention, "k_norm") else None,
+            fuse(attention.o_proj),
+            read(module.post_attention_layernorm.weight),
+            fuse(mlp.gate_proj, mlp.up_proj),
+            fuse(mlp.down_proj),
+        )
+
+
+class Decoder:
+    """The arithmetic, with no weights of its own. The residual stream is fp32, and products are in `dtype`."""
+
+    def __init__(self, model: Any, hardware: Hardware) -> None:
+        config = model.config
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // self.heads
+        self.eps: float = config.rms_norm_eps
+        self.dtype = hardware.dtype
+        self.frequencies = model.model.rotary_emb.inv_freq.float()
+        self.amplitude: float = model.model.rotary_emb.attention_scaling
+        if hardware.compile:
+            for name in ("norm", "rotate", "gate"):
+                setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
+
+    def layer(self, layer: Layer, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        qkv = layer.qkv(self.norm(x, layer.attention_norm)).view(len(x), -1, self.head_size)
+        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            scales = torch.cat([layer.q_norm.expand(self.heads, -1), layer.k_norm.expand(self.kv_heads, -1)])
+            qk = F.rms_norm(qk.float(), [self.head_size], eps=self.eps) * scales
+        q, k = self.rotate(qk, *rotation).split([self.heads, self.kv_heads], dim=1)
+        x = x + layer.out(attend(q, k, v).flatten(1))
+        return x + layer.down(self.gate(layer.gate_up(self.norm(x, layer.mlp_norm))))
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None, None].float() * self.frequencies
+        cos, sin = angles.cos() * self.amplitude, angles.sin() * self.amplitude
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+    def rotate(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        return torch.addcmul(x * cos, x.roll(self.head_size // 2, dims=-1), signed_sin).to(self.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, self.eps).to(self.dtype)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate) * up

@@ -1,0 +1,69 @@
+"""Matrix products: the fastest library for each device, and weights that are cast only while in use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]
+
+
+def uses_onednn(x: Tensor) -> bool:
+    """torch sends fp32 products to MKL, which is slow on AMD chips and on the few rows of a decode step."""
+    if x.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weightᵀ, outside autograd."""
+    if uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return F.linear(x, weight)
+
+
+def product_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """The same in fp32. A GPU hands over its fp32 accumulator, which spares a rounding and a cast."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return product(x, weight).float()
+
+
+def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
+    """output_gradientᵀ @ x, in fp32."""
+    if x.is_cuda:
+        return product_fp32(output_gradient.T, x.T)
+    return (output_gradient.T @ x).float()
+
+
+def prepacked(weight: Tensor) -> Tensor:
+    """A weight that stays fixed for many products, in the layout that `product` reads fastest."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32) if uses_onednn(weight) else weight
+
+
+def stacked(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return weights[0].to(dtype) if len(weights) == 1 else torch.cat([weight.to(dtype) for weight in weights])
+
+
+class FusedLinear(torch.autograd.Function):
+    """Several projections of one input as one product. Autocast would keep its cast weights until backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.trains = ctx.needs_input_grad[1]
+        ctx.save_for_backward(x if ctx.trains else None, *weights)
+        return product(x, stacked(weights, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        to_input = product(gradient, stacked(weights, gradient.dtype).T) if ctx.needs_input_grad[0] else None
+        if not ctx.trains:
+            return to_input, *[None] * len(weights)
+        return to_input, *weight_gradient(gradient, x).split([len(weight) for weight in weights])

@@ -1,0 +1,109 @@
+"""Turn `hardware.*` and the machine at hand into concrete choices."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+from dataclasses import dataclass
+
+import torch
+from accelerate.utils.memory import should_reduce_batch_size
+
+from rewards.errors import UserError
+from trainer.config import HardwareConfig
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Best first: the module to import, the distribution that holds it, and the GPU generations that it runs on.
+FLASH = {
+    "flash_attention_3": ("flash_attn_interface", "flash-attn-3", range(9, 10)),
+    "flash_attention_2": ("flash_attn", "flash-attn", range(8, 100)),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str = "fp32"
+    attention: str = "sdpa"
+    optimizer: str = "fused"
+    gradient_checkpointing: bool = False
+    compile: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+
+
+def wants_gpu(config: HardwareConfig) -> bool:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            "hardware.device=cuda, but torch sees no GPU; use hardware=cpu, or install a CUDA build of torch"
+        )
+    return config.device != "cpu" and torch.cuda.is_available()
+
+
+def resolve_hardware(config: HardwareConfig, device: torch.device, fp16_safe: bool = True) -> Hardware:
+    precision = _precision(config.precision, device, fp16_safe)
+    optimizer = "fused" if config.optimizer == "auto" else config.optimizer
+    if optimizer == "paged_8bit" and importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError(
+            "hardware.optimizer=paged_8bit needs bitsandbytes; pip install it, or set hardware.optimizer=fused"
+        )
+    # 0 stands for "no flash kernel can run": they all need a GPU and half precision.
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and precision != "fp32" else 0
+    attention = choose_attention(config.attention, generation)
+    return Hardware(device, precision, attention, optimizer, config.gradient_checkpointing, config.compile)
+
+
+def _precision(asked: str, device: torch.device, fp16_safe: bool) -> str:
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        bf16 = torch.cpu._is_avx512_bf16_supported()  # without these instructions bf16 is many times slower
+    if asked == "auto":
+        return "bf16" if bf16 else "fp16" if on_gpu and fp16_safe else "fp32"
+    if asked == "bf16" and on_gpu and not bf16:
+        raise UserError("hardware.precision=bf16, but this GPU has no bf16; use hardware=v100 or hardware=auto")
+    if asked == "fp16" and not fp16_safe:
+        raise UserError(
+            "hardware.precision=fp16 overflows in this model; "
+            "set hardware.precision=fp32 (with adapter=lora on a 16 GB card), or bf16 on a newer card"
+        )
+    return asked
+
+
+def choose_attention(asked: str, generation: int) -> str:
+    """FlashAttention 3, then 2, then PyTorch's own, starting from the one asked for."""
+    if asked == "sdpa":
+        return "sdpa"
+    names = list(FLASH)
+    candidates = names if asked == "auto" else names[names.index(asked) :]
+    usable = [name for name in candidates if generation in FLASH[name][2] and _imports(FLASH[name][0])]
+    chosen = usable[0] if usable else "sdpa_varlen" if generation >= 8 else "sdpa"
+    if asked not in ("auto", chosen):
+        _, package, generations = FLASH[asked]
+        why = f"pip install {package} to use it" if generation in generations else "it does not run on this device"
+        log.warning("hardware.attention=%s is not available (%s); using %s", asked, why, chosen)
+    return chosen
+
+
+def _imports(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        return False
+    return True
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)

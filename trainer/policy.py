@@ -1,0 +1,92 @@
+"""The model as the update sees it: completions in, log-probabilities out, by the fast path or the plain one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from trainer.fast.forward import PackedForward
+from trainer.fast.packing import pack
+from trainer.hardware import Hardware
+from trainer.types import Batch, Completion, Scores
+
+PLAIN_CHUNK = 256  # positions whose fp32 softmax exists at once
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, hardware: Hardware, fast: bool, temperature: float = 1.0, dropout: bool = False):
+        super().__init__()
+        self.model, self.hardware, self.fast = model, hardware, fast
+        self.temperature, self.dropout = temperature, dropout
+        self.packed_forward = PackedForward(self.base, hardware) if fast else None
+        if hardware.gradient_checkpointing and not fast:
+            self.base.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @property
+    def base(self) -> Any:
+        """The transformers model, without peft's wrapper."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def score(self, completions: Sequence[Completion], batch: Batch) -> Scores:
+        logp, entropy = self(completions, torch.cat([batch.tokens[:, None], batch.support_ids], dim=1))
+        return Scores(logp[:, 0], logp[:, 1:], entropy)
+
+    def forward(self, completions: Sequence[Completion], ids: Tensor) -> tuple[Tensor, Tensor]:
+        self.model.train(self.dropout and torch.is_grad_enabled())
+        if self.packed_forward:
+            return self.packed_forward(pack(completions, ids.device), ids, self.temperature)
+        return self._plain_forward(completions, ids)
+
+    def _plain_forward(self, completions: Sequence[Completion], ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's own forward and its own logits, so soft caps and recurrent layers are right by construction."""
+        if self.hardware.gradient_checkpointing and torch.is_grad_enabled() and not self.dropout:
+            self._checkpoint_without_dropout()
+        rows = [torch.tensor([*completion.prompt, *completion.ids[:-1]]) for completion in completions]
+        # Padding follows the real tokens, which a causal model never lets it reach.
+        inputs = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(ids.device)
+        trims = "logits_to_keep" in inspect.signature(self.base.forward).parameters
+        skipped = min(len(completion.prompt) for completion in completions) - 1 if trims else 0
+        options = {"logits_to_keep": inputs.shape[1] - skipped} if trims else {}
+        with self.hardware.autocast():
+            logits = self.base(inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
+        scored = [
+            row[len(completion.prompt) - 1 - skipped :][: len(completion.ids)]
+            for row, completion in zip(logits, completions, strict=True)
+        ]
+        picked, entropies = [], []
+        for chunk, chosen in zip(torch.cat(scored).split(PLAIN_CHUNK), ids.split(PLAIN_CHUNK), strict=True):
+            logp = (chunk.float() / self.temperature).log_softmax(1)
+            picked.append(logp.gather(1, chosen))
+            entropies.append(-(logp.detach().exp() * logp.detach()).nansum(1))
+        return torch.cat(picked), torch.cat(entropies)
+
+    def _checkpoint_without_dropout(self) -> None:
+        """transformers checkpoints a layer only in training mode, so set that on the layer and not on its parts."""
+        for layer in self.layers:
+            layer.training = True
+            for name, value in vars(layer).items():
+                if "dropout" in name and isinstance(value, float):
+                    setattr(layer, name, 0.0)
+
+    @contextmanager
+    def adapter_off(self) -> Iterator[None]:
+        """The model before LoRA. peft's own switch also flips requires_grad, which FSDP2 reads only once."""
+        adapted: list[Any] = [module for module in self.model.modules() if hasattr(module, "lora_A")]
+        scales = [module.scaling for module in adapted]
+        for module in adapted:
+            module.scaling = dict.fromkeys(module.scaling, 0.0)
+        try:
+            yield
+        finally:
+            for module, scale in zip(adapted, scales, strict=True):
+                module.scaling = scale

@@ -1,0 +1,144 @@
+"""A step's rollout: draw problems, sample and reward their groups, and turn rewards into advantages."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from rewards import RewardMix
+from rewards.errors import UserError
+from trainer.config import Config
+from trainer.curriculum import Phase, take
+from trainer.groups import GroupSampler
+from trainer.methods.protocol import Method, reward_figures
+from trainer.ranks import Ranks
+from trainer.stopping import Interrupted
+from trainer.types import Group
+
+
+@dataclass
+class Rollout:
+    groups: list[Group]  # to learn from, with advantages set
+    drawn: int  # problems taken from the data, which dynamic sampling makes more than the groups
+    figures: dict[str, float | None] = field(default_factory=dict)
+
+
+class Collector:
+    """Makes a step's rollout. Ranks share the prompts, and each ends up with all the groups."""
+
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks,
+        method: Method,
+        mix: RewardMix,
+        groups: GroupSampler,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.config, self.ranks, self.method, self.mix, self.groups = config, ranks, method, mix, groups
+        rollout = config.rollout
+        self.sampling = replace(
+            groups.reader.sampling(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k),
+            support_size=method.support_size,
+            interrupted=interrupted,
+        )
+
+    def collect(self, phase: Phase, step: int, position: int) -> Rollout:
+        started, self.groups.waited = time.perf_counter(), 0.0
+        self.groups.sampler.refresh()
+        drawn = self._draw(phase, step, position, 0, phase.prompts)
+        for _ in range(self.config.rollout.resample):
+            useful = sum(not group.constant for group in drawn)
+            if useful >= phase.prompts:
+                break
+            expected = math.ceil((phase.prompts - useful) * len(drawn) / max(useful, 1))
+            drawn += self._draw(phase, step, position, len(drawn), min(expected, phase.prompts))
+        self.groups.sampler.release()
+        # Constant groups fill what dynamic sampling could not, so that a step keeps its size.
+        kept = sorted(sorted(range(len(drawn)), key=lambda index: drawn[index].constant)[: phase.prompts])
+        groups = [drawn[index] for index in kept]
+        figures = {**_figures(drawn), **assign_advantages(groups, self.method, self.config.rollout.mask_truncated)}
+        waited = self.groups.waited
+        times = {"time/sample": time.perf_counter() - started - waited, "time/grade": waited}
+        return Rollout(groups, len(drawn), {**figures, **times})
+
+    def _draw(self, phase: Phase, step: int, position: int, already: int, count: int) -> list[Group]:
+        seed = self.config.seed
+        tasks = take(phase.tasks, position + already, count, seed, phase.number)
+        mine = dict(self.ranks.share(list(enumerate(tasks, start=already))))
+        done = dict(self.groups.sample(mine, phase.group_size, phase.max_new_tokens, self.sampling, seed, step))
+        if self.ranks.any(len(done) < len(mine)):
+            raise Interrupted
+        groups = [done[number] for number in mine]
+        started = time.perf_counter()
+        if groups:
+            reward_groups(groups, self.mix)
+        self.groups.waited += time.perf_counter() - started
+        return [group for share in self.ranks.gather(groups) for group in share]
+
+
+def reward_groups(groups: Sequence[Group], mix: RewardMix) -> None:
+    """Call the reward functions as TRL does: once, with one entry a completion in every list."""
+    rows = [(group, index) for group in groups for index in range(len(group.texts))]
+    names = dict.fromkeys(name for group in groups for name in group.problem.columns)
+    columns: dict[str, list[Any]] = {name: [group.problem.columns.get(name) for group, _ in rows] for name in names}
+    columns["gold"] = [group.problem.gold for group, _ in rows]
+    columns["completion_ids"] = [list(group.completions[index].ids) for group, index in rows]
+    totals, parts = mix(
+        prompts=[group.problem.messages or group.problem.text for group, _ in rows],
+        completions=[
+            [{"role": "assistant", "content": group.texts[index]}] if group.problem.messages else group.texts[index]
+            for group, index in rows
+        ],
+        correct=[group.verdicts[index].correct for group, index in rows],
+        row_names=[group.problem.id for group, _ in rows],
+        columns=columns,
+    )
+    start = 0
+    for group in groups:
+        span = slice(start, start := start + len(group.texts))
+        group.rewards = totals[span]
+        group.reward_parts = {name: values[span] for name, values in parts.items()}
+
+
+def assign_advantages(groups: Sequence[Group], method: Method, mask_truncated: bool = False) -> dict[str, float]:
+    """Set each completion's advantage, and return the method's figures about the rewards."""
+    rewards = torch.tensor([group.rewards for group in groups], dtype=torch.float64)
+    advantages = method.advantages(rewards)
+    if advantages.shape != rewards.shape:
+        raise UserError(f"method {type(method).__name__}: advantages() must keep the shape {tuple(rewards.shape)}")
+    for group, row in zip(groups, advantages.tolist(), strict=True):
+        for completion, advantage in zip(group.completions, row, strict=True):
+            completion.advantage = 0.0 if group.constant else advantage
+            if mask_truncated and completion.truncated:
+                completion.trained = [False] * len(completion.ids)
+    return {f"trust/{name}": value for name, value in reward_figures(method, rewards).items()}
+
+
+def _figures(groups: Sequence[Group]) -> dict[str, float | None]:
+    """Over all that was drawn, so that dynamic sampling does not bias them."""
+    completions = [completion for group in groups for completion in group.completions]
+    verdicts = [verdict for group in groups for verdict in group.verdicts]
+    tokens = sum(len(completion.ids) for completion in completions)
+    parts = {
+        name: [value for group in groups for value in group.reward_parts[name] if value is not None]
+        for name in groups[0].reward_parts
+    }
+    return {
+        "reward": fmean(reward for group in groups for reward in group.rewards),
+        **{f"reward/{name}": fmean(values) if values else None for name, values in parts.items()},
+        "correct": fmean(verdict.correct for verdict in verdicts),
+        "unanswered": fmean(verdict.answer is None for verdict in verdicts),
+        "grader_timeouts": sum(verdict.timed_out for verdict in verdicts),
+        "entropy": sum(completion.sampler_entropy for completion in completions) / tokens,
+        "completion_length": tokens / len(completions),
+        "truncated": fmean(completion.truncated for completion in completions),
+        "constant_groups": fmean(group.constant for group in groups),
+        "prompts_drawn": len(groups),
+    }

@@ -1,0 +1,196 @@
+"""A run's life around its steps, shared by RL and SFT: resume, log, save, evaluate, stop and finish."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import set_seed
+from tqdm.auto import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from evaluation.report import write_report
+from evaluation.results import write_json
+from rewards.errors import UserError
+from trainer.checkpoint import Progress, latest_checkpoint, load_checkpoint, save_checkpoint, trained_weights
+from trainer.console import step_line
+from trainer.model import export_model
+from trainer.publish import check_push, push_model
+from trainer.run_folder import RunFolder
+from trainer.seeds import derive_seed
+from trainer.setup import Setup
+from trainer.stopping import Interrupted, Stopper
+from trainer.tracking import Tracker
+from trainer.update import Learner
+
+log = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+Evaluate = Callable[[Path], Summary]  # fills an eval/step-N folder, and writes its results.json last
+DISK_BYTES_A_SECOND = 100e6  # a slow network volume; assumed until a save has been timed
+
+
+@contextmanager
+def open_run(setup: Setup, steps: int, **facts: Any) -> Iterator[Run]:
+    """Hold the run folder. A stop inside the block ends it cleanly, after a checkpoint."""
+    run = Run(setup, steps, facts)
+    with ExitStack() as stack:
+        stack.callback(run.folder.release)
+        stack.enter_context(logging_redirect_tqdm())
+        setup.ranks.on_main(run.folder.claim)
+        run.finished = setup.ranks.on_main(run.folder.finished)
+        if run.finished:
+            log.info("%s is finished, and is left as it is", run.path)
+            setup.ranks.on_main(run.push)
+        else:
+            setup.ranks.on_main(run.prepare)
+            stack.push(lambda kind, *_: run.tracker.close(failed=kind is not None) if run.tracker else None)
+            stack.enter_context(run.stopper)
+        try:
+            yield run
+        except Interrupted:
+            run.save()
+            log.info("Stopped after step %d. To go on, run again with output_dir=%s", run.progress.step, run.path)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise UserError(f"{error}; the checkpoints in {run.path} are intact, so mend it and run again") from error
+    setup.ranks.close()
+
+
+class Run:
+    def __init__(self, setup: Setup, steps: int, facts: dict[str, Any]) -> None:
+        self.setup, self.config, self.ranks, self.steps = setup, setup.config, setup.ranks, steps
+        self.folder = RunFolder(self.config, {**setup.describe(), "steps": steps, **facts})
+        self.path = self.folder.path
+        self.stopper = Stopper(self.config.train)
+        self.progress = Progress()
+        self.finished = False
+        self.tracker: Tracker | None = None
+        self.learner: Learner | None = None
+        self._checkpoint: Path | None = None
+        self._saved_step = 0
+
+    def prepare(self) -> None:
+        """Rank 0's last checks before any weights load."""
+        if self.config.hub.repo:
+            check_push(self.config)
+        self._checkpoint = latest_checkpoint(self.path / "checkpoints")
+        self.tracker = Tracker(self.config, self.folder.record, self.path)
+        log.info("Run folder: %s", self.path)
+
+    def begin(self, learner: Learner | None = None) -> None:
+        """Take up the last whole checkpoint, if there is one."""
+        if learner:
+            self.learner = learner
+            # Weights and two moments in a checkpoint, and the weights again in model/.
+            self.stopper.save_seconds = 16 * sum(p.numel() for p in learner.parameters) / DISK_BYTES_A_SECOND
+            if checkpoint := self.ranks.gather(self._checkpoint)[0]:
+                self.progress = load_checkpoint(checkpoint, learner)
+                self._saved_step = self.progress.step
+                log.info("Resuming after step %d", self.progress.step)
+        self.ranks.on_main(lambda: self.folder.rewind(self.progress.step))
+
+    def remaining_steps(self, evaluate: Evaluate | None, last: int | None = None) -> Iterator[int]:
+        """Yield each step to take, and between them save, evaluate and watch the time."""
+        every, last = self.config.eval.every, last or self.steps
+        if evaluate and (self.progress.step == 0 or (every and self.progress.step % every == 0)):
+            self.evaluate(evaluate)
+        if evaluate and self.progress.step:
+            self.stopper.evaluation_seconds = self.ranks.on_main(lambda: self._stored(0).get("seconds", 0.0))
+        self.stopper.training_since = time.monotonic()
+        steps = range(self.progress.step + 1, last + 1)
+        for step in tqdm(steps, "Training", last, initial=self.progress.step, unit="step", disable=not self.ranks.main):
+            if self.ranks.any(self.stopper.interrupted()):
+                raise Interrupted
+            if self.ranks.any(self.stopper.out_of_time()):
+                log.info("Out of time after step %d", step - 1)
+                return
+            set_seed(derive_seed(self.config.seed, step, self.ranks.rank) % 2**32)  # for dropout and users' code
+            started = time.monotonic()
+            yield step
+            self.stopper.step_seconds = max(self.stopper.step_seconds, time.monotonic() - started)
+            self.progress.step = step
+            if step == last:
+                return
+            evaluation_due = evaluate is not None and every > 0 and step % every == 0
+            # Saving first lets an interrupted evaluation go on with the very weights that began it.
+            if (period := self.config.checkpoint.every) and (step % period == 0 or evaluation_due):
+                self.save()
+            if evaluate and evaluation_due:
+                self.evaluate(evaluate)
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self.tracker:
+            self.folder.log(row)
+            if row["step"] % self.config.train.log_every == 0:
+                log.info(step_line(row, self.steps))
+                self.tracker.log(row)
+
+    def save(self) -> None:
+        if self.learner and self.progress.step > self._saved_step:
+            started = time.monotonic()
+            save_checkpoint(self.path / "checkpoints", self.learner, self.progress, self.config.checkpoint.keep)
+            self.stopper.save_seconds = 2 * (time.monotonic() - started)  # model/ is still to come
+            self._saved_step = self.progress.step
+
+    def evaluate(self, evaluate: Evaluate) -> None:
+        step = self.progress.step
+        if self.ranks.on_main(lambda: bool(self._stored(step))):
+            return
+        folder, started = self.path / "eval" / f"step-{step}", time.monotonic()
+        summary = evaluate(folder)
+        self.stopper.evaluation_seconds = seconds = time.monotonic() - started
+        self.ranks.on_main(lambda: write_json(folder / "results.json", {**self._stored(step), "seconds": seconds}))
+        figures = {name: value for name, value in summary.items() if "@" in name or name == "NLL"}
+        log.info("Step %d: %s", step, "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+        if self.tracker:
+            self.tracker.log({"step": step, **{f"eval/{name}": value for name, value in figures.items()}})
+
+    def finish(self, evaluate: Evaluate | None, extra: Callable[[], Summary] = dict) -> Summary:
+        """Save, export, evaluate, and write results.json, which marks the run as done."""
+        config, step = self.config, self.progress.step
+        self.finished = step == self.steps
+        if config.checkpoint.final or not self.finished:
+            self.save()
+        if self.learner:
+            model = self.learner.policy.model
+            weights = trained_weights(model) if self.ranks.main or self.ranks.sharded else {}
+            info = self.setup.info
+            self.ranks.on_main(lambda: export_model(model, info, config.model, config.adapter, weights, self.path))
+        if evaluate:
+            self.evaluate(evaluate)
+        more = extra() if self.finished else {}
+
+        def write() -> Summary:
+            results = {"format_version": 1, **self._entry(step), "step": step, "finished": self.finished, **more}
+            if evaluate and self.learner:
+                results["baseline"] = self._entry(0)
+            write_json(self.path / "results.json", results)
+            write_report(self.path)
+            if self.finished:
+                self.push()
+            return results
+
+        results = self.ranks.on_main(write)
+        log.info("Run folder: %s%s", self.path, "" if self.finished else " (not finished; run again on it to go on)")
+        return results
+
+    def push(self) -> None:
+        if self.config.hub.repo and self.steps:
+            push_model(self.config, self.path)
+
+    def _stored(self, step: int) -> Summary:
+        path = self.path / "eval" / f"step-{step}" / "results.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def _entry(self, step: int) -> Summary:
+        """An evaluation's summary as the run's results hold it: paths from the run folder, and no times."""
+        stored = self._stored(step)
+        paths = {key: f"eval/step-{step}/{name}" for key, name in stored.items() if key.endswith("_file")}
+        return {key: value for key, value in {**stored, **paths}.items() if key != "seconds"}

@@ -1,0 +1,145 @@
+"""The run folder: who may write to it, whether a command may go on from it, and its record and metrics."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import shutil
+from dataclasses import asdict
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from rewards.errors import UserError
+from trainer.checkpoint import numbered
+from trainer.config import Config
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+OURS = ("metrics.jsonl", "results.json", "model", "adapter", "checkpoints", "eval", "report.html")
+# Keys that change how a run is carried out, and not what it learns or measures. Data is compared by its content.
+FREE_KEYS = (
+    *("output_dir", "model.fast", "adapter.merge", "data.path", "eval.path", "eval.every", "sft.test_path"),
+    *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "train.deadline", "train.max_nonfinite"),
+    *("train.log_every", "reward.workers", "reward.timeout", "curriculum.stop_after"),
+    *("hardware.*", "checkpoint.*", "wandb.*", "sweep.*", "hub.*", "diagnose.*"),
+)
+
+
+class RunFolder:
+    """Only rank 0 calls these methods."""
+
+    def __init__(self, config: Config, run: dict[str, Any]) -> None:
+        """`run` says what really runs. Its `steps`, `data_sha256` and `eval_sha256` guard a resume."""
+        assert config.output_dir is not None
+        self.path = Path(config.output_dir)
+        self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
+        self._lock = FileLock(self.path / ".lock", timeout=0)
+
+    def claim(self) -> None:
+        """Take the folder, unless another process has it or it holds another run. Nothing in it changes."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"another process is using {self.path}; wait for it, or set another output_dir") from None
+        stored = self._stored_record()
+        if stored is None:
+            if taken := [name for name in ("config.yaml", *OURS) if (self.path / name).exists()]:
+                raise UserError(f"{self.path} holds {taken[0]} but no Tether run; set another output_dir")
+        elif differences := _differences(stored, self.record):
+            if self.metrics() or any(self.path.glob("eval/*/*.json*")) or (self.path / "results.json").exists():
+                raise UserError(
+                    f"{self.path} holds a run that differs in {'; '.join(differences)}. "
+                    "Restore these to resume it, or set another output_dir"
+                )
+        elif (before := stored["run"]["steps"]) < (steps := self.record["run"]["steps"]):
+            if self.results().get("finished") and before not in numbered(self.path / "checkpoints"):
+                raise UserError(f"{self.path} kept no checkpoint of its last step; start a new run from its model/")
+            log.warning("train.steps grows from %d to %d, which stretches the learning-rate schedule", before, steps)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def finished(self) -> bool:
+        results = self.results()
+        return bool(results.get("finished")) and results["step"] == self.record["run"]["steps"]
+
+    def results(self) -> dict[str, Any]:
+        path = self.path / "results.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def metrics(self) -> list[str]:
+        """The whole lines of metrics.jsonl; a kill may have cut the last one short."""
+        path = self.path / "metrics.jsonl"
+        return path.read_text().split("\n")[:-1] if path.exists() else []
+
+    def rewind(self, step: int) -> None:
+        """Begin, or go on after `step`: what came later is about to be made again."""
+        self._replace("config.yaml", yaml.safe_dump(self.record, sort_keys=False))
+        self._replace("metrics.jsonl", "".join(f"{line}\n" for line in self.metrics()[:step]))
+        (self.path / "results.json").unlink(missing_ok=True)
+        for later, folder in numbered(self.path / "eval").items():
+            if later > step:
+                shutil.rmtree(folder)
+
+    def log(self, row: dict[str, Any]) -> None:
+        valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        with (self.path / "metrics.jsonl").open("a") as file:
+            print(json.dumps(valid), file=file, flush=True)
+            os.fsync(file.fileno())  # a checkpoint must never be ahead of the metrics
+
+    def _stored_record(self) -> dict[str, Any] | None:
+        path = self.path / "config.yaml"
+        try:
+            stored = yaml.safe_load(path.read_text()) if path.exists() else None
+        except yaml.YAMLError:
+            raise UserError(f"{path} is not valid YAML; restore it, or set another output_dir") from None
+        if not isinstance(stored, dict) or "format_version" not in stored:
+            return None
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {stored['format_version']}; upgrade Tether to read it")
+        return stored
+
+    def _replace(self, name: str, text: str) -> None:
+        draft = self.path / f".{name}"
+        with draft.open("w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)
+
+
+def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    # A key that a later release added is absent from the stored run, which behaved as its default does.
+    before, after = {**_flatten(asdict(Config())), **_flatten(stored)}, _flatten(new)
+    found = [
+        f"{key} ({before.get(key)!r}, now {after.get(key)!r})"
+        for key in dict.fromkeys([*before, *after])
+        if before.get(key) != after.get(key) and not any(fnmatch(key, free) for free in (*FREE_KEYS, "run.*"))
+    ]
+    was, now = stored["run"], new["run"]
+    if now["steps"] < was["steps"]:
+        found.append(f"train.steps ({was['steps']}, now {now['steps']}; it may only grow)")
+    if not found:  # else these would only repeat the keys
+        found += [
+            f"the content of {section} ({section}.path, or the Hub set)"
+            for section in ("data", "eval")
+            if was.get(f"{section}_sha256") != now.get(f"{section}_sha256")
+        ]
+        if now["steps"] and was["kernels"]["optimizer"] != now["kernels"]["optimizer"]:
+            found.append(f"hardware.optimizer ({was['kernels']['optimizer']}, now {now['kernels']['optimizer']})")
+    return found
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat

@@ -1,0 +1,7 @@
+"""Token ids in; ids, log-probabilities and finish reasons out."""
+
+from trainer.sampler.engine import FastSampler
+from trainer.sampler.plain import PlainSampler
+from trainer.sampler.protocol import Request, Sampler, Sampling
+
+__all__ = ["FastSampler", "PlainSampler", "Request", "Sampler", "Sampling"]

@@ -1,0 +1,94 @@
+"""Sampling for any architecture: transformers' `generate` runs the model, and the draws are ours."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from trainer.config import HardwareConfig
+from trainer.policy import Policy
+from trainer.ranks import trainable
+from trainer.sampler.draw import Drawn, draw
+from trainer.sampler.protocol import Request, Sampling
+from trainer.sampler.rows import Row, RowBudget, extend
+from trainer.shards import whole
+from trainer.types import Completion
+
+
+class PlainSampler:
+    def __init__(self, policy: Policy, config: HardwareConfig, own_copy: bool = False) -> None:
+        """`own_copy` is for a policy that is about to be sharded, as ranks sample at their own pace."""
+        self.source, self.hardware = policy.base, policy.hardware
+        self.model = self.source
+        if own_copy:
+            self.model = copy.deepcopy(self.source).requires_grad_(False)
+            for parameter in self.model.parameters():
+                if parameter.ndim > 1:
+                    parameter.data = parameter.data.to(self.hardware.dtype)
+        self.budget = RowBudget(config, self.hardware.device, self.model.config.get_text_config().vocab_size)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if self.model is not self.source:
+            for name, parameter in trainable(self.source):
+                self.model.get_parameter(name).copy_(whole(parameter))
+
+    def release(self) -> None:
+        """The cache lives only inside `generate`."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
+        def decode(indices: list[int], count: int) -> Iterator[Row]:
+            for start in range(0, len(indices), count):
+                if sampling.interrupted():
+                    return
+                rows = [Row(index, requests[index]) for index in indices[start : start + count]]
+                self._decode(rows, sampling)
+                yield from (row for row in rows if row.finished)
+
+        longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=0)
+        return self.budget.run(requests, longest * self._token_bytes(), decode)
+
+    def _token_bytes(self) -> float:
+        """An estimate of the cache a token: fp32 keys and values in every layer."""
+        config = self.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
+        return config.num_hidden_layers * config.hidden_size * shared * 2 * 4
+
+    def _decode(self, rows: list[Row], sampling: Sampling) -> None:
+        device = self.hardware.device
+        prompts = [torch.tensor(row.request.prompt, device=device) for row in rows]
+        inputs, mask = (
+            torch.nn.utils.rnn.pad_sequence(parts, batch_first=True, padding_side="left")
+            for parts in (prompts, [torch.ones_like(prompt) for prompt in prompts])
+        )
+        seeds = torch.tensor([row.request.seed for row in rows], device=device)
+
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            drawn = draw(logits.float(), seeds, torch.full_like(seeds, ids.shape[1] - inputs.shape[1]), sampling)
+            extend(rows, Drawn(*(part.cpu() for part in drawn)), sampling)
+            return torch.zeros_like(logits).scatter_(1, drawn.token[:, None], 1.0)  # greedy search then takes it
+
+        def finished(*_: Any, **__: Any) -> Tensor:
+            return torch.tensor([row.finished or sampling.interrupted() for row in rows], device=device)
+
+        # `generate` fills what is left unset from the model's own config, whose penalties would change the draw.
+        own, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        try:
+            with self.hardware.autocast():
+                self.model.eval().generate(
+                    inputs,
+                    attention_mask=mask,
+                    max_new_tokens=max(row.request.max_new_tokens for row in rows),
+                    do_sample=False,
+                    use_cache=True,
+                    logits_processor=LogitsProcessorList([choose]),
+                    stopping_criteria=StoppingCriteriaList([finished]),
+                )
+        finally:
+            self.model.generation_config = own

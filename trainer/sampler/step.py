@@ -1,0 +1,129 @@
+"""The device's side of sampling: prefill, and a decode step with static shapes that never waits for the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.fast.attention import packed_attention
+from trainer.fast.decoder import Decoder
+from trainer.fast.matmul import product_fp32
+from trainer.fast.packing import pack
+from trainer.hardware import Hardware
+from trainer.sampler.cache import Cache, Reach, bias
+from trainer.sampler.draw import Drawn, draw
+from trainer.sampler.protocol import Sampling
+from trainer.sampler.rows import Row
+from trainer.sampler.weights import SamplingWeights
+from trainer.types import Completion
+
+
+class Shape(NamedTuple):
+    """How much of the cache there is, or how much of it a step reads."""
+
+    rows: int
+    tokens: int
+    slots: int
+
+
+class Stepper:
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: SamplingWeights,
+        hardware: Hardware,
+        sampling: Sampling,
+        size: Shape,
+        lanes: int,
+        prompt_tokens: int,
+    ) -> None:
+        self.decoder, self.weights, self.hardware, self.sampling = decoder, weights, hardware, sampling
+        self.size, self.prompt_tokens = size, prompt_tokens
+        device = hardware.device
+        self.cache = Cache(decoder, len(weights.layers), (size.rows, size.tokens), (size.slots, prompt_tokens), device)
+        # Inputs live at fixed addresses, which is what lets a CUDA graph be replayed.
+        self.state = torch.zeros(5, size.rows, dtype=torch.long, device=device)
+        self.readers = torch.zeros(size.slots, lanes, dtype=torch.long, device=device)
+        self.prompt_lengths = torch.zeros(size.slots, dtype=torch.long, device=device)
+
+    def prefill(self, prompts: dict[int, tuple[int, ...]]) -> None:
+        """Fill slots with all of their prompts but the last token, which is each row's first input."""
+        for slot, prompt in prompts.items():
+            self.prompt_lengths[slot] = len(prompt) - 1
+        # As the completion of its own first token, a prompt has all its tokens but the last as inputs.
+        stretches = {slot: Completion(p[:1], [*p[1:]]) for slot, p in prompts.items() if len(p) > 1}
+        if not stretches:
+            return
+        layout = pack(list(stretches.values()), self.hardware.device)
+        slots = torch.tensor([slot for slot, s in stretches.items() for _ in s.ids], device=self.hardware.device)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.cache.store_prompt(layer, slots, layout.positions, k, v)
+            return packed_attention(self.hardware.attention, layout, q, k, v)
+
+        x = self.weights.embeddings[layout.ids].float()
+        rotation = self.decoder.rotation(layout.positions)
+        for index, layer in enumerate(self.weights.layers):
+            x = self.decoder.layer(layer, x, rotation, partial(attend, index))
+
+    def load(self, rows: Sequence[Row]) -> None:
+        """Tell the device who sits where. Rows past these are padding, and start again from zero."""
+        state = torch.zeros(self.state.shape, dtype=torch.long)
+        state[:, : len(rows)] = torch.tensor(
+            [((row.ids or row.request.prompt)[-1], len(row.ids), row.request.seed, row.slot, row.lane) for row in rows]
+        ).T
+        readers = torch.zeros(self.readers.shape, dtype=torch.long)
+        readers[state[3, : len(rows)], state[4, : len(rows)]] = torch.arange(len(rows))
+        self.state.copy_(state)
+        self.readers.copy_(readers)
+
+    def step(self, shape: Shape) -> Drawn:
+        """Draw one token for each row, and make it the row's next input."""
+        tokens, counts, seeds, slots, lanes = self.state[:, : shape.rows]
+        reach = Reach(
+            torch.arange(shape.rows, device=tokens.device),
+            counts,
+            bias(counts + 1, shape.tokens),
+            bias(self.prompt_lengths[: shape.slots], self.prompt_tokens),
+            self.readers[: shape.slots],
+            slots,
+            lanes,
+        )
+        x = self.weights.embeddings[tokens].float()
+        rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
+        for index, layer in enumerate(self.weights.layers):
+            x = self.decoder.layer(layer, x, rotation, partial(self.cache.attend, index, reach))
+        logits = product_fp32(self.decoder.norm(x, self.weights.norm), self.weights.head)
+        drawn = draw(logits, seeds, counts, self.sampling)
+        tokens.copy_(drawn.token)
+        counts.add_(1)
+        return drawn
+
+
+class GraphedSteps:
+    """Replays a CUDA graph for each shape of step: one launch a token in place of several hundred."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
+        self.pool = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream()
+        self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Drawn]] = {}
+
+    def __call__(self, shape: Shape) -> Drawn:
+        if shape in self.graphs:
+            graph, outputs = self.graphs[shape]
+            graph.replay()
+            return Drawn(*(output.clone() for output in outputs))
+        # The warm-up that capture needs is this call's real step. Capture itself runs nothing.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            drawn = self.stepper.step(shape)
+        torch.cuda.current_stream().wait_stream(self.stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
+            self.graphs[shape] = (graph, self.stepper.step(shape))
+        return drawn

@@ -1,0 +1,8 @@
+"""Every random choice derives from the run's seed and from where it is made, so no generator has state to save."""
+
+import hashlib
+
+
+def derive_seed(*parts: int | str) -> int:
+    """63 well-mixed bits, which fit an int64 tensor."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

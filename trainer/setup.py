@@ -1,0 +1,128 @@
+"""From a config to working parts. `Setup` itself loads no weights, so bad input is found before any are read."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import inspect
+import logging
+import pkgutil
+import platform
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from rewards import Grader
+from rewards.errors import UserError
+from trainer.config import AdapterConfig, Config
+from trainer.fast.decoder import unsupported
+from trainer.hardware import resolve_hardware
+from trainer.methods.averages import AVERAGES
+from trainer.methods.protocol import Method, allows_truncated_draws
+from trainer.model import describe_model, load_model
+from trainer.policy import Policy
+from trainer.ranks import Ranks
+from trainer.sampler import FastSampler, PlainSampler, Sampler
+from trainer.update import Learner
+
+log = logging.getLogger(__name__)
+
+
+class Setup:
+    def __init__(self, config: Config) -> None:
+        transformers.utils.logging.disable_progress_bar()
+        self.config = config
+        self.ranks = Ranks(config.hardware)
+        config.output_dir = self.ranks.gather(config.output_dir)[0]  # a fresh folder's name holds rank 0's clock
+        self.info = describe_model(config.model)
+        self.hardware = resolve_hardware(config.hardware, self.ranks.device, self.info.fp16_safe)
+        obstacle = "it reads no 4-bit weights" if config.adapter.name == "qlora" else unsupported(self.info.config)
+        self.fast = config.model.fast and obstacle is None
+        if config.model.fast and obstacle:
+            log.warning("Taking the plain transformers path, which is slower than the fast path: %s", obstacle)
+        if not self.fast and self.hardware.attention != "sdpa":
+            log.info("The plain path uses transformers' own SDPA attention")
+            self.hardware = replace(self.hardware, attention="sdpa")
+
+    def load_learner(self, method: Method, temperature: float, dropout: bool = False) -> tuple[Learner, Sampler]:
+        config = self.config
+        if config.adapter.name != "none" and config.adapter.dropout and not dropout:
+            log.warning("adapter.dropout=%g is off in RL, where it would corrupt the ratios", config.adapter.dropout)
+        torch.manual_seed(config.seed)  # LoRA starts from the same factors on every rank
+        policy = Policy(self._load(config.adapter, trainable=True), self.hardware, self.fast, temperature, dropout)
+        sampler = self.sampler_for(policy, own_copy=self.ranks.sharded and config.command != "sft")
+        if self.ranks.sharded:
+            self.ranks.shard(policy)
+        reference = self.load_frozen(temperature) if config.kl.beta and config.adapter.name == "none" else None
+        return Learner(policy, method, config, self.ranks, reference), sampler
+
+    def load_frozen(self, temperature: float = 1.0) -> Policy:
+        adapter = self.config.adapter if self.config.adapter.name == "qlora" else AdapterConfig()
+        return Policy(self._load(adapter, trainable=False), self.hardware, self.fast, temperature)
+
+    def sampler_for(self, policy: Policy, own_copy: bool = False) -> Sampler:
+        if policy.fast:
+            return FastSampler(policy, self.config.hardware)
+        return PlainSampler(policy, self.config.hardware, own_copy)
+
+    def grader(self) -> Grader:
+        reward = self.config.reward
+        return Grader(reward.answer, reward.workers, reward.timeout)
+
+    def _load(self, adapter: AdapterConfig, trainable: bool) -> Any:
+        hardware = self.hardware
+        log.info("Loading %s on %s in %s", self.config.model.name, hardware.name, hardware.precision)
+        return load_model(
+            self.config.model, adapter, frozen_dtype=hardware.dtype, device=hardware.device, trainable=trainable
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """What really runs, for the run's record."""
+        hardware, config = self.hardware, self.config
+        graphs = hardware.device.type == "cuda" and config.hardware.cuda_graphs
+        decode = "shared_prompt" + "+cuda_graphs" * graphs if self.fast else "transformers_generate"
+        packages = ("tether-rl", "torch", "transformers", "accelerate", "peft", "math-verify")
+        return {
+            "method": "sft" if config.command == "sft" else method_name(config),
+            "versions": {"python": platform.python_version(), **{name: _version(name) for name in packages}},
+            "hardware": {"device": hardware.name, "precision": hardware.precision, "ranks": self.ranks.size},
+            "path": "fast" if self.fast else "plain",
+            "kernels": {
+                "prefill": hardware.attention,
+                "decode": decode,
+                "update": hardware.attention,
+                "optimizer": hardware.optimizer if config.optim.name == "adamw" else config.optim.name,
+            },
+        }
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+
+def method_name(config: Config) -> str:
+    """A built-in method's name in `method=`, or the dotted path of a user's."""
+    target = config.method["_target_"]
+    module = pkgutil.resolve_name(target).__module__
+    return module.removeprefix("trainer.methods.") if module.startswith("trainer.methods.") else target
+
+
+def build_method(config: Config) -> Method:
+    arguments = dict(config.method)
+    target = arguments.pop("_target_")
+    try:
+        kind = pkgutil.resolve_name(target)
+        inspect.signature(kind).bind(**arguments)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(f"method._target_={target}: {error}; check the dotted path and the method's keys") from error
+    method = kind(**arguments)
+    if missing := [name for name in ("advantages", "loss", "average", "support_size") if not hasattr(method, name)]:
+        raise UserError(f"method._target_={target} lacks {', '.join(missing)}; see trainer.methods.protocol.Method")
+    if method.average not in AVERAGES:
+        raise UserError(f"method.average={method.average} is unknown; use one of {', '.join(AVERAGES)}")
+    if not allows_truncated_draws(method) and (config.rollout.top_p < 1 or config.rollout.top_k):
+        raise UserError(
+            f"method {kind.__name__} needs the distribution really drawn from; set rollout.top_p=1 rollout.top_k=0"
+        )
+    return method

@@ -1,0 +1,66 @@
+"""When to stop before the last step: on a signal, after `train.max_seconds`, or ahead of `train.deadline`."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import threading
+import time
+from typing import Any
+
+from trainer.config import TrainConfig
+
+log = logging.getLogger(__name__)
+
+LAST_CALL = 20.0  # seconds before the deadline at which all work is dropped, to save and leave
+SAME_PRESS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already delivered
+
+
+class Interrupted(Exception):
+    """Sampling or evaluation was cut short. The weights are those of the last whole step."""
+
+
+class Stopper:
+    """While entered, SIGTERM and Ctrl-C only raise a flag, which the loop reads where it is safe to stop."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+        self.signalled_at: float | None = None
+        self.training_since = time.monotonic()
+        self.step_seconds = 0.0  # the longest so far
+        self.evaluation_seconds = 0.0
+        self.save_seconds = 0.0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Stopper:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if self.signalled_at is None:
+            self.signalled_at = time.monotonic()
+            log.warning("Stopping at the next safe point. Ctrl-C again quits without saving")
+        elif number == signal.SIGINT and time.monotonic() - self.signalled_at > SAME_PRESS:
+            raise KeyboardInterrupt
+
+    def interrupted(self) -> bool:
+        """Should work in hand be dropped?"""
+        return self.signalled_at is not None or self._deadline_within(LAST_CALL + self.save_seconds)
+
+    def out_of_time(self) -> bool:
+        """Is there no time for another step, or none for it and the closing evaluation and saves?"""
+        limit = self.config.max_seconds
+        if limit is not None and time.monotonic() - self.training_since >= limit:
+            return True
+        # Half as much again, because completions may have grown since these were timed.
+        return self._deadline_within(
+            1.5 * (self.step_seconds + self.evaluation_seconds + self.save_seconds) + LAST_CALL
+        )
+
+    def _deadline_within(self, seconds: float) -> bool:
+        return self.config.deadline is not None and time.time() + seconds >= self.config.deadline
