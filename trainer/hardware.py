@@ -66,10 +66,8 @@ def resolve_hardware(config: HardwareConfig, device: torch.device, fp16_safe: bo
 
 def _precision(asked: str, device: torch.device, fp16_safe: bool) -> str:
     on_gpu = device.type == "cuda"
-    if on_gpu:
-        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        bf16 = torch.cpu._is_avx512_bf16_supported()  # without these instructions bf16 is many times slower
+    # Emulated bf16 is many times slower than fp32, on a GPU or a CPU.
+    bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
     if asked == "auto":
         return "bf16" if bf16 else "fp16" if on_gpu and fp16_safe else "fp32"
     if asked == "bf16" and on_gpu and not bf16:

@@ -26,7 +26,8 @@ class Policy(nn.Module):
         self.temperature, self.dropout = temperature, dropout
         self.packed_forward = PackedForward(self.base, hardware) if fast else None
         if hardware.gradient_checkpointing and not fast:
-            self.base.gradient_checkpointing_enable({"use_reentrant": False})
+            name = "activation_checkpointing_enable"  # in newer transformers
+            getattr(self.base, name if hasattr(self.base, name) else "gradient_checkpointing_enable")()
 
     @property
     def base(self) -> Any:

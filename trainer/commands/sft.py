@@ -86,7 +86,7 @@ def load_splits(setup: Setup) -> tuple[Split, Split, Split]:
     test = []
     if sft.test_path or (sft.test_split and not config.data.path):
         source = replace(config.data, path=sft.test_path, split=sft.test_split or "test", limit=None)
-        test = load_examples(source, "sft.test_path" if sft.test_path else "data")
+        test = load_examples(source, "data")
     elif sft.test_split:
         log.warning("No test score: a local data.path has no split %r; name a file in sft.test_path", sft.test_split)
     prompter = Prompter(config.prompt, setup.info.tokenizer, shots)

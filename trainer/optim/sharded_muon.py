@@ -21,11 +21,11 @@ class ShardedMuon(torch.optim.Muon):
                 state = self.state[matrix]
                 if not state:
                     state["momentum_buffer"] = torch.zeros_like(matrix)
-                whole, momentum = whole(matrix), whole(state["momentum_buffer"])
-                whole.grad = whole(matrix.grad)
-                muon = torch.optim.Muon([{**group, "params": [whole]}])
-                muon.state[whole]["momentum_buffer"] = momentum
+                full, momentum = whole(matrix), whole(state["momentum_buffer"])
+                full.grad = whole(matrix.grad)
+                muon = torch.optim.Muon([{**group, "params": [full]}])
+                muon.state[full]["momentum_buffer"] = momentum
                 muon.step()
-                matrix.copy_(shard_like(whole, matrix))
+                matrix.copy_(shard_like(full, matrix))
                 state["momentum_buffer"].copy_(shard_like(momentum, matrix))
         return loss

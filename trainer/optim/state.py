@@ -20,8 +20,8 @@ def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module) -> dict
         for optimizer in optimizers:
             # Sorted, because every rank must gather in one order.
             for entry, value in sorted(optimizer.state.get(parameter, {}).items()):
-                whole = whole(torch.as_tensor(value))
-                tensors[f"{name}/{entry}"] = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                full = whole(torch.as_tensor(value))
+                tensors[f"{name}/{entry}"] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return tensors
 
 
