@@ -40,7 +40,7 @@ def summarise(
     """Summarise a graded samples.jsonl, whose rows may come in any order, and write problems.jsonl beside it."""
     check_similarity(similarity, threshold)
     tallies, counts = _tally(samples_file)
-    problems = []
+    problems: list[dict[str, Any]] = []
     with samples_file.open("rb") as file, atomic_writer(samples_file.with_name("problems.jsonl")) as out:
         for problem_id, tally in tallies.items():
             solutions = []

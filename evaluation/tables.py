@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})|-?0,\d+")
-_PRINTED_LIST_OF_ONE = re.compile(r"""\[\s*('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*\]""")
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})[,\s]*+)+\]")
 _SPREADSHEET_ERRORS = {"#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 
 
@@ -68,8 +69,8 @@ def find_column(columns: Iterable[str], usual: Sequence[str], chosen: str | None
 
 def gold_text(value: Any) -> str | None:
     """A cell as a gold answer, or None if it is empty. The caller adds the row to a UserError from here."""
-    if isinstance(value, str) and (match := _PRINTED_LIST_OF_ONE.fullmatch(value.strip())):
-        value = _unquote(match[1])  # a list as pandas writes it to CSV
+    if isinstance(value, str) and _PRINTED_LIST.fullmatch(value.strip()):
+        value = [_unquote(item) for item in re.findall(_QUOTED, value)]  # a list as pandas writes it to CSV
     if isinstance(value, list | tuple):
         if len(value) > 1:
             raise UserError(

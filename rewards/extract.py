@@ -19,15 +19,15 @@ _JOINER = re.compile(
 _OR_BEFORE_BOX = re.compile(rf"\bor\b[a-z ,']{{0,30}}+{_LAYOUT}$", re.IGNORECASE)
 _OR_AFTER_BOX = re.compile(rf"{_LAYOUT},?{_LAYOUT}or (?:maybe |perhaps |possibly )?\$?(-?\d+(?:[.,/]\d+)*)(?![\w\\^%])")
 _MARKER = re.compile(
-    r"(?P<hashes>(?<!#)####(?!#))"
+    r"^[#* ]{0,8}(?:final )?answer[* \r]{0,4}$"
+    r"|(?P<hashes>(?<!#)####(?!#))"
     r"|\banswer(?: to (?:the|this|your) (?:problem|question))?[* ]{0,3}"
     r"(?:(?:is|would be|will be|must be|should be)\b[* ]{0,3}:?|[:=：])"
-    r"|^[#* ]{0,8}(?:final )?answer[* \r]{0,4}$"
     r"|<answer>"
     r"|(?-i:^A:)",
     re.IGNORECASE | re.MULTILINE,
 )
-_HEADING = re.compile(r"(?:\d+[.):] +)?\**[A-Za-z]{3,}[ :]")
+_HEADING = re.compile(r"(?:\d+[.):] +)?\**[A-Za-z]{3,}+(?:[ :]|\**\s++\S)")
 _SENTENCE_END = re.compile(r"\n|</answer>|<\||\.[*]{0,2} +(?=[A-Z])|,? +(?:because|since)\b")
 _DISPLAY = re.compile(r"\$\$(.*?)\$\$|\\\[(.*?)\\\]", re.DOTALL)
 _SECOND_THOUGHT = re.compile(r"[.*\s]*+((?:or|maybe|perhaps|possibly)\b[^\n]*)", re.IGNORECASE)
@@ -62,6 +62,8 @@ def last_boxed(text: str) -> str | None:
 
 def gold_answer(gold: str) -> str:
     """The answer in a gold that may be a whole worked solution, in the style of MATH, GSM8K or MetaMathQA."""
+    if gold.startswith("A:"):  # a choice with its text
+        return gold.strip()
     return last_boxed(gold) or _marked(gold) or gold.strip()
 
 
@@ -134,7 +136,7 @@ def _marked(text: str) -> str | None:
             found = rest[:after]
         if len(found) > MAX_ANSWER_CHARS:
             return None
-        if marker["hashes"] and _HEADING.match(found):
+        if marker["hashes"] and _HEADING.match(rest):
             continue
         if marker[0] == "A:" and rest[after:].strip(". \r\n"):  # only on the last line; elsewhere it labels a choice
             continue
