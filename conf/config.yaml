@@ -36,6 +36,9 @@ train:
   epochs: 1 # [1]
   minibatches: null # four updates a rollout [2]; with only one, the methods hardly differ
 
+eval:
+  max_new_tokens: 3000 # [1]; as long as in training, or learning to reason longer would score as a loss
+
 kl:
   beta: 0.0 # [1]
 

@@ -153,7 +153,7 @@ def _stages(config: Config) -> Iterator[str]:
             key = f"curriculum.stages.{index}.data.{name}"
             if name not in kinds:
                 yield f"unknown key {key}{suggest(name, kinds)} (a stage's data has {', '.join(kinds)})"
-            if value is not None and (type(value) is not kinds[name] or (name == "limit" and value < 1)):
+            if value is not None and (type(value) is not kinds[name] or (isinstance(value, int) and value < 1)):
                 yield f"{key} must be what data.{name} can be, not {value!r}"
 
 

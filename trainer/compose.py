@@ -1,11 +1,15 @@
 """A command line in, checked configs out. Hydra stops here; nothing is written and torch is not imported."""
 
 import argparse
+import copy
+import functools
 import hashlib
 import itertools
 import os
 import re
+from codecs import BOM_UTF8
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -37,6 +41,9 @@ class Schema(Config):
     """What a YAML file may hold. `when` maps a choice, such as `method=quatro`, to values that apply only with it."""
 
     when: dict[str, Any] = field(default_factory=dict)
+
+
+ConfigStore.instance().store(name="schema", node=Schema)
 
 
 @dataclass
@@ -82,8 +89,8 @@ def compose_jobs(arguments: list[str]) -> list[Config]:
 
 def compose_plan(arguments: list[str]) -> Plan:
     options = parse_arguments(arguments)
-    loader = _loader(options.config_dir)
-    parser = OverridesParser.create(config_loader=loader)
+    parser = OverridesParser.create(config_loader=_loader(options.config_dir))
+    merge = functools.cache(_merge_files)  # it is the slow part, and the same for every seed of a sweep
     # Of two values for one key the later wins, as in Hydra.
     overrides = {item.key_or_group: item for item in (parse_override(parser, line) for line in options.overrides)}
     axes = [_expand(parser, item, options.multirun) for item in overrides.values()]
@@ -95,7 +102,7 @@ def compose_plan(arguments: list[str]) -> Plan:
         swept = [str(item.input_line) for item in chosen if overrides[item.key_or_group].is_sweep_override()]
         name = _folder_name(swept)
         try:
-            tree = _compose(loader, list(chosen), options.config_dir)
+            tree = _compose(merge, list(chosen), options.config_dir)
             if first is not None:
                 OmegaConf.copy_cache(first, tree)  # one ${now:...} for the whole sweep
             first = first or tree
@@ -113,16 +120,15 @@ def compose_plan(arguments: list[str]) -> Plan:
     return Plan(jobs, folders.pop(), options.multirun, options.config_dir)
 
 
-def group_choices(group: str, config_dirs: list[Path]) -> list[str]:
+def group_choices(group: str, config_dirs: Sequence[Path]) -> list[str]:
     files = [(file, folder / group) for folder in (CONF, *config_dirs) for file in (folder / group).rglob("*.yaml")]
     return sorted({file.relative_to(root).with_suffix("").as_posix() for file, root in files})
 
 
-def _loader(config_dirs: list[Path]) -> ConfigLoaderImpl:
+def _loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     """Hydra's composer alone: `hydra.main` would also make folders, set up logging and run a sweep in one process."""
     Plugins.instance()  # registers the file:// and pkg:// sources
     setup_globals()
-    ConfigStore.instance().store(name="schema", node=Schema)
     search_path = ConfigSearchPathImpl()
     search_path.append("hydra", "pkg://hydra.conf")
     search_path.append("main", f"file://{CONF}")
@@ -134,8 +140,6 @@ def _loader(config_dirs: list[Path]) -> ConfigLoaderImpl:
 
 def _expand(parser: OverridesParser, override: Override, multirun: bool) -> list[Override]:
     line, key = override.input_line, override.key_or_group
-    if override.is_delete():
-        raise UserError(f"{line}: keys cannot be deleted; set {key}=null")
     if override.package is not None:
         raise UserError(f"{line}: a group cannot be moved with @; write {key}=CHOICE")
     if key.startswith("hydra") and key not in FOLDER_KEYS:
@@ -150,22 +154,24 @@ def _expand(parser: OverridesParser, override: Override, multirun: bool) -> list
     return [parse_override(parser, f"{override.get_key_element()}={value}") for value in values]
 
 
-def _compose(loader: ConfigLoaderImpl, overrides: list[Override], config_dirs: list[Path]) -> DictConfig:
-    """Hydra merges the files. Then come the `when` values of the choices made, and last the command line's."""
-    groups = [item for item in overrides if item.key_or_group in GROUPS and not isinstance(item.value(), dict)]
-    choices = {item.key_or_group: item.value() for item in groups}
-    if choices.get("experiment", "") is None:
-        del choices["experiment"]
-    for group, choice in choices.items():
-        _check_choice(group, str(choice), config_dirs)
+def _merge_files(choices: tuple[tuple[str, str], ...], config_dirs: tuple[Path, ...]) -> DictConfig:
+    for group, choice in choices:
+        _check_choice(group, choice, config_dirs)
     try:
-        lines = [f"{group}='{choice}'" for group, choice in choices.items()]
-        tree = loader.load_configuration("config", lines, RunMode.RUN)
+        lines = [f"{group}='{choice}'" for group, choice in choices]
+        tree = _loader(config_dirs).load_configuration("config", lines, RunMode.RUN)
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(_file_error(error)) from None
     if tree.hydra.sweeper.params or tree.hydra.mode is not None:
         raise UserError("hydra.sweeper and hydra.mode have no effect here; sweep with -m key=a,b on the command line")
+    return tree
 
+
+def _compose(merge: Callable[..., DictConfig], overrides: list[Override], config_dirs: list[Path]) -> DictConfig:
+    """Hydra merges the files. Then come the `when` values of the choices made, and last the command line's."""
+    groups = [item for item in overrides if item.key_or_group in GROUPS and not isinstance(item.value(), dict)]
+    choices = [(item.key_or_group, str(item.value())) for item in groups if item.input_line != "experiment=null"]
+    tree = copy.deepcopy(merge(tuple(choices), tuple(config_dirs)))
     when: Any = OmegaConf.to_container(tree.when)
     for condition, values in when.items():
         group, _, choice = condition.partition("=")
@@ -183,7 +189,7 @@ def _compose(loader: ConfigLoaderImpl, overrides: list[Override], config_dirs: l
     return tree
 
 
-def _check_choice(group: str, choice: str, config_dirs: list[Path]) -> None:
+def _check_choice(group: str, choice: str, config_dirs: Sequence[Path]) -> None:
     choices = group_choices(group, config_dirs)
     if choice not in choices:
         other = {"model": "model.name", "data": "data.path or data.name", "eval": "eval.path or eval.name"}.get(group)
@@ -194,6 +200,9 @@ def _check_choice(group: str, choice: str, config_dirs: list[Path]) -> None:
     files = [file for folder in {CONF, *config_dirs} if (file := folder / group / f"{choice}.yaml").exists()]
     if len(files) > 1:
         raise UserError(f"{group}={choice} names both {' and '.join(sorted(map(str, files)))}; rename yours")
+    if group == "experiment" and not re.search(rb"(?m)^# *@package", start := files[0].read_bytes()[:512]):
+        fault = "has a byte-order mark, which Hydra trips on" if start.startswith(BOM_UTF8) else "lacks its first line"
+        raise UserError(f"{files[0]} {fault}; save it as plain UTF-8 that begins with: # @package _global_")
 
 
 def _file_error(error: Exception) -> str:
@@ -201,8 +210,6 @@ def _file_error(error: Exception) -> str:
     cause = error.__context__
     where = str(error).partition(":")[0]
     if isinstance(cause, ConfigKeyError | ConfigAttributeError) and where.startswith("In "):
-        if cause.full_key == "experiment":
-            return f"{where}: an experiment's first line must be: # @package _global_"
         return f"{where}: {unknown_key(OmegaConf.structured(Schema), str(cause.full_key))}"
     if isinstance(cause, OmegaConfBaseException):
         return f"{where}: {cause.full_key}: {str(cause).splitlines()[0]}"
@@ -217,11 +224,11 @@ def _resolve(tree: DictConfig, multirun: bool) -> tuple[Config, Path | None, str
         for key, value in flatten(OmegaConf.to_container(tree)).items():
             if INPUT_KEY.fullmatch(key) and str(value).startswith("~"):  # a shell may leave it after an =
                 OmegaConf.update(tree, key, os.path.expanduser(value))
-        values = {item.name: tree[item.name] for item in fields(Config)}
-        config = Config(**{key: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for key, v in values.items()})
+        values: dict[str, Any] = {item.name: tree[item.name] for item in fields(Config)}
+        values |= {key: OmegaConf.to_object(value) for key, value in values.items() if OmegaConf.is_config(value)}
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    return config, _absolute(folder) if folder else None, subdir
+    return Config(**values), _absolute(folder) if folder else None, subdir
 
 
 def _absolute(path: str) -> Path:

@@ -31,6 +31,8 @@ def quoted(key: str, text: str) -> str:
 
 def parse_override(parser: OverridesParser, line: str) -> Override:
     key, equals, text = line.partition("=")
+    if key.startswith("~"):
+        raise UserError(f"{line}: keys cannot be deleted; set {key[1:]}=null")
     if not equals:
         raise UserError(f"{line!r} is not an override: write key=value, with no spaces around the =")
     try:

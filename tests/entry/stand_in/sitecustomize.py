@@ -1,0 +1,56 @@
+"""On PYTHONPATH, this puts a recorder in the place of `command=train`. `prompt.system` tells it how to behave."""
+
+import dataclasses
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import time
+import types
+from pathlib import Path
+
+
+def run(config):
+    from rewards.errors import UserError
+
+    folder, act = Path(config.output_dir), config.prompt.system
+    if act == "refuse":
+        raise UserError("row 3 has\nno gold")
+    logging.getLogger("trainer.commands.train").info("our news")
+    logging.getLogger("trainer.commands.train").warning("our worry")
+    logging.getLogger("httpx").info("library chatter")
+    heard = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda got, _: heard.append(got))
+    modules = [importlib.import_module(path.rpartition(".")[0]) for path in config.reward.functions]
+    record = {
+        "config": dataclasses.asdict(config),
+        "type": type(config).__name__,
+        "pid": os.getpid(),
+        "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "torch": "torch" in sys.modules,
+        "modules": [module.__file__ for module in modules],
+        "trainer": sys.modules["trainer"].__file__,
+        "data": config.data.path and Path(config.data.path).read_text(),
+    }
+    if os.environ.get("RANK", "0") != "0":
+        print(config.output_dir)
+        return
+    (folder / "seen.json").write_text(json.dumps(record))
+    if act == "crash":
+        raise RuntimeError("out of memory")
+    give_up = time.time() + 60
+    while act == "wait" and not heard and time.time() < give_up:
+        time.sleep(0.02)
+    while act == "meet" and len(list(folder.parent.glob("*/seen.json"))) < 2:
+        assert time.time() < give_up, "no other job ran beside this one"
+        time.sleep(0.02)
+    if heard:
+        time.sleep(0.3)  # long enough to hear an echo
+    results = {"finished": not heard and act != "stop", "heard": heard, "Pass@1": 50.0, "baseline": {"Pass@1": 12.5}}
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+sys.modules["trainer.commands.train"] = types.SimpleNamespace(run=run)
