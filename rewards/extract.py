@@ -9,6 +9,7 @@ from rewards.errors import UserError
 ANSWER_MODES = ("marked", "boxed", "last_number")
 MAX_ANSWER_CHARS = 2000
 
+_OTHER_SPACES = re.compile("[\\t\\u00a0\\u2000-\\u200a\\u202f\\u3000]")
 _BOX_PARTS = re.compile(r"(?P<box>\\(?:boxed|fbox)\s{0,8}\{)|\\boxed {1,8}(?P<bare>[^\s${}]+)|\\[\\{}]|[{}]")
 _LAYOUT = r"(?:[\s$*.(){}~]|\\[][(),;:! ]|\\(?:q?quad|text|mbox))*+"
 _JOINER = re.compile(
@@ -45,6 +46,7 @@ class _Box(NamedTuple):
 def extract_answer(completion: str, answer: str = "marked") -> str | None:
     """The final answer, or None. Answers that are offered side by side come back together, so that a hedge fails."""
     check_mode(answer)
+    completion = _OTHER_SPACES.sub(" ", completion)
     if answer == "last_number":
         found = _last_number(completion)
     else:
