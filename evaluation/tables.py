@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
-_DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})|-?0,\d+")
+_DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})|-?0,\d+|-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})[,\s]*+)+\]")
 _SPREADSHEET_ERRORS = {"#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
@@ -205,10 +205,8 @@ def _warn_of_decimal_comma(row: dict[str, str], where: str) -> bool:
     for name, cell in row.items():
         if _DECIMAL_COMMA.fullmatch(cell):
             log.warning(
-                "%s: %r in column %r is not read as a decimal; if it is one, save with decimal points",
-                where,
-                cell,
-                name,
+                f"{where}: {cell!r} in column {name!r} may have a decimal comma or a thousands point, "
+                "which are not read as such; if it does, save numbers in the form 1234.5"
             )
             return True
     return False

@@ -34,6 +34,7 @@ from rewards.errors import UserError
         ("The answer is: 3.5. That took 2 steps.", "3.5"),
         ("The final answer is $x+1$. I hope it is correct.", "$x+1$"),
         ("**Answer:** 12", "12"),
+        ("The\u00a0answer\u00a0is\u202f12", "12"),
         ("**Final Answer**: **12**", "12"),
         ("The answer is\n\\[\n\\frac{1}{2}\n\\]", r"\frac{1}{2}"),
         ("<think>2</think><answer>5</answer>", "5"),
