@@ -27,6 +27,24 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A piece of text, such as a token."""
+
+    text: str
+    tone: str = ""  # "up" or "down" colours it
+    hint: str = ""  # shown under the pointer
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One text, marked in several ways side by side."""
+
+    title: str
+    lead: str
+    columns: dict[str, list[Mark]]
+
+
+@dataclass(frozen=True)
 class Section:
     """Its parts appear in this order. A section with none is left out."""
 
@@ -36,6 +54,7 @@ class Section:
     charts: Sequence[Chart] = ()
     tables: Sequence[Table] = ()
     problems: Sequence[Shown] = ()
+    passages: Sequence[Passage] = ()
 
 
 def write_page(
@@ -51,7 +70,7 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filled = [part for part in sections if part.tiles or part.charts or part.tables or part.problems]
+    filled = [part for part in sections if part.tiles or part.charts or part.tables or part.problems or part.passages]
     html = templates.get_template("page.html").render(title=title, sections=filled, facts=facts, warnings=warnings)
     path.write_text(html, encoding="utf-8", errors="backslashreplace")  # JSON can hold half a surrogate pair
     return path

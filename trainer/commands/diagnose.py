@@ -1,0 +1,197 @@
+"""The frozen-batch study: sample once, replay for epochs × minibatches, and see what each trust region removes."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rewards import RewardMix
+from rewards.errors import UserError
+from trainer.batching import collate, split_minibatches
+from trainer.checkpoint import Progress, damage, load_weights, save_checkpoint
+from trainer.config import Config
+from trainer.curriculum import plan_phases
+from trainer.groups import GroupSampler, Reader
+from trainer.methods import Method
+from trainer.optim import learning_rate
+from trainer.rollout import Collector, assign_advantages
+from trainer.sampler import Sampler
+from trainer.setup import Setup, build_method
+from trainer.stopping import Interrupted, Stopper
+from trainer.study.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
+from trainer.study.observer import Observer
+from trainer.study.page import write_study_page
+from trainer.study.record import Record, open_record, refuse_several_ranks
+from trainer.study.rules import RULES, Rules, drift, update_arrays
+from trainer.types import Completion
+from trainer.update import Learner
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    refuse_several_ranks("diagnose")
+    stopper = Stopper(config.train)  # the wall cap counts from here, loading and sampling included
+
+    def must_stop() -> bool:
+        return stopper.interrupted() or stopper.out_of_time()
+
+    # All that can be wrong with the input is found here, before any weights load.
+    method, setup = build_method(config), Setup(config)
+    rules = Rules(method, kl_penalty=bool(config.kl.beta))
+    observer = Observer(method, rules.look, SUPPORT, must_stop)
+    get_batch = saved_batch(setup, method) if config.diagnose.batch else fresh_batch(setup, observer)
+    checkpoint = Path(config.diagnose.checkpoint) if config.diagnose.checkpoint else None
+    if checkpoint and (fault := damage(checkpoint)):
+        raise UserError(f"diagnose.checkpoint={checkpoint}: {fault}; name a whole checkpoints/step-N folder")
+
+    with open_record(setup, stopper.training_since) as record, stopper:
+        learner, sampler = setup.load_learner(observer, config.rollout.temperature)
+        if checkpoint:
+            load_weights(checkpoint, learner.policy.model)
+        record.begin()
+        batch, stopped, error = None, None, None
+        try:
+            batch = get_batch(sampler)
+            save_batch(batch, record.path)
+            replay(batch, learner, observer, rules, record)
+        except Interrupted:
+            limit = "train.max_seconds" if config.train.deadline is None else "train.max_seconds or train.deadline"
+            stopped = "a signal arrived" if stopper.signalled_at else f"{limit} was reached"
+            stopped += "" if batch else " before there was a batch"
+        except UserError as caught:  # the updates that led to it are worth a look
+            stopped, error = str(caught), caught
+
+        if batch:
+            save_checkpoint(record.path / "checkpoints", learner, Progress(len(record.updates)), keep=1)
+        record.end(stopped)
+        page = write_study_page(record, batch, setup.info.tokenizer)
+        log.info("The study is in %s", page)
+        if error:
+            raise error
+        if stopped:
+            log.warning("Stopped after %d updates: %s", len(record.updates), stopped)
+
+
+def saved_batch(setup: Setup, method: Method) -> Callable[[Sampler], FrozenBatch]:
+    batch = load_batch(Path(str(setup.config.diagnose.batch)))
+    check_replay(batch, setup, method)
+    return lambda _: batch
+
+
+def fresh_batch(setup: Setup, observer: Observer) -> Callable[[Sampler], FrozenBatch]:
+    """Load the data now, and give a function that samples what a training run's first step would."""
+    config = setup.config
+    mix = RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
+    (phase, *_), prompter = plan_phases(config, setup.info)
+    reader = Reader(setup.info, config.rollout.stop + prompter.stop_strings)
+
+    def sample(sampler: Sampler) -> FrozenBatch:
+        log.info("Sampling %d × %d completions", phase.prompts, phase.group_size)
+        with setup.grader() as grader:
+            groups = GroupSampler(sampler, grader, reader)
+            rollout = Collector(config, setup.ranks, observer, mix, groups, observer.interrupted).collect(phase, 1, 0)
+        return freeze(rollout.groups, setup, phase.max_new_tokens)
+
+    return sample
+
+
+def replay(batch: FrozenBatch, learner: Learner, observer: Observer, rules: Rules, record: Record) -> None:
+    config, numbers = learner.config, {completion: number for number, completion in enumerate(batch.completions)}
+    about_rewards = assign_advantages(batch.groups, observer.method, config.rollout.mask_truncated)
+    minibatches = split_minibatches(batch.groups, config.train.minibatches)
+    hashes = [batch.sha256_of(minibatch) for minibatch in minibatches]
+    record.results["sha256"] = batch.sha256
+    record.event("batch", sha256=batch.sha256, minibatch_sha256=hashes, source=config.diagnose.batch, **about_rewards)
+    if all(group.constant for group in batch.groups):
+        log.warning("Every group has equal rewards, so no token can be removed; see reward.functions")
+
+    sentinels = choose_sentinels(minibatches)
+    initial = learner.log_probabilities(sentinels)
+    track(0, initial, initial, numbers, record)
+    for minibatch in minibatches[1:]:  # `learn` would do this in one go, with no look at the clock
+        if observer.interrupted():
+            raise Interrupted
+        for completion, logp in learner.log_probabilities([c for c in minibatch if c.trained_tokens]).items():
+            completion.old_logp = logp
+
+    count = len(minibatches) * config.train.epochs
+    rates = [learning_rate(config.optim, 1, update, count, 1, 1) for update in range(count)]
+    learner.max_new_tokens = batch.drawn["max_new_tokens"]
+    outcomes = learner.learn(minibatches * config.train.epochs, rates)
+    for update in checked_updates(batch, count, observer.interrupted):
+        started, scale = time.perf_counter(), learner.scaler.get_scale()
+        epoch, index = divmod(update - 1, len(minibatches))
+        outcome = next(outcomes)
+        seen = observer.take(sum(map(len, outcome.logp.values())))
+        if seen:
+            seen["gradient"] /= scale
+        arrays = update_arrays(seen, list(outcome.logp), numbers)
+        entry = {
+            **{"update": update, "epoch": epoch + 1, "minibatch": index + 1, "lr": rates[update - 1]},
+            **{"sha256": batch.sha256, "minibatch_sha256": hashes[index], "seconds": time.perf_counter() - started},
+            **{"loss": outcome.loss, "grad_norm": outcome.grad_norm, "stepped": outcome.stepped},
+            **rules.figures(arrays),
+        }
+        record.add_update(entry, arrays)
+        report(record.updates[-1], count)
+        if update.bit_count() == 1 or update == count:  # 1, 2, 4, 8, 16, ...
+            track(update, learner.log_probabilities(sentinels), initial, numbers, record)
+
+
+def checked_updates(batch: FrozenBatch, count: int, interrupted: Callable[[], bool]) -> Iterator[int]:
+    """Yield each update's number, if there is time for it and the batch is still as it was frozen."""
+    advantages = [completion.advantage for completion in batch.completions]
+    for update in range(1, count + 1):
+        if interrupted():
+            raise Interrupted
+        if batch.changed() or advantages != [completion.advantage for completion in batch.completions]:
+            raise UserError(f"the batch fails its sha256 before update {update}; a method must not write to it")
+        yield update
+
+
+def choose_sentinels(minibatches: list[list[Completion]]) -> list[Completion]:
+    """The highest advantage of one minibatch and the lowest of the next, so that both directions show."""
+    return [
+        max(minibatch, key=lambda c: (c.trained_tokens > 0, c.advantage * (-1) ** index))
+        for index, minibatch in enumerate(minibatches)
+    ]
+
+
+def track(
+    update: int,
+    now: dict[Completion, torch.Tensor],
+    initial: dict[Completion, torch.Tensor],
+    numbers: dict[Completion, int],
+    record: Record,
+) -> None:
+    sampled = collate(list(now), torch.device("cpu"))
+    rows = [
+        {
+            **{"minibatch": index + 1, "completion": numbers[sentinel], "advantage": sentinel.advantage},
+            "sampler": drift(now[sentinel], logq),
+            "initial": drift(now[sentinel], initial[sentinel]),
+        }
+        for index, (sentinel, logq) in enumerate(
+            zip(now, sampled.sampler_logp.split(sampled.lengths.tolist()), strict=True)
+        )
+    ]
+    logps = {"logp": torch.cat([*now.values()]), "initial_logp": torch.cat([*initial.values()])}
+    record.add_sentinels(update, rows, update_arrays({**logps, "sampler_logp": sampled.sampler_logp}, [*now], numbers))
+
+
+def report(entry: dict[str, Any], count: int) -> None:
+    removed = "  ".join(f"{label} {sum(entry['removed'][name].values())}" for name, label in RULES.items())
+    at_stake = entry["tokens"]["positive"] + entry["tokens"]["negative"]
+    log.info("Update %d/%d, tokens removed of %d:  %s", entry["update"], count, at_stake, removed)
+    for name, check in entry["autograd"].items():
+        if leaks := check["removed_with_gradient"]:
+            raise UserError(
+                f"update {entry['update']}: {leaks} tokens that {RULES.get(name, 'the method')} removes have a "
+                "gradient; its removed() and its loss() disagree"
+            )

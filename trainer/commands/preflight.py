@@ -1,0 +1,180 @@
+"""The check before a paid run: try the config's own model, data, sampler and update, and save no weights."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from rewards import RewardMix
+from rewards.errors import UserError
+from trainer.batching import batch_sha256
+from trainer.commands.sft import load_splits
+from trainer.commands.train import learn
+from trainer.config import Config
+from trainer.curriculum import Phase, plan_phases, take
+from trainer.evaluator import Evaluator
+from trainer.groups import GroupSampler, Reader
+from trainer.methods import ScoreCentering
+from trainer.methods.supervised import CrossEntropy
+from trainer.preflight import cost, data, descent, parity
+from trainer.preflight.table import Check, Checklist, judge
+from trainer.rollout import Collector
+from trainer.setup import Setup, build_method
+from trainer.study.frozen import freeze, save_batch
+from trainer.study.record import refuse_several_ranks
+from trainer.types import Completion, Group
+from trainer.update import Learner
+
+FIXED_PROMPTS, FIXED_SIZE, FIXED_TOKENS = 4, 8, 512
+REFRESH_TOKENS = 32
+SIGNAL_GROUPS = 64  # drawn before a reward is said to give no signal
+
+
+def run(config: Config) -> None:
+    refuse_several_ranks("preflight")
+    command = "sft" if data.is_supervised(config) else "train"
+    setup, checks = Setup(replace(config, command=command)), Checklist()
+    folder = Path(str(config.output_dir))
+    checks.facts["run"] = setup.describe()
+    if command == "sft":
+        check_sft(setup, checks)
+    else:
+        check_rl(setup, checks, folder)
+    checks.conclude(folder, command)
+
+
+def check_rl(setup: Setup, checks: Checklist, folder: Path) -> None:
+    config, method = setup.config, build_method(setup.config)
+    mix = RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
+    phases, prompter = plan_phases(config, setup.info)
+    held_out = Evaluator(setup, prompter).tasks if config.eval.name or config.eval.path else []
+    stages = [f", stage {phase.number}" if len(phases) > 1 else "" for phase in phases]
+
+    with setup.grader() as grader:
+        for phase, stage in zip(phases, stages, strict=True):
+            problems, total = [task.problem for task in phase.tasks], len(phase.tasks) + phase.too_long
+            checks.add(
+                data.check_solutions(f"reference solutions{stage}", problems, grader, "data", bool(prompter.shots))
+            )
+            what, remedy = "are skipped", "raise prompt.max_tokens, or lower max_new_tokens"
+            checks.add(data.check_share(f"prompts too long{stage}", phase.too_long, total, what, data.TOO_LONG, remedy))
+        if held_out:
+            problems = [task.problem for task in held_out]
+            checks.add(data.check_solutions("reference solutions, eval", problems, grader, "eval", few_shot=False))
+
+        learner, sampler = setup.load_learner(method, config.rollout.temperature)
+        groups = GroupSampler(sampler, grader, Reader(setup.info, config.rollout.stop + prompter.stop_strings))
+        # The fixed batch needs the sampler's top k whatever the method, and keeps its constant groups.
+        fixed_config = replace(config, rollout=replace(config.rollout, resample=0, mask_truncated=False))
+        with checks.attempt("fixed batch"):
+            collector = Collector(fixed_config, setup.ranks, ScoreCentering(), mix, groups)
+            check_fixed_batch(setup, learner, collector, phases[0], checks, folder)
+
+        collector, timings = Collector(config, setup.ranks, method, mix, groups), []
+        for phase, stage in zip(phases, stages, strict=True):
+            with checks.attempt(f"training step{stage}"):
+                seconds = check_step(learner, collector, phases, phase, stage, checks)
+                timings.append((phase.last_step - phase.first_step + 1, seconds))
+        for phase, stage in zip(phases, stages, strict=True):
+            what = f"prompts of up to {max(len(task.prompt) for task in phase.tasks)} + {phase.max_new_tokens} tokens"
+            with checks.attempt(name := f"peak memory{stage}"):
+                checks.add(cost.check_memory(name, learner, partial(cost.worst_step, learner, collector, phase), what))
+        if len(timings) == len(phases):
+            with checks.attempt("projected time"):
+                evaluation = cost.evaluation_seconds(config, groups, held_out) if held_out else 0.0
+                checks.add(cost.project(config, timings, evaluation))
+
+
+def check_fixed_batch(
+    setup: Setup, learner: Learner, collector: Collector, phase: Phase, checks: Checklist, folder: Path
+) -> None:
+    def sample(size: int, tokens: int) -> list[Group]:
+        shape = replace(phase, prompts=FIXED_PROMPTS, group_size=size, max_new_tokens=min(tokens, phase.max_new_tokens))
+        return collector.collect(shape, step=1, position=0).groups
+
+    def sample_again() -> list[Completion]:
+        return [completion for group in sample(2, REFRESH_TOKENS) for completion in group.completions]
+
+    batch = freeze(sample(FIXED_SIZE, FIXED_TOKENS), setup, min(FIXED_TOKENS, phase.max_new_tokens))
+    save_batch(batch, folder / "preflight")
+    checks.facts["fixture"] = {"folder": "preflight", "sha256": batch.sha256}
+    detail = f"{FIXED_PROMPTS} problems × {FIXED_SIZE}, saved in preflight/ with sha256 {batch.sha256[:16]}…"
+    checks.add(Check("fixed batch", "info", detail, {"batch_sha256": batch_sha256(batch.completions)}))
+
+    completions = parity.with_set_advantages(batch.completions)
+    checks.add(*parity.check_fixed_batch(learner, completions))
+    with checks.attempt("sampler refresh"):
+        checks.add(*parity.check_moved(learner, completions, sample_again))
+    with checks.attempt(descent.NAME):  # the completion that the model was least sure of has most to learn
+        checks.add(descent.check_descent(learner, max(completions, key=lambda completion: completion.sampler_entropy)))
+
+
+def check_step(
+    learner: Learner, collector: Collector, phases: list[Phase], phase: Phase, stage: str, checks: Checklist
+) -> float:
+    """Make a whole step as the run would, on the first rollout with any signal, and return its seconds."""
+    groups: list[Group] = []
+    position, step = 0, phase.first_step
+    while True:
+        started = time.perf_counter()
+        rollout = collector.collect(phase, step, position)
+        sampling = time.perf_counter() - started
+        groups, position, step = groups + rollout.groups, position + rollout.drawn, step + 1
+        signal = any(map(data.has_signal, rollout.groups))
+        if signal or position >= SIGNAL_GROUPS:
+            break
+    checks.add(*data.check_groups(groups, stage))
+
+    while True:
+        scale, row = learner.scaler.get_scale(), learn(learner, rollout, phases, phase, phase.first_step)
+        # An fp16 run skips its first updates while the loss scale comes down.
+        settling = scale > 1 and row["nonfinite"] > 0 and not learner.failures
+        if row["updates"] or not settling:
+            break
+    seconds = sampling + row["time/update"]
+    detail = (
+        f"{seconds:.1f} s for {phase.prompts} × {phase.group_size}: {sampling:.1f} s to sample and grade, "
+        f"{row['time/update']:.1f} s for {row['updates']} updates"
+    )
+    good = (settling or not row["nonfinite"]) and (row["updates"] > 0 or not signal)
+    remedy = "some were not finite; lower optim.lr" if row["nonfinite"] else "the method's loss has no gradient"
+    checks.add(judge(f"training step{stage}", good, detail, remedy, seconds=seconds, updates=row["updates"]))
+    return seconds
+
+
+def check_sft(setup: Setup, checks: Checklist) -> None:
+    config, size = setup.config, setup.config.sft.batch_size
+    train, held_out, test = load_splits(setup)
+    count, what = len(train.ids), f"are cut at sft.max_length={config.sft.max_length}"
+    checks.add(Check("reward and sampler", "skip", "do not apply: supervised tuning samples and grades nothing"))
+    checks.add(data.check_share("examples cut", train.cut, max(count, train.cut), what, data.CUT_OFF, "raise it"))
+
+    learner, _ = setup.load_learner(CrossEntropy(), temperature=1.0, dropout=True)
+    batch = [replace(example) for example in take(train.completions, 0, size, config.seed)]
+    checks.facts["fixture"] = {"batch_sha256": batch_sha256(batch)}
+    with checks.attempt("fast against plain"):
+        checks.add(parity.check_paths(learner, CrossEntropy(), batch))
+    with checks.attempt(descent.NAME):
+        checks.add(descent.check_descent(learner, max(batch, key=lambda example: example.trained_tokens)))
+
+    longest = sorted(train.completions, key=lambda example: len(example.prompt) + len(example.ids))[-size:]
+    with checks.attempt("peak memory"):
+        worst = partial(cost.worst_update, learner, longest)
+        checks.add(cost.check_memory("peak memory", learner, worst, f"the {len(longest)} longest examples"))
+
+    with checks.attempt("training step"):
+        started = time.perf_counter()
+        outcome = learner.update(batch, config.optim.lr)
+        seconds = time.perf_counter() - started
+        if learner.failures:
+            raise UserError(
+                f"loss {outcome.loss:g}, gradient norm {outcome.grad_norm:g}; use a wider hardware.precision"
+            )
+        checks.add(Check("training step", "pass", f"{seconds:.1f} s for {size} examples", {"seconds": seconds}))
+        learner.log_probabilities(batch)
+        scoring = (time.perf_counter() - started - seconds) / size
+        steps = config.train.steps or math.ceil(config.train.epochs * count / size)
+        checks.add(cost.project(config, [(steps, seconds)], scoring * len(held_out.ids), scoring * len(test.ids)))

@@ -1,0 +1,114 @@
+"""What the run will take: memory at its worst, and time."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+
+from trainer.config import Config
+from trainer.curriculum import Phase
+from trainer.groups import GroupSampler
+from trainer.preflight.data import spread
+from trainer.preflight.parity import with_set_advantages
+from trainer.preflight.table import Check, judge
+from trainer.rollout import Collector
+from trainer.sampler import Request
+from trainer.tasks import Task
+from trainer.types import Completion
+from trainer.update import Learner
+
+GIB = 2**30
+NEARLY_FULL = 0.95
+
+
+def check_memory(name: str, learner: Learner, work: Callable[[], Any], what: str) -> Check:
+    peak, total = _peak_memory(learner.device, work)
+    asked, used = learner.config.train.micro_batch_tokens, learner.pass_tokens
+    detail = f"{peak / GIB:.2f} of {total / GIB:.1f} GiB with {what}"
+    remedy = f"it fitted only at train.micro_batch_tokens={used}" if used < asked else "that leaves little room"
+    good = used == asked and peak <= NEARLY_FULL * total
+    return judge(name, good, detail, remedy, "warn", peak_bytes=peak, total_bytes=total, micro_batch_tokens=used)
+
+
+def _peak_memory(device: torch.device, work: Callable[[], Any]) -> tuple[int, int]:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return torch.cuda.max_memory_allocated(device), torch.cuda.get_device_properties(device).total_memory
+    # The system's own high-water mark would count the copies that earlier checks made.
+    process, done = psutil.Process(), threading.Event()
+    peak = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.01):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        work()
+    finally:
+        done.set()
+        watcher.join()
+    return peak, psutil.virtual_memory().total
+
+
+def worst_step(learner: Learner, collector: Collector, phase: Phase) -> None:
+    """A full sampler of the longest prompts, none of which stops; then an update of full passes."""
+    sampler, config = collector.groups.sampler, learner.config
+    longest = sorted((task.prompt for task in phase.tasks), key=len, reverse=True)
+    rows = min(phase.prompts * phase.group_size, config.hardware.sample_rows)
+    prompts = [longest[row // phase.group_size % len(longest)] for row in range(rows)]
+    requests = [Request(prompt, seed, phase.max_new_tokens) for seed, prompt in enumerate(prompts)]
+    sampler.refresh()
+    done = dict(sampler.generate(requests, replace(collector.sampling, stop_ids=(), ends=None)))
+    sampler.release()
+    # Memory peaks in the second pass, when the gradients of the first are held. Later ones add nothing.
+    enough = 2 * math.ceil(learner.pass_tokens / phase.max_new_tokens)
+    worst_update(learner, with_set_advantages([done[row] for row in range(min(rows, enough))]))
+
+
+def worst_update(learner: Learner, batch: list[Completion]) -> None:
+    list(learner.learn([batch] * 2, [0.0] * 2))  # twice, so that the optimiser's state is there too
+
+
+def evaluation_seconds(config: Config, groups: GroupSampler, tasks: Sequence[Task]) -> float:
+    """Timed on as many problems as fill the sampler, and scaled to the whole set."""
+    settings = config.eval
+    chosen = dict(enumerate(spread(tasks, max(4, config.hardware.sample_rows // settings.samples))))
+    sampling = groups.reader.sampling(temperature=settings.temperature, top_p=settings.top_p)
+    started = time.perf_counter()
+    groups.sampler.refresh()
+    list(groups.sample(chosen, settings.samples, settings.max_new_tokens, sampling, config.seed, "eval"))
+    groups.sampler.release()
+    return (time.perf_counter() - started) * len(tasks) / len(chosen)
+
+
+def project(config: Config, stages: Sequence[tuple[int, float]], evaluation: float, test: float = 0.0) -> Check:
+    """`stages` holds each stage's steps and its seconds a step; the others are seconds too."""
+    steps, training = sum(count for count, _ in stages), sum(count * seconds for count, seconds in stages)
+    between = (steps - 1) // config.eval.every if config.eval.every else 0
+    evaluations = 2 + between if evaluation else 0
+    total = training + evaluations * evaluation + test
+    detail = f"{_clock(total)} on this device: {steps} steps in {_clock(training)}"
+    if evaluations:
+        detail += f", and {evaluations} evaluations of {_clock(evaluation)}"
+    limit = config.train.max_seconds
+    early = limit is not None and training > limit
+    if early:
+        detail += f"; train.max_seconds={limit:g} will stop it early"
+    figures = {"seconds": total, "steps": steps, "evaluations": evaluations, "evaluation_seconds": evaluation}
+    return Check("projected time", "warn" if early else "info", detail, figures)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(seconds)))

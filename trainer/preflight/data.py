@@ -1,0 +1,103 @@
+"""Do the data, the grader and the reward give a run anything to learn from?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from rewards import Grader, extract_answer
+from trainer.config import Config, SFTConfig
+from trainer.data.examples import CHAT_COLUMNS
+from trainer.data.golds import ANSWER_COLUMNS, stated_answer
+from trainer.data.problems import ends_in_reply
+from trainer.data.sources import load_table
+from trainer.preflight.table import Check, judge
+from trainer.types import Group, Problem
+
+T = TypeVar("T")
+SOLUTIONS = 500  # graded from each set
+ACCEPTED = 0.9  # real sets have a few solutions that disagree with their own gold
+TOO_LONG, CUT_OFF = 0.01, 0.1  # shares above which to warn
+
+
+def is_supervised(config: Config) -> bool:
+    """`command=preflight` takes the place of `command=sft`, so the rest of the config must tell."""
+    if config.curriculum.stages:
+        return False
+    if config.sft != SFTConfig():
+        return True
+    table = load_table(config.data, "data")
+    chats = table.column(CHAT_COLUMNS)
+    return bool(chats and not table.column(ANSWER_COLUMNS) and ends_in_reply(table.rows[0], chats))
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` items at even distances, since sets are often ordered by subject."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def check_solutions(name: str, problems: Sequence[Problem], grader: Grader, key: str, few_shot: bool) -> Check:
+    solved = [(problem, text) for problem in spread(problems, SOLUTIONS) if (text := _solution(problem))]
+    if not solved:
+        return Check(name, "skip", "the data has no worked solutions to grade")
+    # Unless they are its worked examples, the model need not mark its answers as the solutions do.
+    texts = [_boxed(text) if grader.answer == "boxed" and not few_shot else text for _, text in solved]
+    verdicts = grader.grade(texts, [problem.gold for problem, _ in solved])
+    judged = [
+        (problem, verdict)
+        for (problem, text), verdict in zip(solved, verdicts, strict=True)
+        if verdict.answer is not None or extract_answer(text) is not None
+    ]
+    if not judged:
+        return Check(name, "warn", f"none of {len(solved)} solutions marks a final answer, so the golds are unchecked")
+    wrong = [(problem, verdict) for problem, verdict in judged if not verdict.correct]
+    accepted = len(judged) - len(wrong)
+    detail = f"the grader accepts {accepted} of {len(judged)}"
+    if len(judged) < len(solved):
+        detail += f" ({len(solved) - len(judged)} more mark no final answer)"
+    example = "".join(f"{p.id} has the gold {p.gold!r:.40} and the answer {v.answer!r:.40}" for p, v in wrong[:1])
+    remedy = f"{example}; check {key}.answer_column and reward.answer"
+    return judge(name, accepted >= ACCEPTED * len(judged), detail, remedy, accepted=accepted, graded=len(judged))
+
+
+def _solution(problem: Problem) -> str | None:
+    """GSM8K keeps its solutions in `answer`, which the loader passes over when another column is named the gold."""
+    cells = [cell for name, cell in problem.columns.items() if name.lower() in ANSWER_COLUMNS]
+    return problem.solution or next((cell for cell in cells if isinstance(cell, str) and stated_answer(cell)), None)
+
+
+def _boxed(solution: str) -> str:
+    answer = extract_answer(solution)
+    return solution if answer is None else f"\\boxed{{{answer}}}"
+
+
+def check_share(name: str, count: int, total: int, what: str, limit: float, remedy: str) -> Check:
+    detail = f"{count} of {total} ({count / total:.1%}) {what}"
+    return judge(name, count <= limit * total, detail, remedy, "warn", share=count / total)
+
+
+def has_signal(group: Group) -> bool:
+    return any(completion.advantage and completion.trained_tokens for completion in group.completions)
+
+
+def check_groups(groups: Sequence[Group], stage: str) -> list[Check]:
+    useful = sum(map(has_signal, groups))
+    verdicts = [verdict for group in groups for verdict in group.verdicts]
+    correct, unanswered = sum(v.correct for v in verdicts), sum(v.answer is None for v in verdicts)
+    cut = sum(completion.truncated for group in groups for completion in group.completions)
+    remedy = (
+        "every group's rewards are equal; check the gold column, reward.functions, reward.answer and the prompt"
+        if all(group.constant for group in groups)
+        else "rewards differ, but the method or rollout.mask_truncated leaves no token an advantage"
+    )
+    signal = f"{useful} of {len(groups)} groups have signal"
+    answers = f"{correct} of {len(verdicts)} completions are correct, and {unanswered} give no answer"
+    doubt = "check the gold column and reward.answer"
+    return [
+        judge(f"reward signal{stage}", useful > 0, signal, remedy, with_signal=useful, groups=len(groups)),
+        judge(f"correct answers{stage}", correct > 0, answers, doubt, "warn", share=correct / len(verdicts)),
+        check_share(
+            f"completions cut off{stage}", cut, len(verdicts), "reach the limit", CUT_OFF, "raise max_new_tokens"
+        ),
+    ]

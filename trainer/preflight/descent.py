@@ -1,0 +1,50 @@
+"""Does one cross-entropy step on one example, with the run's own optimiser, lower that example's loss?"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from trainer.methods.supervised import CrossEntropy
+from trainer.preflight.probe import score, tolerance, variant, weights_restored
+from trainer.preflight.table import Check, judge
+from trainer.types import Completion
+from trainer.update import Learner
+
+NAME = "optimiser step"
+MOST_STRETCH = 4**8
+
+
+def check_descent(learner: Learner, example: Completion) -> Check:
+    learner, optim = variant(learner, CrossEntropy()), learner.config.optim
+    trained = torch.tensor(example.trained or [True] * len(example.ids))
+
+    def loss() -> float:
+        return -score(learner, [example])[trained].double().mean().item()
+
+    with weights_restored(learner) as weights:
+        before, outcome = loss(), learner.update([example], optim.lr)
+        while not outcome.finite and not learner.failures:  # an fp16 overflow, which has halved the loss scale
+            outcome = learner.update([example], optim.lr)
+        if not outcome.finite:
+            detail = f"loss {outcome.loss:g}, gradient norm {outcome.grad_norm:g}; use a wider hardware.precision"
+            return Check(NAME, "fail", detail)
+        pairs = list(zip(learner.parameters, weights, strict=True))
+        moved = sum(int((now.cpu() != then).sum()) for now, then in pairs) / sum(map(torch.numel, weights))
+        if not moved:
+            return Check(NAME, "fail", f"no weight moved at optim.lr={optim.lr:g}; raise it", {"moved": 0.0})
+
+        # A small step drowns in the forward pass's rounding. Its direction is then followed until the loss responds.
+        after, stretch, visible = loss(), 1, min(tolerance(learner).loss, before / 10)
+        while abs(after - before) < visible and stretch < MOST_STRETCH:
+            for now, then in pairs:
+                now.detach().lerp_(then.to(now.device), -3.0)  # four times as far from where it began
+            after, stretch = loss(), stretch * 4
+
+    detail = f"{optim.name} at {optim.lr:g} moves {moved:.1%} of the weights; loss {before:.4f} → {after:.4f}"
+    if stretch > 1:
+        detail += f" at {stretch} times the step, as one step is within rounding"
+    remedy = "raise optim.lr" if abs(after - before) < visible else "lower optim.lr"
+    good = math.isfinite(after) and after <= before - visible
+    return judge(NAME, good, detail, remedy, before=before, after=after, moved=moved, stretch=stretch)

@@ -1,0 +1,69 @@
+"""The checks' results, as a table and as preflight.json."""
+
+from __future__ import annotations
+
+import logging
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evaluation.results import write_json
+from rewards.errors import UserError
+from trainer.hardware import is_out_of_memory
+from trainer.study.record import valid_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # pass, fail, warn, info, or skip when it does not apply
+    detail: str
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+def judge(name: str, good: bool, detail: str, remedy: str, otherwise: str = "fail", **figures: Any) -> Check:
+    return Check(name, "pass", detail, figures) if good else Check(name, otherwise, f"{detail}; {remedy}", figures)
+
+
+class Checklist:
+    def __init__(self) -> None:
+        self.checks: list[Check] = []
+        self.facts: dict[str, Any] = {}
+
+    def add(self, *checks: Check) -> None:
+        for check in checks:
+            log.info("Checked %s: %s", check.name, check.status)
+            self.checks.append(check)
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """What would have ended the run fails a check, and the others still get their turn."""
+        try:
+            yield
+        except UserError as error:
+            self.add(Check(name, "fail", str(error)))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.add(Check(name, "fail", "out of memory; use adapter=lora or hardware.gradient_checkpointing=true"))
+
+    def conclude(self, folder: Path, command: str) -> None:
+        failed = [check.name for check in self.checks if check.status == "fail"]
+        width = max(len(check.name) for check in self.checks)
+        print(f"\nPreflight for command={command}")
+        for check in self.checks:
+            head = f"{check.status.upper()}  {check.name:<{width}}  "
+            print(textwrap.fill(check.detail, 120, initial_indent=head, subsequent_indent=" " * len(head)), flush=True)
+        record = {"format_version": FORMAT_VERSION, "passed": not failed, "command": command, **self.facts}
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "preflight.json", valid_json({**record, "checks": [*map(asdict, self.checks)]}))
+        if failed:
+            raise UserError(f"preflight failed: {', '.join(failed)}; see the table, or {folder / 'preflight.json'}")
+        log.info("Preflight passed: %s", folder / "preflight.json")

@@ -1,0 +1,61 @@
+"""A method that trains exactly as the one it wraps, and keeps what each pass of the update saw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trainer.methods.protocol import Method, loss_figures
+from trainer.stopping import Interrupted
+from trainer.types import Batch, Scores
+
+Look = Callable[[Scores, Batch], dict[str, Tensor]]  # each tensor has one row a token
+
+
+class Observer:
+    """It has no `can_skip` and no `uses_old`, so every completion gets a pass and knows `old`."""
+
+    def __init__(self, method: Method, look: Look, support_size: int = 0, interrupted: Callable[[], bool] = bool):
+        self.method, self.look, self.interrupted = method, look, interrupted
+        self.average, self.support_size = method.average, max(method.support_size, support_size)
+        self._passes: list[dict[str, Tensor]] = []
+
+    def advantages(self, rewards: Tensor) -> Tensor:
+        return self.method.advantages(rewards)
+
+    def loss(self, scores: Scores, batch: Batch) -> Tensor:
+        if self.interrupted():
+            raise Interrupted
+        seen = {name: values.detach().cpu() for name, values in self.look(scores, batch).items()}
+        seen["gradient"] = torch.zeros(len(batch.tokens))
+        # The update's own backward pass, with its token weights, KL penalty and loss scale.
+        scores.logp.register_hook(lambda gradient: seen.update(gradient=gradient.to("cpu", copy=True)))
+        self._passes.append(seen)
+        return self.method.loss(*narrow(self.method, scores, batch))
+
+    def loss_figures(self, scores: Scores, batch: Batch) -> dict[str, Tensor]:
+        return loss_figures(self.method, *narrow(self.method, scores, batch))
+
+    def take(self, tokens: int) -> dict[str, Tensor]:
+        """The last `tokens` rows. Earlier ones come from an attempt that ran out of memory and began again."""
+        passes, self._passes = self._passes, []
+        return {name: torch.cat([seen[name] for seen in passes])[-tokens:] for name in passes[0]} if passes else {}
+
+
+def narrow(method: Method, scores: Scores, batch: Batch) -> tuple[Scores, Batch]:
+    """Just the top k that the method asked the sampler for; a frozen batch holds more."""
+    k = method.support_size
+    return (
+        replace(scores, support_logp=scores.support_logp[:, :k]),
+        replace(batch, support_ids=batch.support_ids[:, :k], support_logp=batch.support_logp[:, :k]),
+    )
+
+
+def loss_gradients(method: Method, scores: Scores, batch: Batch) -> tuple[Tensor, ...]:
+    """By autograd: the summed loss against log p of the sampled tokens [T], and of the top k [T, k]."""
+    logp, support = (values.detach().requires_grad_() for values in (scores.logp, scores.support_logp))
+    loss = method.loss(*narrow(method, Scores(logp, support, scores.entropy), batch)).sum()
+    return torch.autograd.grad(loss, (logp, support), materialize_grads=True)
