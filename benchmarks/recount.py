@@ -64,7 +64,7 @@ def recount(entry: dict[str, Any], saved: dict[str, np.ndarray]) -> Iterator[tup
             measures.append((f"{name} {level}", recorded, np.interp(place, np.arange(len(values)), np.sort(values))))
     for name, recorded, value in measures:
         close = recorded is not None and math.isclose(recorded, value, rel_tol=1e-3, abs_tol=1e-6)
-        yield name, recorded, value, bool(close or (recorded is None and not math.isfinite(value)))
+        yield name, recorded, value, close or (recorded is None and not math.isfinite(value))
 
 
 def compare(folder: Path) -> list[tuple[int, str, Any, Any, bool]]:
@@ -81,7 +81,8 @@ def main() -> None:
     rows = compare(Path(sys.argv[1]))
     print(f"{'over all updates':<18}{'recorded':>10}{'recounted':>11}")
     for name in [f"{rule} {sign}" for rule in ("tokens", "dppo", "ppo", "gspo") for sign in ("positive", "negative")]:
-        recorded, recounted = (sum(row[column] for row in rows if row[1] == name) for column in (2, 3))
+        mine = [row for row in rows if row[1] == name]
+        recorded, recounted = sum(row[2] for row in mine), sum(row[3] for row in mine)
         print(f"{name:<18}{recorded:>10}{recounted:>11}")
     wrong = [row for row in rows if not row[4]]
     for update, name, recorded, recounted, _ in wrong:

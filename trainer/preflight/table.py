@@ -60,7 +60,12 @@ class Checklist:
         print(f"\nPreflight for command={command}")
         for check in self.checks:
             head = f"{check.status.upper()}  {check.name:<{width}}  "
-            print(textwrap.fill(check.detail, 120, initial_indent=head, subsequent_indent=" " * len(head)), flush=True)
+            print(
+                textwrap.fill(
+                    check.detail, 120, initial_indent=head, subsequent_indent=" " * len(head), break_on_hyphens=False
+                ),
+                flush=True,
+            )
         record = {"format_version": FORMAT_VERSION, "passed": not failed, "command": command, **self.facts}
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "preflight.json", valid_json({**record, "checks": [*map(asdict, self.checks)]}))

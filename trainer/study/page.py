@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from evaluation.page import Mark, Passage, Section, Table, Tile, write_page
-from evaluation.plots import COLOURS, GREY, Chart, Series, bars, lines
+from evaluation.plots import COLOURS, GREY, Chart, Series, lines
 from trainer.study.frozen import FrozenBatch
 from trainer.study.record import Record
 from trainer.study.rules import RULES, Arrays
@@ -80,10 +80,10 @@ def _movement(updates: list[Entry]) -> Section:
 
     def histogram(title: str, labels: dict[str, str]) -> Chart:
         edges = updates[0]["q_histogram"]["edges"]
-        bins = [f"q {low:g}–{high:g}" for low, high in zip(edges, edges[1:], strict=False)]
+        bins = [50 * (low + high) for low, high in zip(edges, edges[1:], strict=False)]
         counts = {name: np.sum([entry["q_histogram"][name] for entry in updates], 0) for name in labels}
         series = [Series(labels[name], bins, list(100 * row / max(row.sum(), 1))) for name, row in counts.items()]
-        return bars(title, series, "% of these tokens")
+        return lines(title, series, "q in %, in ten bins")
 
     gaps = quantiles("abs_p_minus_q", {"0.5": "median", "0.9": "90%", "0.99": "99%", "1": "most"})
     gaps += [limit("δ", rules["dppo"]["delta"])] if rules["dppo"]["divergence"] == "binary_tv" else []
@@ -94,8 +94,8 @@ def _movement(updates: list[Entry]) -> Section:
         lines("|p − q|", gaps, "update"),
         lines("Ratio p / q", ratios, "update"),
         lines("QUATRO's KL", kl, "update"),
-        histogram("All tokens, by q", {"all": ""}),
-        histogram("Removed tokens, by q", RULES),
+        histogram("% of all tokens, by q", {"all": ""}),
+        histogram("% of removed, by q", RULES),
         lines(f"Tokens with p / q above {rules['dppo']['ratio_cap']:g}", hits, "update"),
     ]
     return Section("How far the policy moved", "Each update is measured before its own optimiser step.", charts=charts)
