@@ -70,6 +70,7 @@ def run(arguments: list[str]) -> int:
     from rewards.errors import UserError
     from trainer.checks import check_files
     from trainer.compose import compose_plan, parse_arguments
+    from trainer.process import tune_process
     from trainer.sweep import run_sweep
 
     options = parse_arguments(arguments)
@@ -97,6 +98,7 @@ def run(arguments: list[str]) -> int:
             return run_sweep(plan, folder)
         config = plan.jobs[0].config
         config.output_dir = str(folder)
+        tune_process()
         importlib.import_module(f"trainer.commands.{config.command}").run(config)
     return 0
 

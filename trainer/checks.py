@@ -163,7 +163,7 @@ def _sources(config: Config) -> Iterator[str]:
         yield "command=evaluate needs problems, but eval=none; choose an eval set or set eval.path"
     if command != "evaluate" and data.name is None and data.path is None:
         yield "there is nothing to train on; set data.name or data.path"
-    if command in RL_COMMANDS and data.path is None and str(data.name).endswith("no_robots"):
+    if command in ("train", "diagnose") and data.path is None and str(data.name).endswith("no_robots"):
         yield "data=no_robots has no answers to grade; use it with command=sft, or choose other data for RL"
     if config.hub.repo and command not in ("train", "sft"):
         yield f"command={command} makes no model to push; set hub.repo=null"
@@ -232,7 +232,5 @@ def _hardware(config: Config) -> Iterator[str]:
     if hardware.strategy == "fsdp2":
         if adapter == "qlora":
             yield "hardware.strategy=fsdp2 cannot shard the 4-bit weights of adapter=qlora; use adapter=lora or ddp"
-        if optim != "adamw":
-            yield f"hardware.strategy=fsdp2 splits the matrices that optim={optim} needs whole; use optim=adamw or ddp"
         if hardware.optimizer == "paged_8bit":
             yield "hardware.strategy=fsdp2 cannot shard paged_8bit's state; set hardware.optimizer=fused or use ddp"

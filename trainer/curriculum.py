@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Phase:
     prompts: int
     group_size: int
     max_new_tokens: int
+    run_steps: int = 0  # of all the stages
 
 
 def plan_phases(config: Config, info: ModelInfo) -> tuple[list[Phase], Prompter]:
@@ -42,7 +43,7 @@ def plan_phases(config: Config, info: ModelInfo) -> tuple[list[Phase], Prompter]
     phases: list[Phase] = []
     prompter: Prompter | None = None
     for number, stage in enumerate(config.curriculum.stages or [Stage()], start=1):
-        moved = {"path": None} if "name" in stage.data else {}
+        moved: dict[str, Any] = {"path": None} if "name" in stage.data else {}
         source = replace(config.data, **{**moved, **stage.data})
         key = f"curriculum.stages.{number - 1}.data" if stage.data or stage.filter else "data"
         problems = load_problems(replace(source, filter={**source.filter, **stage.filter}), key)
@@ -63,7 +64,7 @@ def plan_phases(config: Config, info: ModelInfo) -> tuple[list[Phase], Prompter]
         skipped = len(problems) - len(tasks)
         phases.append(Phase(number, done + 1, done + steps, tasks, skipped, prompts, group_size, new_tokens))
     assert prompter is not None
-    return phases, prompter
+    return [replace(phase, run_steps=phases[-1].last_step) for phase in phases], prompter
 
 
 def take(items: Sequence[T], position: int, count: int, *stream: int) -> list[T]:

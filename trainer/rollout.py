@@ -78,12 +78,12 @@ class Collector:
         groups = [done[number] for number in mine]
         started = time.perf_counter()
         if groups:
-            reward_groups(groups, self.mix)
+            reward_groups(groups, self.mix, step - 1, phase.run_steps)
         self.groups.waited += time.perf_counter() - started
         return [group for share in self.ranks.gather(groups) for group in share]
 
 
-def reward_groups(groups: Sequence[Group], mix: RewardMix) -> None:
+def reward_groups(groups: Sequence[Group], mix: RewardMix, steps_done: int = 0, run_steps: int = 0) -> None:
     """Call the reward functions as TRL does: once, with one entry a completion in every list."""
     rows = [(group, index) for group in groups for index in range(len(group.texts))]
     names = dict.fromkeys(name for group in groups for name in group.problem.columns)
@@ -99,6 +99,8 @@ def reward_groups(groups: Sequence[Group], mix: RewardMix) -> None:
         correct=[group.verdicts[index].correct for group, index in rows],
         row_names=[group.problem.id for group, _ in rows],
         columns=columns,
+        step=steps_done,
+        max_steps=run_steps,
     )
     start = 0
     for group in groups:

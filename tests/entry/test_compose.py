@@ -169,8 +169,6 @@ REFUSED = {
     "optim=dimuon": "add adapter=lora",
     "hardware.strategy=fsdp2 adapter=qlora": "qlora",
     "hardware.strategy=fsdp2 hardware=v100": "paged_8bit",
-    "hardware.strategy=fsdp2 optim=muon": "optim=muon",
-    "hardware.strategy=fsdp2 optim=dimuon adapter=lora": "optim=dimuon",
     "hardware=h100 hardware.precision=fp32": "only bf16 and fp16",
     "hardware=cpu hardware.attention=flash_attention_2": "needs a GPU",
     "kl.target=0.1": "kl.beta",

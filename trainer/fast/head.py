@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.matmul import product, product_fp32, weight_gradient
+from trainer.fast.matmul import product_fp32, weight_gradient
 
 SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and what keeps a GPU busy
 
@@ -66,7 +66,7 @@ class ChunkedHead(torch.autograd.Function):
             columns, inside = _locate(ids, part)
             to_logits = _logits(hidden, rows, ctx.temperature).sub_(normaliser).exp_().mul_(pull)
             to_logits = to_logits.scatter_add_(1, columns, gradient * inside).to(hidden.dtype)
-            to_hidden += product(to_logits, rows.T)
+            to_hidden += to_logits @ rows
             if to_weight is not None:
                 to_weight[part] = weight_gradient(to_logits, hidden)
         return to_hidden.to(hidden.dtype), to_weight, None, None

@@ -63,7 +63,7 @@ class FusedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        to_input = product(gradient, stacked(weights, gradient.dtype).T) if ctx.needs_input_grad[0] else None
+        to_input = gradient @ stacked(weights, gradient.dtype) if ctx.needs_input_grad[0] else None
         if not ctx.trains:
             return to_input, *[None] * len(weights)
         return to_input, *weight_gradient(gradient, x).split([len(weight) for weight in weights])

@@ -1,0 +1,104 @@
+"""Run a job in its own process and watch its memory; measure the machine's limits; count a step's work."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.workloads import Job
+from trainer.fast.matmul import product
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Measured:
+    steps: list[dict[str, Any]]  # without the warm-up
+    peak_bytes: int  # allocated on a GPU; on a CPU, resident in the process and its workers
+
+    def mean(self, key: str) -> float:
+        return sum(step[key] for step in self.steps) / len(self.steps)
+
+    @property
+    def tokens(self) -> float:
+        return sum(sum(step["lengths"]) for step in self.steps) / len(self.steps)
+
+
+def run_job(job: Job) -> Measured:
+    with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
+        folder, peak = Path(name), 0
+        (folder / "job.json").write_text(json.dumps(asdict(job)))
+        command = [sys.executable, "-m", "benchmarks.engines", name]
+        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=Path(__file__).parent.parent)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children()]))
+            time.sleep(0.1)
+        if process.returncode:
+            raise RuntimeError(f"{job.engine} ended with {process.returncode}:\n{(folder / 'log').read_text()[-2000:]}")
+        measured = json.loads((folder / "measured.json").read_text())
+    return Measured(measured["steps"][1:] or measured["steps"], measured["gpu_bytes"] or peak)
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    synchronize()
+    started = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - started
+
+
+@dataclass(frozen=True)
+class Limits:
+    flops: float
+    bytes_a_second: float
+
+    def __str__(self) -> str:
+        return f"matmul {self.flops / 1e9:,.0f} GFLOP/s, memory {self.bytes_a_second / 1e9:,.1f} GB/s"
+
+
+def machine_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+    """The best of a few large products, and of a few reads of a buffer far larger than any cache."""
+    side = 8192 if device.type == "cuda" else 2048
+    square, buffer = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**27, device=device)
+    products = [lambda: square @ square.T, lambda: product(square, square)]
+    fastest = min(seconds(work, device) for work in products * 4)
+    return Limits(2 * side**3 / fastest, buffer.nbytes / min(seconds(buffer.sum, device) for _ in range(6)))
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that a step needs: each prompt once, no padding, nothing computed twice."""
+
+    sample_flops: float
+    update_flops: float
+    decode_bytes: float
+
+
+def count_work(config: Any, prompts: Sequence[int], lengths: Sequence[int], itemsize: int, lora: bool = False) -> Work:
+    """For a dense decoder. `lengths` holds each prompt's completions in turn."""
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries = config.num_attention_heads * size
+    keys = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) * size
+    mlp = getattr(config, "intermediate_size", 4 * hidden)
+    body, head = layers * hidden * (2 * queries + 2 * keys + 3 * mlp), hidden * config.vocab_size
+    group = len(lengths) // len(prompts)
+    groups = [(prompt, lengths[index * group :][:group]) for index, prompt in enumerate(prompts)]
+    pairs = sum(p * p / 2 + sum(n * (p + n / 2) for n in own) for p, own in groups)
+    products, attention = 2 * (body * (sum(prompts) + sum(lengths)) + head * sum(lengths)), 4 * layers * queries * pairs
+    cached = sum(p * max(own) + sum(n * n / 2 for n in own) for p, own in groups)
+    read = itemsize * ((body + head) * max(lengths) + 2 * layers * keys * cached)
+    return Work(products + attention, products * (2 if lora else 3) + attention * 3, read)

@@ -1,0 +1,105 @@
+"""Tether beside TRL and transformers: `python -m benchmarks.step [A B B-lora C]`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import GIB, Limits, Measured, Work, count_work, machine_limits, run_job
+from benchmarks.workloads import WORKLOADS, Job, render
+from trainer.config import HardwareConfig, ModelConfig
+from trainer.hardware import resolve_hardware
+from trainer.model import describe_model
+
+HEADER = (
+    "| Workload | Engine | Step s | Sample s | Update s | Tokens | Tokens/s | Peak GiB | Of matmul | Of bandwidth |\n"
+    + "|---" * 10
+    + "|"
+)
+PEERS = {
+    True: [("trl", {"per_device_train_batch_size": 8})],
+    False: [("generate", {}), ("generate_batch", {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256})],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="|".join(WORKLOADS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", type=Path, help="a folder of JSONL files to use in place of the Hub's sets")
+    parser.add_argument("--precision", default="auto", help="of every engine; auto is the machine's fastest")
+    parser.add_argument("--steps", type=int, default=2, help="of training; the first is a warm-up")
+    parser.add_argument("--new-tokens", type=int, help="shorten the completions, for a quick look")
+    parser.add_argument(
+        "--peer",
+        nargs=2,
+        action="append",
+        metavar=("ENGINE", "JSON"),
+        help="try a peer with these settings, in place of the usual ones; ratios are against the fastest tried",
+    )
+    parser.add_argument("--alone", action="store_true", help="run no peers")
+    options = parser.parse_args()
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    hardware = resolve_hardware(HardwareConfig(precision=options.precision), device)
+    limits = machine_limits(device, hardware.dtype)
+    config = describe_model(ModelConfig(options.model)).config
+    print(f"{options.model} on {hardware.name}, {hardware.precision}, {torch.get_num_threads()} threads; {limits}")
+    print(", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl")))
+    print(HEADER)
+    verdicts = []
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        prompts, golds, lengths = render(workload, options.model, options.data)
+        engine, new_tokens = (
+            "tether" if workload.trains else "tether_evaluate",
+            options.new_tokens or workload.new_tokens,
+        )
+        ours = Job(engine, options.model, prompts, golds, workload.samples, new_tokens, workload.lora)
+        ours = replace(ours, precision=hardware.precision, steps=options.steps)
+        chosen = [(peer, json.loads(settings)) for peer, settings in options.peer or []]
+        peers = (
+            [] if options.alone else [p for p in chosen if (p[0] == "trl") == workload.trains] or PEERS[workload.trains]
+        )
+        runs = []
+        for job in [ours, *(replace(ours, engine=peer, settings=settings) for peer, settings in peers)]:
+            measured = run_job(job)
+            works = [
+                count_work(config, lengths, step["lengths"], hardware.dtype.itemsize, job.lora)
+                for step in measured.steps
+            ]
+            print(row(name, job, measured, works, limits, workload.trains), flush=True)
+            runs.append((job, measured))
+        if peers:
+            verdicts.append(verdict(name, runs[0][1], *min(runs[1:], key=lambda run: run[1].mean("seconds")), lengths))
+    print("\n".join(verdicts))
+
+
+def row(name: str, job: Job, measured: Measured, works: list[Work], limits: Limits, trains: bool) -> str:
+    total, sample = measured.mean("seconds"), measured.mean("sample")
+    flops = sum(work.sample_flops + work.update_flops * trains for work in works) / len(works)
+    read = sum(work.decode_bytes for work in works) / len(works)
+    cells = [
+        *(name, f"{job.engine} {json.dumps(job.settings) if job.settings else ''}".strip()),
+        *(f"{total:.1f}", f"{sample:.1f}", f"{total - sample:.1f}" if trains else ""),
+        *(f"{measured.tokens:.0f}", f"{measured.tokens / total:.1f}", f"{measured.peak_bytes / GIB:.2f}"),
+        *(f"{flops / total / limits.flops:.0%}", f"{read / sample / limits.bytes_a_second:.0%}"),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def verdict(name: str, ours: Measured, job: Job, peer: Measured, prompt_lengths: list[int]) -> str:
+    speed = peer.mean("seconds") / ours.mean("seconds")
+    return (
+        f"{name}: {speed:.2f} times as fast as {job.engine} a step and {speed * ours.tokens / peer.tokens:.2f} times "
+        f"a token, in {ours.peak_bytes / peer.peak_bytes:.0%} of its memory (prompts of {prompt_lengths} tokens)"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""What is measured. Prompts are rendered once, so that every engine gets the very same tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainer.config import ModelConfig, PromptConfig, SourceConfig
+
+
+@dataclass(frozen=True)
+class Workload:
+    trains: bool
+    source: str  # a file in --data, or else the Hub set that stands beside it in SOURCES
+    prompts: int
+    samples: int
+    new_tokens: int
+    shots: int = 0
+    lora: bool = False
+
+
+WORKLOADS = {
+    "A": Workload(True, "gsm8k_train.jsonl", prompts=4, samples=8, new_tokens=128, shots=2),
+    "B": Workload(True, "math_train.jsonl", prompts=4, samples=8, new_tokens=384),
+    "B-lora": Workload(True, "math_train.jsonl", prompts=4, samples=8, new_tokens=384, lora=True),
+    "C": Workload(False, "math500.jsonl", prompts=4, samples=64, new_tokens=128),
+}
+SOURCES = {
+    "gsm8k_train.jsonl": SourceConfig("openai/gsm8k", "main"),
+    "math_train.jsonl": SourceConfig("DigitalLearningGmbH/MATH-lighteval"),
+    "math500.jsonl": SourceConfig("HuggingFaceH4/MATH-500", split="test"),
+}
+
+
+@dataclass
+class Job:
+    """One engine's run of one workload, in a process of its own."""
+
+    engine: str
+    model: str
+    prompts: list[str]
+    golds: list[str]
+    samples: int
+    new_tokens: int
+    lora: bool = False
+    precision: str = "fp32"
+    steps: int = 2  # the first is a warm-up
+    settings: dict[str, object] = field(default_factory=dict)  # the engine's own
+
+
+def render(workload: Workload, model: str, data: Path | None) -> tuple[list[str], list[str], list[int]]:
+    """Prompt texts, golds and prompt lengths in tokens."""
+    from trainer.data import load_problems
+    from trainer.model import describe_model
+    from trainer.prompts import MATHS_SYSTEM, Prompter
+
+    source = SourceConfig(path=str(data / workload.source)) if data else SOURCES[workload.source]
+    problems = load_problems(source, "data")
+    shots, problems = problems[: workload.shots], problems[workload.shots :][: workload.prompts]
+    config = PromptConfig("few_shot") if shots else PromptConfig("chat", MATHS_SYSTEM)
+    prompter = Prompter(config, describe_model(ModelConfig(model)).tokenizer, shots)
+    lengths = [len(prompter.encode(problem)) for problem in problems]
+    return [prompter.render(problem) for problem in problems], [problem.gold for problem in problems], lengths
