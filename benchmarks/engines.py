@@ -166,10 +166,10 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     job = Job(**json.loads((folder / "job.json").read_text()))
     os.environ["WANDB_MODE"] = "disabled"
-    if job.engine.startswith("tether"):
+    if job.engine.startswith("tether") or job.settings.pop("tune_process", False):
         from trainer.process import tune_process
 
-        tune_process()  # as `python -m trainer` does
+        tune_process()  # as `python -m trainer` does; a peer may have it too
     steps = ENGINES[job.engine](job, folder)
 
     import torch

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+import transformers
 
 from benchmarks.measure import GIB, Limits, Measured, Work, count_work, machine_limits, run_job
 from benchmarks.workloads import WORKLOADS, Job, render
@@ -45,6 +46,7 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="run no peers")
     options = parser.parse_args()
 
+    transformers.utils.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware = resolve_hardware(HardwareConfig(precision=options.precision), device)
     limits = machine_limits(device, hardware.dtype)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evaluation.browse import Shown
 from evaluation.plots import Chart
+from evaluation.results import atomic_writer
 
 
 @dataclass(frozen=True)
@@ -72,5 +73,6 @@ def write_page(
     )
     filled = [part for part in sections if part.tiles or part.charts or part.tables or part.problems or part.passages]
     html = templates.get_template("page.html").render(title=title, sections=filled, facts=facts, warnings=warnings)
-    path.write_text(html, encoding="utf-8", errors="backslashreplace")  # JSON can hold half a surrogate pair
+    with atomic_writer(path) as file:
+        file.write(html.encode(errors="backslashreplace").decode())  # JSON can hold half a surrogate pair
     return path

@@ -65,7 +65,9 @@ def install(inputs: Path, home: Path, secrets: list[str]) -> str | None:
 
 
 def run_until(command: list[str], folder: Path, end: float) -> int:
-    process = subprocess.Popen(command, cwd=folder, env={**os.environ, "PYTHONUNBUFFERED": "1"})
+    # torchrun kills its ranks 30 s after passing a signal on, which is too soon for a large model to save.
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
+    process = subprocess.Popen(command, cwd=folder, env=environment)
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # a cancelled job saves if it has the time
     try:
         status = process.wait(end - time.time())

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import netrc
 import os
 import pkgutil
 import re
@@ -10,7 +9,6 @@ import sys
 from argparse import Namespace
 from importlib.metadata import packages_distributions
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -24,6 +22,7 @@ from rewards.errors import UserError
 from trainer.checks import check_files
 from trainer.compose import Plan, parse_arguments
 from trainer.config import Config
+from trainer.tracking import wandb_key
 
 log = logging.getLogger(__name__)
 
@@ -79,19 +78,8 @@ def user_secrets(names: list[str]) -> dict[str, str]:
             raise UserError("--secret takes the name of an environment variable, not NAME=VALUE")
         if name not in os.environ:
             raise UserError("--secret takes the name of an environment variable, and one that you gave is not set")
-    key = None if os.environ.get("WANDB_MODE") in ("offline", "disabled") else _wandb_key()
+    key = None if os.environ.get("WANDB_MODE") in ("offline", "disabled") else wandb_key()
     return {name: os.environ[name] for name in names} | ({"WANDB_API_KEY": key} if key else {})
-
-
-def _wandb_key() -> str | None:
-    if key := os.environ.get("WANDB_API_KEY"):
-        return key
-    host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
-    try:
-        entry = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts.get(host)
-    except (OSError, netrc.NetrcParseError, UnicodeError):
-        return None
-    return entry[2] if entry else None
 
 
 def _default_name(plan: Plan, overrides: list[str]) -> str:

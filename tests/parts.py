@@ -47,7 +47,12 @@ def configure(model, folder, *overrides):
 
 
 def run(model, folder, *overrides):
-    config = configure(model, folder, *overrides)
+    return run_arguments(arguments(model, folder, *overrides), folder)
+
+
+def run_arguments(command_line, folder):
+    (config,) = compose_jobs(command_line)
+    config.output_dir = str(folder)
     importlib.import_module(f"trainer.commands.{config.command}").run(config)
     return Path(folder)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rewards.errors import UserError
+from trainer.disk import file_sha256, numbered, sync
 from trainer.optim import load_optimizer_tensors, optimizer_tensors
-from trainer.ranks import trainable
+from trainer.policy import trainable
 from trainer.shards import shard_like, whole
 from trainer.update import Learner
 
@@ -36,21 +36,15 @@ class Progress:
     position: int = 0  # problems or examples drawn in the current stage
 
 
-def numbered(parent: Path) -> dict[int, Path]:
-    """The `step-N` folders in `parent`, oldest first."""
-    found = (path for path in parent.glob("step-*") if path.name[5:].isdecimal())
-    return dict(sorted((int(path.name[5:]), path) for path in found))
-
-
-def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    return {name: whole(parameter).cpu().contiguous() for name, parameter in trainable(model)}
+def trained_weights(model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
+    """With sharded weights every rank must call this, but only the one that writes need `keep` them."""
+    gathered = ((name, whole(parameter)) for name, parameter in trainable(model))
+    return {name: weight.cpu().contiguous() for name, weight in gathered if keep}
 
 
 def save_checkpoint(parent: Path, learner: Learner, progress: Progress, keep: int) -> None:
-    if not (learner.ranks.main or learner.ranks.sharded):
-        return learner.ranks.on_main(lambda: None)
-    model = learner.policy.model
-    tensors = trained_weights(model), optimizer_tensors(learner.optimizers, model)
+    model, main = learner.policy.model, learner.ranks.main
+    tensors = trained_weights(model, main), optimizer_tensors(learner.optimizers, model, main)
     state = {
         "format_version": FORMAT_VERSION,
         **asdict(progress),
@@ -68,12 +62,11 @@ def _write(folder: Path, tensors: tuple[dict[str, Tensor], ...], state: dict[str
         draft.mkdir(parents=True)
         for name, content in zip(TENSOR_FILES, tensors, strict=True):
             save_file(content, draft / name)
-        state["sha256"] = {name: _file_sha256(draft / name) for name in TENSOR_FILES}
+        state["sha256"] = {name: file_sha256(draft / name) for name in TENSOR_FILES}
         (draft / "state.json").write_text(json.dumps({**state, "state_sha256": _state_sha256(state)}, indent=2))
-        for path in (*draft.iterdir(), draft):
-            _sync(path)
+        sync(*draft.iterdir(), draft)
         draft.rename(folder)
-        _sync(folder.parent)
+        sync(folder.parent)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise UserError(
@@ -109,7 +102,7 @@ def damage(folder: Path) -> str | None:
             raise UserError(f"{folder} has format version {state['format_version']}; upgrade Tether to read it")
         if state.pop("state_sha256") != _state_sha256(state):
             return "state.json fails its checksum"
-        wrong = [name for name in TENSOR_FILES if _file_sha256(folder / name) != state["sha256"][name]]
+        wrong = [name for name in TENSOR_FILES if file_sha256(folder / name) != state["sha256"][name]]
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         return f"{type(error).__name__}: {error}"
     return f"{wrong[0]} fails its checksum" if wrong else None
@@ -138,18 +131,5 @@ def load_weights(folder: Path, model: nn.Module) -> None:
         parameter.copy_(shard_like(stored[name], parameter))
 
 
-def _file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _state_sha256(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

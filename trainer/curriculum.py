@@ -21,6 +21,12 @@ from trainer.tasks import Task, encode_tasks
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+SET_KEYS = (
+    "path",
+    "subset",
+    "problem_column",
+    "answer_column",
+)  # a stage that names another set does not inherit these
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ def plan_phases(config: Config, info: ModelInfo) -> tuple[list[Phase], Prompter]
     phases: list[Phase] = []
     prompter: Prompter | None = None
     for number, stage in enumerate(config.curriculum.stages or [Stage()], start=1):
-        moved: dict[str, Any] = {"path": None} if "name" in stage.data else {}
+        moved: dict[str, Any] = dict.fromkeys(SET_KEYS) if "name" in stage.data else {}
         source = replace(config.data, **{**moved, **stage.data})
         key = f"curriculum.stages.{number - 1}.data" if stage.data or stage.filter else "data"
         problems = load_problems(replace(source, filter={**source.filter, **stage.filter}), key)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from evaluation.results import summarise, write_json
+from evaluation.results import atomic_writer, summarise, write_json
 from trainer.data import load_problems
 from trainer.groups import GroupSampler
 from trainer.prompts import Prompter
@@ -58,7 +58,7 @@ class Evaluator:
 
     def _summarise(self, folder: Path) -> dict[str, Any]:
         config, places = self.config, _parts(folder)
-        with (folder / "samples.jsonl").open("w") as samples:
+        with atomic_writer(folder / "samples.jsonl") as samples:
             for number in range(len(self.tasks)):
                 path, offset = places[number]
                 with path.open("rb") as part:

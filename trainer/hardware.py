@@ -60,7 +60,8 @@ def resolve_hardware(config: HardwareConfig, device: torch.device, fp16_safe: bo
         )
     # 0 stands for "no flash kernel can run": they all need a GPU and half precision.
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and precision != "fp32" else 0
-    attention = choose_attention(config.attention, generation)
+    on_cpu = device.type == "cpu" and config.attention == "auto"
+    attention = "blocked" if on_cpu else choose_attention(config.attention, generation)
     return Hardware(device, precision, attention, optimizer, config.gradient_checkpointing, config.compile)
 
 

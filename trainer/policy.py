@@ -16,7 +16,7 @@ from trainer.fast.packing import pack
 from trainer.hardware import Hardware
 from trainer.types import Batch, Completion, Scores
 
-PLAIN_CHUNK = 256  # positions whose fp32 softmax exists at once
+PLAIN_CHUNK = 256  # positions at a time, which bounds the fp32 temporaries
 
 
 class Policy(nn.Module):
@@ -91,3 +91,7 @@ class Policy(nn.Module):
         finally:
             for module, scale in zip(adapted, scales, strict=True):
                 module.scaling = scale
+
+
+def trainable(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    return ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -50,15 +50,15 @@ class Ranks:
         return any(self.gather(flag))
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run on rank 0 alone. All ranks get its result, or its `UserError`."""
+        """Run on rank 0 alone. All ranks get its result, or its `UserError` or `OSError`."""
         outcome: Any = None
         if self.main:
             try:
                 outcome = action()
-            except UserError as error:
+            except (UserError, OSError) as error:
                 outcome = error
         outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
+        if isinstance(outcome, UserError | OSError):
             raise outcome
         return outcome
 
@@ -99,7 +99,3 @@ class Ranks:
         if self.size > 1:
             self.accelerator.wait_for_everyone()
             dist.destroy_process_group()
-
-
-def trainable(model: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
-    return ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)

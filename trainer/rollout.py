@@ -18,7 +18,7 @@ from trainer.curriculum import Phase, take
 from trainer.groups import GroupSampler
 from trainer.methods.protocol import Method, reward_figures
 from trainer.ranks import Ranks
-from trainer.stopping import Interrupted
+from trainer.stopping import Interrupted, StepFailed
 from trainer.types import Group
 
 
@@ -76,9 +76,14 @@ class Collector:
         if self.ranks.any(len(done) < len(mine)):
             raise Interrupted
         groups = [done[number] for number in mine]
-        started = time.perf_counter()
-        if groups:
-            reward_groups(groups, self.mix, step - 1, phase.run_steps)
+        started, fault = time.perf_counter(), None
+        try:
+            if groups:
+                reward_groups(groups, self.mix, step - 1, phase.run_steps)
+        except UserError as error:
+            fault = str(error)
+        if fault := next(filter(None, self.ranks.gather(fault)), None):
+            raise StepFailed(fault)
         self.groups.waited += time.perf_counter() - started
         return [group for share in self.ranks.gather(groups) for group in share]
 
@@ -129,8 +134,8 @@ def _figures(groups: Sequence[Group]) -> dict[str, float | None]:
     verdicts = [verdict for group in groups for verdict in group.verdicts]
     tokens = sum(len(completion.ids) for completion in completions)
     parts = {
-        name: [value for group in groups for value in group.reward_parts[name] if value is not None]
-        for name in groups[0].reward_parts
+        name: [value for group in groups for value in group.reward_parts.get(name, ()) if value is not None]
+        for name in dict.fromkeys(name for group in groups for name in group.reward_parts)
     }
     return {
         "reward": fmean(reward for group in groups for reward in group.rewards),

@@ -19,12 +19,13 @@ from evaluation.results import write_json
 from rewards.errors import UserError
 from trainer.checkpoint import Progress, latest_checkpoint, load_checkpoint, save_checkpoint, trained_weights
 from trainer.console import step_line
+from trainer.hardware import is_out_of_memory
 from trainer.model import export_model
 from trainer.publish import check_push, push_model
 from trainer.run_folder import RunFolder
 from trainer.seeds import derive_seed
 from trainer.setup import Setup
-from trainer.stopping import Interrupted, Stopper
+from trainer.stopping import Interrupted, StepFailed, Stopper
 from trainer.tracking import Tracker
 from trainer.update import Learner
 
@@ -39,14 +40,14 @@ DISK_BYTES_A_SECOND = 100e6  # a slow network volume; assumed until a save has b
 def open_run(setup: Setup, steps: int, **facts: Any) -> Iterator[Run]:
     """Hold the run folder. A stop inside the block ends it cleanly, after a checkpoint."""
     run = Run(setup, steps, facts)
-    with ExitStack() as stack:
+    with _explained(run.path), ExitStack() as stack:
         stack.callback(run.folder.release)
         stack.enter_context(logging_redirect_tqdm())
         setup.ranks.on_main(run.folder.claim)
         run.finished = setup.ranks.on_main(run.folder.finished)
         if run.finished:
             log.info("%s is finished, and is left as it is", run.path)
-            setup.ranks.on_main(run.push)
+            setup.ranks.on_main(run.publish)
         else:
             setup.ranks.on_main(run.prepare)
             stack.push(lambda kind, *_: run.tracker.close(failed=kind is not None) if run.tracker else None)
@@ -56,11 +57,28 @@ def open_run(setup: Setup, steps: int, **facts: Any) -> Iterator[Run]:
         except Interrupted:
             run.save()
             log.info("Stopped after step %d. To go on, run again with output_dir=%s", run.progress.step, run.path)
-        except OSError as error:
-            if error.errno is None:
-                raise
-            raise UserError(f"{error}; the checkpoints in {run.path} are intact, so mend it and run again") from error
+        except StepFailed:
+            run.save()
+            raise
     setup.ranks.close()
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    """Faults of the machine, as one line with the remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise UserError(f"{error}; any checkpoints in {folder} are intact, so mend it and run again") from error
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "out of memory for the weights and the optimiser's state; use adapter=lora, "
+            "hardware.optimizer=paged_8bit, or several GPUs with hardware.strategy=fsdp2"
+        ) from error
 
 
 class Run:
@@ -101,7 +119,7 @@ class Run:
         every, last = self.config.eval.every, last or self.steps
         if evaluate and (self.progress.step == 0 or (every and self.progress.step % every == 0)):
             self.evaluate(evaluate)
-        if evaluate and self.progress.step:
+        if evaluate:
             self.stopper.evaluation_seconds = self.ranks.on_main(lambda: self._stored(0).get("seconds", 0.0))
         self.stopper.training_since = time.monotonic()
         steps = range(self.progress.step + 1, last + 1)
@@ -160,9 +178,10 @@ class Run:
             self.save()
         if self.learner:
             model = self.learner.policy.model
-            weights = trained_weights(model) if self.ranks.main or self.ranks.sharded else {}
-            info = self.setup.info
+            weights, info = trained_weights(model, self.ranks.main), self.setup.info
             self.ranks.on_main(lambda: export_model(model, info, config.model, config.adapter, weights, self.path))
+            if self._saved_step == step:
+                self.stopper.save_seconds = 0.0  # nothing is left to save, so the evaluation may have that time
         if evaluate:
             self.evaluate(evaluate)
         more = extra() if self.finished else {}
@@ -172,17 +191,18 @@ class Run:
             if evaluate and self.learner:
                 results["baseline"] = self._entry(0)
             write_json(self.path / "results.json", results)
-            write_report(self.path)
-            if self.finished:
-                self.push()
+            self.publish()
             return results
 
         results = self.ranks.on_main(write)
         log.info("Run folder: %s%s", self.path, "" if self.finished else " (not finished; run again on it to go on)")
         return results
 
-    def push(self) -> None:
-        if self.config.hub.repo and self.steps:
+    def publish(self) -> None:
+        """What follows results.json. A finished run comes here again, in case a kill fell in between."""
+        if not (self.path / "report.html").exists():
+            write_report(self.path)
+        if self.config.hub.repo and self.steps and self.finished:
             push_model(self.config, self.path)
 
     def _stored(self, step: int) -> Summary:

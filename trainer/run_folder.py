@@ -15,17 +15,20 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from evaluation.results import atomic_writer
 from rewards.errors import UserError
-from trainer.checkpoint import numbered
 from trainer.config import Config
+from trainer.disk import numbered
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 OURS = ("metrics.jsonl", "results.json", "model", "adapter", "checkpoints", "eval", "report.html")
-# Keys that change how a run is carried out, and not what it learns or measures. Data is compared by its content.
+# Keys that change how a run is carried out, and not what it learns or measures. The data and the model
+# are compared by their content.
 FREE_KEYS = (
-    *("output_dir", "model.fast", "adapter.merge", "data.path", "eval.path", "eval.every", "sft.test_path"),
+    *("output_dir", "model.fast", "model.revision", "adapter.merge"),
+    *("data.path", "eval.path", "eval.every", "sft.test_path"),
     *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "train.deadline", "train.max_nonfinite"),
     *("train.log_every", "reward.workers", "reward.timeout", "curriculum.stop_after"),
     *("hardware.*", "checkpoint.*", "wandb.*", "sweep.*", "hub.*", "diagnose.*"),
@@ -36,7 +39,7 @@ class RunFolder:
     """Only rank 0 calls these methods."""
 
     def __init__(self, config: Config, run: dict[str, Any]) -> None:
-        """`run` says what really runs. Its `steps`, `data_sha256` and `eval_sha256` guard a resume."""
+        """`run` says what really runs. Its `steps`, `weights`, `data_sha256` and `eval_sha256` guard a resume."""
         assert config.output_dir is not None
         self.path = Path(config.output_dir)
         self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
@@ -82,9 +85,12 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Begin, or go on after `step`: what came later is about to be made again."""
-        self._replace("config.yaml", yaml.safe_dump(self.record, sort_keys=False))
-        self._replace("metrics.jsonl", "".join(f"{line}\n" for line in self.metrics()[:step]))
-        (self.path / "results.json").unlink(missing_ok=True)
+        with atomic_writer(self.path / "config.yaml") as file:
+            yaml.safe_dump(self.record, file, sort_keys=False)
+        with atomic_writer(self.path / "metrics.jsonl") as file:
+            file.writelines(f"{line}\n" for line in self.metrics()[:step])
+        for name in ("results.json", "report.html"):
+            (self.path / name).unlink(missing_ok=True)
         for later, folder in numbered(self.path / "eval").items():
             if later > step:
                 shutil.rmtree(folder)
@@ -107,14 +113,6 @@ class RunFolder:
             raise UserError(f"{path} has format version {stored['format_version']}; upgrade Tether to read it")
         return stored
 
-    def _replace(self, name: str, text: str) -> None:
-        draft = self.path / f".{name}"
-        with draft.open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
-
 
 def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     # A key that a later release added is absent from the stored run, which behaved as its default does.
@@ -133,6 +131,8 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
             for section in ("data", "eval")
             if was.get(f"{section}_sha256") != now.get(f"{section}_sha256")
         ]
+        if was["weights"] != now["weights"]:
+            found.append(f"the weights of model.name (its revision or hash was {', '.join(was['weights'])})")
         if now["steps"] and was["kernels"]["optimizer"] != now["kernels"]["optimizer"]:
             found.append(f"hardware.optimizer ({was['kernels']['optimizer']}, now {now['kernels']['optimizer']})")
     return found

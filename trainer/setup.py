@@ -17,11 +17,13 @@ from rewards import Grader
 from rewards.errors import UserError
 from trainer.config import AdapterConfig, Config
 from trainer.fast.decoder import unsupported
+from trainer.groups import GroupSampler, Reader
 from trainer.hardware import resolve_hardware
 from trainer.methods.averages import AVERAGES
 from trainer.methods.protocol import Method, allows_truncated_draws
 from trainer.model import describe_model, load_model
 from trainer.policy import Policy
+from trainer.prompts import Prompter
 from trainer.ranks import Ranks
 from trainer.sampler import FastSampler, PlainSampler, Sampler
 from trainer.update import Learner
@@ -41,8 +43,9 @@ class Setup:
         self.fast = config.model.fast and obstacle is None
         if config.model.fast and obstacle:
             log.warning("Taking the plain transformers path, which is slower than the fast path: %s", obstacle)
-        if not self.fast and self.hardware.attention != "sdpa":
-            log.info("The plain path uses transformers' own SDPA attention")
+        if not self.fast:
+            if self.hardware.attention.startswith("flash"):
+                log.info("The plain path uses transformers' own SDPA attention")
             self.hardware = replace(self.hardware, attention="sdpa")
 
     def load_learner(self, method: Method, temperature: float, dropout: bool = False) -> tuple[Learner, Sampler]:
@@ -70,6 +73,9 @@ class Setup:
         reward = self.config.reward
         return Grader(reward.answer, reward.workers, reward.timeout)
 
+    def group_sampler(self, sampler: Sampler, grader: Grader, prompter: Prompter) -> GroupSampler:
+        return GroupSampler(sampler, grader, Reader(self.info, self.config.rollout.stop + prompter.stop_strings))
+
     def _load(self, adapter: AdapterConfig, trainable: bool) -> Any:
         hardware = self.hardware
         log.info("Loading %s on %s in %s", self.config.model.name, hardware.name, hardware.precision)
@@ -87,6 +93,7 @@ class Setup:
             "method": "sft" if config.command == "sft" else method_name(config),
             "versions": {"python": platform.python_version(), **{name: _version(name) for name in packages}},
             "hardware": {"device": hardware.name, "precision": hardware.precision, "ranks": self.ranks.size},
+            "weights": self.ranks.on_main(lambda: [source.identity() for source in self.info.sources]),
             "path": "fast" if self.fast else "plain",
             "kernels": {
                 "prefill": hardware.attention,

@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any
 
+from rewards.errors import UserError
 from trainer.config import TrainConfig
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,10 @@ SAME_PRESS = 1.0  # a launcher passes on the Ctrl-C that the terminal has alread
 
 class Interrupted(Exception):
     """Sampling or evaluation was cut short. The weights are those of the last whole step."""
+
+
+class StepFailed(UserError):
+    """A step failed on every rank before it touched the weights, so they can still be saved."""
 
 
 class Stopper:

@@ -48,7 +48,8 @@ def run_sweep(plan: Plan, folder: Path) -> int:
             for process in [process for process in running if process.poll() is not None]:
                 job, slot = running.pop(process)
                 free.append(slot)
-                outcomes[job.name] = result = outcome(process.returncode, folder / job.name, stopping)
+                result = outcome(process.returncode, folder / job.name, job.config.command, stopping)
+                outcomes[job.name] = result
                 if side_by_side:
                     log.info("%s: %s; its output is in %s.log", job.name, result, folder / job.name)
                 # A job that the deadline stopped has left too little time for another to load and evaluate.
@@ -133,12 +134,13 @@ def caught_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def outcome(status: int, run_folder: Path, stopping: bool) -> str:
+def outcome(status: int, run_folder: Path, command: str, stopping: bool) -> str:
     if stopping and status in (-signal.SIGINT, -signal.SIGTERM, 130, 143):  # it had not yet begun to train
         return "stopped"
     if status:
         return f"failed (exit {status})" if status > 0 else f"failed (signal {-status})"
-    return "finished" if read_results(run_folder).get("finished", True) else "stopped"
+    # A run that a signal stopped has no results, and a preflight never has any.
+    return "finished" if command == "preflight" or read_results(run_folder).get("finished") else "stopped"
 
 
 def only_deadline_stops(job: Job) -> bool:
@@ -163,6 +165,6 @@ def print_summary(plan: Plan, folder: Path, outcomes: dict[str, str]) -> None:
         print(f"{job.name:<{width}}  {outcomes[job.name]:<18}  {score}".rstrip())
     if set(outcomes.values()) != {"finished"}:
         print(f"\nTo finish what is left, repeat the command with {shlex.quote(f'output_dir={folder}')}")
-    if any(read_results(folder / name) for name in outcomes):
+    if any({"Pass@1", "NLL"} & read_results(folder / name).keys() for name in outcomes):
         compare = ["python", "-m", "evaluation", "compare", str(folder), "--out", str(folder / "report.html")]
         print(f"\nTo compare the runs:\n  {shlex.join(compare)}")

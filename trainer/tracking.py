@@ -154,15 +154,19 @@ def choose_mode(config: Config) -> str | None:
 
 
 def _logged_in() -> bool:
-    """Whether wandb would find a login. Asking wandb itself would cost every run a second or two of imports."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
+    return bool(os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or wandb_key())
+
+
+def wandb_key() -> str | None:
+    """The key that wandb would find. Asking wandb itself would cost every run a second or two of imports."""
+    if key := os.environ.get("WANDB_API_KEY"):
+        return key
     host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     try:
         entry = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts.get(host)
     except (OSError, netrc.NetrcParseError, UnicodeError):
-        return False
-    return bool(entry and entry[2])
+        return None
+    return entry[2] if entry else None
 
 
 def _online_id(folder: Path) -> str:

@@ -25,13 +25,14 @@ from trainer.kl import kl_estimate, kl_penalty
 from trainer.methods.averages import token_weights
 from trainer.methods.protocol import Method, can_skip, loss_figures, uses_old
 from trainer.optim import build_optimizers
-from trainer.policy import Policy
-from trainer.ranks import Ranks, trainable
+from trainer.policy import Policy, trainable
+from trainer.ranks import Ranks
 from trainer.shards import whole
 from trainer.types import Batch, Completion, Scores
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+PASS_TOKENS = {"cpu": 1536, "cuda": 4096}  # a longer pass is no faster on a CPU, and takes more memory
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Learner:
         self.parameters = [parameter for _, parameter in trainable(policy.model)]
         self.optimizers = build_optimizers(policy.model, config.optim, policy.hardware.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=policy.hardware.precision == "fp16")
-        self.pass_tokens = config.train.micro_batch_tokens
+        self.pass_tokens = config.train.micro_batch_tokens or PASS_TOKENS[self.device.type]
         self.max_new_tokens = config.rollout.max_new_tokens  # for the `budget` average
         self.beta = config.kl.beta
         self.failures = 0  # non-finite updates in a row
@@ -87,6 +88,7 @@ class Learner:
         outcome = self.gradient(minibatch, on_policy)
         if not outcome.logp:
             return outcome
+        self.scaler.scale(torch.zeros((), device=self.device))  # starts the scaler on a rank that has had no pass
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -218,7 +220,7 @@ class Learner:
             if self.failures >= self.config.train.max_nonfinite:
                 raise UserError(
                     f"{self.failures} updates in a row were not finite (train.max_nonfinite); the checkpoints are "
-                    "intact. Lower optim.lr, or use a wider hardware.precision"
+                    "intact. Use a wider hardware.precision, or a lower optim.lr in a new output_dir"
                 )
 
 

@@ -7,13 +7,13 @@ defaults:
   - override /eval: arithmetic
 
 prompt:
-  system: null
+  system: Answer briefly.
 rollout:
   prompts: 8
   group_size: 8
-  max_new_tokens: 24
+  max_new_tokens: 20
 train:
-  steps: 25
+  steps: 20
   minibatches: 2
 reward:
   answer: last_number
@@ -22,9 +22,7 @@ optim:
 eval:
   limit: 64
   samples: 4
-  max_new_tokens: 24
-  temperature: 1.0
-  top_p: 1.0
+  max_new_tokens: 20
 checkpoint:
   every: 0
 

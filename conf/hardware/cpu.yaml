@@ -1,4 +1,4 @@
 device: cpu
 precision: fp32
-attention: sdpa
+attention: auto
 optimizer: auto

@@ -1,5 +1,8 @@
 import json
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +10,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rewards.errors import UserError
-from tests.parts import SMALL_EVAL, metrics, results, run, weights
+from tests.parts import SMALL_EVAL, arguments, metrics, results, run, weights
 from trainer.curriculum import take
 from trainer.hardware import choose_attention
 
@@ -52,7 +55,7 @@ def test_a_run_writes_its_whole_folder(tiny, tmp_path, capsys, caplog):
         assert scored["truncated"] == pytest.approx(sum(sample["truncated"] for sample in samples) / 20)
     record = yaml.safe_load((folder / "config.yaml").read_text())
     assert (record["format_version"], record["run"]["path"], record["run"]["method"]) == (1, "fast", "quatro")
-    assert record["run"]["kernels"]["update"] == "sdpa"
+    assert record["run"]["kernels"]["update"] == "blocked"
     before, after = (AutoModelForCausalLM.from_pretrained(path) for path in (tiny("qwen2"), folder / "model"))
     assert not torch.equal(before.lm_head.weight, after.lm_head.weight)
     assert (folder / "report.html").stat().st_size > 10_000
@@ -104,6 +107,18 @@ def test_dynamic_sampling_replaces_constant_groups_up_to_its_limit(tiny, tmp_pat
     assert [len(groups) for groups in kept] == [4, 4] and not any(g.constant for groups in kept for g in groups)
     none = metrics(run(tiny(), tmp_path / "b", "method=dapo", "reward.functions=[tests.parts.constant]"))
     assert [(row["prompts_drawn"], row["updates"]) for row in none] == [(16, 0), (16, 0)]
+
+
+def sometimes_logs(completions, log_metric, **_):
+    CALLS.append(None)
+    if len(CALLS) % 2:
+        log_metric("seen", 3.0)
+    return [0.0] * len(completions)
+
+
+def test_a_metric_may_be_logged_on_only_some_calls(tiny, tmp_path):
+    rows = metrics(run(tiny(), tmp_path, "method=dapo", f"reward.functions=[{__name__}.sometimes_logs]"))
+    assert rows[0]["reward/sometimes_logs/seen"] == 3.0
 
 
 def test_masking_truncated_completions_leaves_them_no_gradient(tiny, tmp_path):
@@ -274,3 +289,24 @@ def test_sft_counts_what_it_cuts(tiny, tmp_path, chats, caplog):
     folder = run(tiny(), tmp_path / "run", *chats, "sft.max_length=40")
     assert yaml.safe_load((folder / "config.yaml").read_text())["run"]["examples_cut"] == 3
     assert "3 of 4 training examples are cut" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["rollout.group_sise=4"], "rollout.group_size"),
+        (["rollout.group_size=1"], "rollout.group_size"),
+        (["data.path=gone.jsonl"], "gone.jsonl"),
+        (["data.path={no_gold}"], "2"),
+        (["reward.weights=[1,2]"], "reward.weights"),
+        ([f"reward.functions=[{__name__}.too_few]"], "too_few"),
+    ],
+)
+def test_a_mistake_ends_the_command_with_one_line(tiny, tmp_path, overrides, said):
+    no_gold = write_rows(tmp_path / "rows.jsonl", [{"problem": "1+1?", "answer": "2"}, {"problem": "2+2?"}])
+    own = arguments(tiny(), tmp_path / "run", *(override.format(no_gold=no_gold) for override in overrides))
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-m", "trainer", *own], cwd=root, capture_output=True, text=True)
+    last = done.stderr.splitlines()[-1]
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert last.startswith("error: ") and said in last.replace(str(tmp_path), "")

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.parts import gradients, learner_and_sampler, plain_logp, random_completions
 from trainer.batching import collate, split_passes
-from trainer.fast import head
+from trainer.fast import blocked, head
 from trainer.fast.packing import pack
 from trainer.types import Completion
 
@@ -38,6 +38,7 @@ def assert_matches_transformers(learner, temperature=0.7):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_5", "gemma3n", "gpt2"])
 def test_scores_and_gradients_equal_plain_transformers(tiny, kind, adapter, monkeypatch):
     monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # three slices, the last one short
+    monkeypatch.setattr(blocked, "BLOCK", 5)
     learner, _ = learner_and_sampler(tiny(kind), f"adapter={adapter}", "rollout.temperature=0.7")
     assert learner.policy.fast == (kind in ("llama", "qwen2", "qwen3"))
     assert_matches_transformers(learner)
@@ -54,6 +55,7 @@ def test_scores_and_gradients_equal_plain_transformers(tiny, kind, adapter, monk
         ("gpt2", {}, ["hardware.gradient_checkpointing=true", "adapter=lora"]),
         ("gemma3n", {}, ["hardware.gradient_checkpointing=true"]),
         ("qwen2", {}, ["model.fast=false"]),
+        ("qwen2", {}, ["hardware.attention=sdpa"]),
     ],
 )
 def test_variants_equal_plain_transformers(tiny, kind, changes, overrides):

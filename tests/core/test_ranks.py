@@ -53,6 +53,9 @@ def two_ranks(tiny, tmp_path_factory):
         for strategy in ("ddp", "fsdp2")
         for name, (kind, overrides) in CASES.items()
     ]
+    # One example a step leaves rank 0 no pass, and so no scaled loss.
+    half = ["command=sft", "sft.batch_size=1", "sft.holdout=0", "hardware.precision=fp16", "train.steps=6"]
+    jobs.append([str(tiny()), str(folder / "fp16"), *half])
     done = launch([*TORCHRUN, "-m", "tests.core.test_ranks", json.dumps(jobs)])
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
@@ -79,6 +82,10 @@ def test_two_ranks_give_the_samples_and_the_update_of_one(tiny, tmp_path, two_ra
                 alone / "eval/step-2/samples.jsonl"
             ).read_text()
             assert "lm_head.weight" not in weights(folder)  # still tied
+
+
+def test_loss_scaling_works_on_a_rank_without_a_pass(two_ranks):
+    assert metrics(two_ranks / "fp16")[-1]["updates"] == 1
 
 
 def test_a_checkpoint_of_two_ranks_resumes_on_one(tiny, tmp_path, two_ranks):

@@ -11,11 +11,15 @@ import time
 import pytest
 import torch
 from filelock import FileLock
+from safetensors import SafetensorError
 
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, assert_same_run, letters, metrics, results, run, weights
 from trainer import checkpoint
+from trainer.disk import numbered
 from trainer.groups import GroupSampler
+from trainer.model import export
+from trainer.run_folder import RunFolder
 from trainer.update import Learner
 
 # Ten problems, four a step: an epoch ends in the middle of step 3 and at the end of step 5.
@@ -41,7 +45,7 @@ def snapshot(folder):
 
 
 def checkpoints(folder):
-    return list(checkpoint.numbered(folder / "checkpoints"))
+    return list(numbered(folder / "checkpoints"))
 
 
 def noisy(completions, **_):
@@ -230,6 +234,59 @@ def test_non_finite_updates_stop_the_run_with_its_checkpoint_intact(tiny, tmp_pa
             run(tiny(), tmp_path, *LONG)
     assert [(row["nonfinite"], row["loss"] is None) for row in metrics(tmp_path)] == [(0, False), (0, False), (2, True)]
     assert_same_run(run(tiny(), tmp_path, *LONG), whole)
+
+
+def flaky(completions, trainer_state, **_):
+    if trainer_state.global_step == 3 and "JUDGE_IS_DOWN" in os.environ:
+        raise TimeoutError("no answer")
+    return letters(completions)
+
+
+def test_a_failing_reward_function_loses_no_step(tiny, tmp_path, monkeypatch, whole):
+    overrides = [*LONG, f"reward.functions=[{__name__}.flaky]"]
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="flaky failed on .*TimeoutError"):
+        patch.setenv("JUDGE_IS_DOWN", "1")
+        run(tiny(), tmp_path, *overrides)
+    assert checkpoints(tmp_path) == [2, 3]
+    torch.testing.assert_close(weights(run(tiny(), tmp_path, *overrides)), weights(whole), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "message"),
+    [
+        (export, "save_full", SafetensorError("No space left"), "cannot write .*model.*No space left"),
+        (torch.optim.AdamW, "step", torch.OutOfMemoryError(), "out of memory.*adapter=lora"),
+        (RunFolder, "claim", PermissionError(errno.EACCES, "Permission denied"), "Permission denied"),
+    ],
+)
+def test_a_fault_of_the_machine_is_one_line(tiny, tmp_path, monkeypatch, owner, name, error, message):
+    def fail():
+        raise error
+
+    on_call(monkeypatch, owner, name, 1, fail)
+    with pytest.raises(UserError, match=message):
+        run(tiny(), tmp_path)
+
+
+def test_a_finished_run_gets_the_report_that_a_kill_denied_it(tiny, copied):
+    (copied / "report.html").unlink()
+    assert (run(tiny(), copied, *LONG) / "report.html").exists()
+
+
+def test_other_weights_under_the_same_name_are_refused(tiny, tmp_path, whole):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    run(model, tmp_path / "run", "command=evaluate", *SMALL_EVAL)
+    shutil.copy(whole / "model/model.safetensors", model)
+    with pytest.raises(UserError, match="weights of model.name"):
+        run(model, tmp_path / "run", "command=evaluate", *SMALL_EVAL)
+
+
+def test_after_a_slow_last_save_the_time_left_goes_to_the_evaluation(tiny, tmp_path, monkeypatch):
+    spent, real = [0.0], (time.time, time.monotonic)
+    monkeypatch.setattr(time, "time", lambda: real[0]() + spent[0])
+    monkeypatch.setattr(time, "monotonic", lambda: real[1]() + spent[0])
+    on_call(monkeypatch, checkpoint, "save_file", 1, lambda: spent.__setitem__(0, 1000.0))
+    assert "Pass@1" in results(run(tiny(), tmp_path, *SMALL_EVAL, f"train.deadline={time.time() + 1500}"))
 
 
 KILLED = [*LONG, *SMALL_EVAL, *ADAPTIVE, "eval.every=3", "checkpoint.every=1", "checkpoint.keep=1"]

@@ -185,6 +185,20 @@ def test_refresh_takes_new_weights_and_never_changes_the_model(tiny, overrides):
     assert ids_of(sample(sampler, requests())) != before
 
 
+def test_a_small_adapter_is_not_rounded_away_in_half_precision(tiny):
+    learner, sampler = learner_and_sampler(tiny(), "adapter=lora", "hardware.precision=bf16")
+    layer = learner.policy.base.model.layers[0].mlp.down_proj
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    with torch.no_grad():
+        b.mul_(1e-3)
+        layer.base_layer.weight[:, 1] = layer.base_layer.weight[:, 0]
+        x = torch.zeros(1, layer.in_features)
+        x[0, :2] = torch.tensor([1.0, -1.0])  # the base gives exactly 0, and only the adapter is left
+        sampler.refresh()
+        ours, expected = sampler.weights.layers[0].down(x.bfloat16()), 2 * x @ a.T @ b.T
+    assert (ours - expected).norm() < 0.05 * expected.norm()
+
+
 @pytest.mark.parametrize("fast", ["true", "false"])
 def test_a_stop_string_ends_the_completion_and_leaves_the_text(tiny, fast):
     info = describe_model(configure(tiny(), "unused").model)

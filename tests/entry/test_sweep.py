@@ -83,3 +83,8 @@ def test_no_job_starts_past_the_deadline_or_after_one_that_it_stopped(tether, tm
 def test_a_job_with_its_own_time_limit_does_not_stop_the_sweep(tether, tmp_path):
     tether("-m", "prompt.system=stop,fine", f"train.deadline={time.time() + 3600}", "train.max_seconds=5")
     assert len(read(tmp_path, "seen.json")) == 2
+
+
+def test_a_job_that_ends_well_without_results_is_not_called_finished(tether):
+    done = tether("-m", "prompt.system=interrupted", "seed=0,1", "output_dir=s")
+    assert done.returncode == 0 and "finished" not in done.stdout and "To finish what is left" in done.stdout

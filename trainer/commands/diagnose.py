@@ -16,7 +16,6 @@ from trainer.batching import collate, split_minibatches
 from trainer.checkpoint import Progress, damage, load_weights, save_checkpoint
 from trainer.config import Config
 from trainer.curriculum import plan_phases
-from trainer.groups import GroupSampler, Reader
 from trainer.methods import Method
 from trainer.optim import learning_rate
 from trainer.rollout import Collector, assign_advantages
@@ -89,12 +88,11 @@ def fresh_batch(setup: Setup, observer: Observer) -> Callable[[Sampler], FrozenB
     config = setup.config
     mix = RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
     (phase, *_), prompter = plan_phases(config, setup.info)
-    reader = Reader(setup.info, config.rollout.stop + prompter.stop_strings)
 
     def sample(sampler: Sampler) -> FrozenBatch:
         log.info("Sampling %d × %d completions", phase.prompts, phase.group_size)
         with setup.grader() as grader:
-            groups = GroupSampler(sampler, grader, reader)
+            groups = setup.group_sampler(sampler, grader, prompter)
             rollout = Collector(config, setup.ranks, observer, mix, groups, observer.interrupted).collect(phase, 1, 0)
         return freeze(rollout.groups, setup, phase.max_new_tokens)
 

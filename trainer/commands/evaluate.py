@@ -8,7 +8,6 @@ from evaluation.results import print_table
 from trainer.config import Config
 from trainer.curriculum import plan_phases
 from trainer.evaluator import Evaluator
-from trainer.groups import GroupSampler, Reader
 from trainer.prompts import Prompter
 from trainer.run import open_run
 from trainer.setup import Setup
@@ -26,7 +25,7 @@ def run(config: Config) -> None:
     with open_run(setup, 0, eval_sha256=tasks_sha256(evaluator.tasks)) as run, setup.grader() as grader:
         if not run.finished:
             sampler = setup.sampler_for(setup.load_frozen())
-            groups = GroupSampler(sampler, grader, Reader(setup.info, config.rollout.stop + prompter.stop_strings))
+            groups = setup.group_sampler(sampler, grader, prompter)
             run.begin()
             run.finish(partial(evaluator, groups=groups, interrupted=run.stopper.interrupted))
         if setup.ranks.main:

@@ -16,7 +16,6 @@ from trainer.commands.train import learn
 from trainer.config import Config
 from trainer.curriculum import Phase, plan_phases, take
 from trainer.evaluator import Evaluator
-from trainer.groups import GroupSampler, Reader
 from trainer.methods import ScoreCentering
 from trainer.methods.supervised import CrossEntropy
 from trainer.preflight import cost, data, descent, parity
@@ -66,7 +65,7 @@ def check_rl(setup: Setup, checks: Checklist, folder: Path) -> None:
             checks.add(data.check_solutions("reference solutions, eval", problems, grader, "eval", few_shot=False))
 
         learner, sampler = setup.load_learner(method, config.rollout.temperature)
-        groups = GroupSampler(sampler, grader, Reader(setup.info, config.rollout.stop + prompter.stop_strings))
+        groups = setup.group_sampler(sampler, grader, prompter)
         # The fixed batch needs the sampler's top k whatever the method, and keeps its constant groups.
         fixed_config = replace(config, rollout=replace(config.rollout, resample=0, mask_truncated=False))
         with checks.attempt("fixed batch"):

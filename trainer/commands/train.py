@@ -15,7 +15,6 @@ from trainer.console import EarlyWarnings, sample_rows, show_samples
 from trainer.curriculum import Phase, plan_phases
 from trainer.data import shared_problems
 from trainer.evaluator import Evaluator
-from trainer.groups import GroupSampler, Reader
 from trainer.kl import adapt_beta
 from trainer.optim import learning_rate
 from trainer.rollout import Collector, Rollout
@@ -51,7 +50,7 @@ def run(config: Config) -> None:
         if run.finished:
             return
         learner, sampler = setup.load_learner(method, config.rollout.temperature)
-        groups = GroupSampler(sampler, grader, Reader(setup.info, config.rollout.stop + prompter.stop_strings))
+        groups = setup.group_sampler(sampler, grader, prompter)
         collector = Collector(config, setup.ranks, method, mix, groups, run.stopper.interrupted)
         evaluate = partial(evaluator, groups=groups, interrupted=run.stopper.interrupted) if evaluator else None
         warnings = EarlyWarnings()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewards.errors import UserError
+from trainer.fast.blocked import BlockedAttention
 from trainer.fast.packing import Layout, pack
 from trainer.hardware import Hardware
 from trainer.types import Completion
@@ -21,16 +22,13 @@ def packed_attention(kernel: str, layout: Layout, q: Tensor, k: Tensor, v: Tenso
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """One call a stretch, for the CPU, the V100 and fp32. No mask spans more than one completion."""
-    if q.is_cuda:
-        k, v = _repeat_heads(k, q), _repeat_heads(v, q)  # the memory-efficient kernel has no grouped queries
+    """One call a stretch, for the V100 and for fp32. No mask spans more than one completion."""
+    k, v = _repeat_heads(k, q), _repeat_heads(v, q)  # the memory-efficient kernel has no grouped queries
     outputs = []
     for stretch in zip(q.split(layout.query_sizes), k.split(layout.key_sizes), v.split(layout.key_sizes), strict=True):
         queries, keys, values = (part.transpose(0, 1)[None] for part in stretch)
         mask = _end_aligned_mask(layout, queries, keys)
-        output = F.scaled_dot_product_attention(
-            queries, keys, values, attn_mask=mask, is_causal=mask is None, enable_gqa=not q.is_cuda
-        )
+        output = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, is_causal=mask is None)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
@@ -73,6 +71,7 @@ def _flash_3(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
 
 
 KERNELS: dict[str, Kernel] = {
+    "blocked": BlockedAttention.apply,
     "sdpa": _sdpa,
     "sdpa_varlen": _sdpa_varlen,
     "flash_attention_2": _flash_2,
@@ -82,7 +81,7 @@ KERNELS: dict[str, Kernel] = {
 
 def check_kernel(hardware: Hardware) -> None:
     """A build that aligned its mask to the start would train on wrong numbers without a sign, so try it once."""
-    if hardware.attention == "sdpa":
+    if hardware.attention in ("blocked", "sdpa"):
         return
     layout = pack([Completion((0,) * 9, [0] * length) for length in (5, 3)], hardware.device)
     noise = torch.randn(len(layout.ids), 8, 64, generator=torch.Generator().manual_seed(0))

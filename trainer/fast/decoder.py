@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.fast.lean import LeanGate, LeanNorm
 from trainer.fast.matmul import Linear
 from trainer.hardware import Hardware
 
@@ -71,6 +72,7 @@ class Decoder:
         self.dtype = hardware.dtype
         self.frequencies = model.model.rotary_emb.inv_freq.float()
         self.amplitude: float = model.model.rotary_emb.attention_scaling
+        self.lean = not hardware.compile  # the compiler makes its own choice of what to keep
         if hardware.compile:
             for name in ("norm", "rotate", "gate"):
                 setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
@@ -94,8 +96,12 @@ class Decoder:
         return torch.addcmul(x * cos, x.roll(self.head_size // 2, dims=-1), signed_sin).to(self.dtype)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self.lean and torch.is_grad_enabled() and not x.is_cuda:  # a GPU has a fused kernel
+            return LeanNorm.apply(x, weight, self.eps, self.dtype)
         return F.rms_norm(x, weight.shape, weight, self.eps).to(self.dtype)
 
     def gate(self, gate_up: Tensor) -> Tensor:
+        if self.lean and torch.is_grad_enabled():
+            return LeanGate.apply(gate_up)
         gate, up = gate_up.chunk(2, dim=1)
         return F.silu(gate) * up

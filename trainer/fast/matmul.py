@@ -48,7 +48,13 @@ def prepacked(weight: Tensor) -> Tensor:
 
 
 def stacked(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return weights[0].to(dtype) if len(weights) == 1 else torch.cat([weight.to(dtype) for weight in weights])
+    if len(weights) == 1:
+        return weights[0].to(dtype)
+    sizes = [len(weight) for weight in weights]
+    stack = weights[0].new_empty(sum(sizes), *weights[0].shape[1:], dtype=dtype)
+    for part, weight in zip(stack.split(sizes), weights, strict=True):
+        part.copy_(weight)  # casts and joins in one pass
+    return stack
 
 
 class FusedLinear(torch.autograd.Function):

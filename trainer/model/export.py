@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from rewards.errors import UserError
 from trainer.config import AdapterConfig, ModelConfig
+from trainer.disk import sync
 from trainer.model.adapters import dequantised_weights, merge_saved
 from trainer.model.describe import ModelInfo
 from trainer.model.load import empty_model, load_merged
@@ -35,11 +39,14 @@ def export_model(
             save_full(merged(model, info, adapter, staging / "adapter"), info, staging / "model")
         else:
             save_adapter(model, info, weights, staging / "model")
+        sync(*staging.rglob("*"))
         for name in ("adapter", "model"):
             if (run_folder / name).exists():
                 (run_folder / name).rename(staging / f"old-{name}")
             if (staging / name).exists():
                 (staging / name).rename(run_folder / name)
+    except SafetensorError as error:  # its own kind of OSError
+        raise UserError(f"cannot write {run_folder / 'model'} ({error}); free some space and run again") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -73,8 +80,6 @@ def save_full(model: Any, info: ModelInfo, folder: Path) -> None:
 
 
 def save_adapter(model: Any, info: ModelInfo, weights: dict[str, Tensor], folder: Path) -> None:
-    from safetensors.torch import save_file
-
     config = copy.deepcopy(model.peft_config["default"])
     config.base_model_name_or_path, config.revision = info.sources[-1].name, info.sources[-1].revision
     config.inference_mode = True

@@ -1,6 +1,7 @@
 """Where a model's files are. Everything is fetched first and then read from disk, because transformers takes an
 optional file that it failed to download, such as the chat template, for one that does not exist."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from huggingface_hub import snapshot_download
 
 from rewards.errors import UserError
 from trainer.config import ModelConfig
+from trainer.disk import file_sha256
 from trainer.downloads import download
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -28,6 +30,13 @@ class Source:
     folder: Path
     name: str
     revision: str | None  # a commit, for a Hub model
+
+    def identity(self) -> str:
+        """What changes when the weights do: the commit, or a hash of a folder's weight files."""
+        if self.revision:
+            return self.revision
+        files = sorted(file for pattern in (*SAFETENSORS, *PICKLES) for file in self.folder.glob(pattern))
+        return hashlib.sha256("".join(map(file_sha256, files)).encode()).hexdigest()
 
 
 def find_sources(config: ModelConfig) -> list[Source]:

@@ -13,15 +13,16 @@ from trainer.optim.dimuon import Dimuon
 from trainer.shards import shard_like, whole
 
 
-def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module) -> dict[str, Tensor]:
-    """A copy of the whole state. With sharded parameters every rank must call this."""
+def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
+    """A copy of the whole state. With sharded parameters every rank must call this, but only one need `keep` it."""
     tensors = {}
     for name, parameter in model.named_parameters():
         for optimizer in optimizers:
             # Sorted, because every rank must gather in one order.
             for entry, value in sorted(optimizer.state.get(parameter, {}).items()):
                 full = whole(torch.as_tensor(value))
-                tensors[f"{name}/{entry}"] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                if keep:
+                    tensors[f"{name}/{entry}"] = full.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return tensors
 
 

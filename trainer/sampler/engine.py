@@ -63,7 +63,7 @@ class FastSampler:
 
         yield from self.budget.run(requests, token_bytes * (tokens + prompt_share * prompt_tokens), decode)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _decode(self, stepper: Stepper, waiting: deque[int], requests: Sequence[Request]) -> Iterator[Row]:
         step = GraphedSteps(stepper) if self.graphed else stepper.step
         rows: list[Row] = []

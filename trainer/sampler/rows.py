@@ -42,7 +42,10 @@ class Row:
 
     def completion(self) -> Completion:
         if math.isnan(sum(self.logp)):
-            raise UserError("the model gave non-finite logits; use a wider hardware.precision, or a lower optim.lr")
+            raise UserError(
+                "the model gave non-finite logits; use a wider hardware.precision, "
+                "or a lower optim.lr in a new output_dir"
+            )
         completion = Completion(self.request.prompt, self.ids, not self.stopped, torch.tensor(self.logp), self.entropy)
         if self.support:
             completion.support_ids, completion.support_logp = map(torch.stack, zip(*self.support, strict=True))

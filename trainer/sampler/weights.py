@@ -1,7 +1,8 @@
-"""The sampling copy: fused, in the compute type, with LoRA merged into the copy and never into the model."""
+"""The sampling copy of the weights: fused, and in the compute type."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,20 +26,34 @@ class SamplingWeights:
         self.head = prepacked(self.embeddings if tied else whole(model.lm_head.weight).to(dtype))
 
     def _projection(self, *modules: Any) -> Linear:
-        weight = prepacked(stacked([_merged(module) for module in modules], self.dtype))
-        if base_of(modules[0]).bias is None:
-            return lambda x: product(x, weight)
-        bias = stacked([whole(base_of(module).bias) for module in modules], self.dtype)
-        return lambda x: product(x, weight).add_(bias)
+        bases = [base_of(module) for module in modules]
+        weight = prepacked(stacked([whole(base.weight) for base in bases], self.dtype))
+        bias = None if bases[0].bias is None else stacked([whole(base.bias) for base in bases], self.dtype)
+        # LoRA stays beside the weight. Merged in half precision, most of a small adapter would round away.
+        factors = _stacked_factors(modules, self.dtype)
+
+        def project(x: Tensor) -> Tensor:
+            y = product(x, weight)
+            if bias is not None:
+                y += bias
+            if factors:
+                y += product(product(x, factors[0]), factors[1])
+            return y
+
+        return project
 
 
 def _vector(weight: Tensor) -> Tensor:
     return whole(weight).float()
 
 
-def _merged(module: Any) -> Tensor:
-    weight = whole(base_of(module).weight)
-    if (lora := lora_of(module)) is None:
-        return weight
-    a, b, scale = lora
-    return torch.addmm(weight.float(), whole(b), whole(a), alpha=scale)
+def _stacked_factors(modules: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    """One A and one block-diagonal B for all of a fused projection's adapters."""
+    downs, ups = [], []
+    for module in modules:
+        if lora := lora_of(module):
+            downs.append(whole(lora[0]))
+            ups.append(whole(lora[1]) * lora[2])
+        else:
+            ups.append(torch.zeros(module.out_features, 0, device=module.weight.device))
+    return (prepacked(stacked(downs, dtype)), prepacked(torch.block_diag(*ups).to(dtype))) if downs else None

@@ -50,7 +50,8 @@ def run(config):
     if heard:
         time.sleep(0.3)  # long enough to hear an echo
     results = {"finished": not heard and act != "stop", "heard": heard, "Pass@1": 50.0, "baseline": {"Pass@1": 12.5}}
-    (folder / "results.json").write_text(json.dumps(results))
+    if act != "interrupted":  # as a real run that a deadline's last call stops, it leaves no results
+        (folder / "results.json").write_text(json.dumps(results))
 
 
 sys.modules["trainer.commands.train"] = types.SimpleNamespace(run=run)

@@ -1,0 +1,91 @@
+"""Every model preset under every command, and every experiment, on tiny random models of the real classes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.parts import SMALL_EVAL, metrics, plain_logp, results, run, run_arguments
+from trainer.policy import Policy
+
+CONF = Path(__file__).parents[2] / "conf"
+KINDS = {"qwen2.5-math-1.5b": "qwen2", "qwen3.5-2b": "qwen3_5", "gemma-3n-e2b": "gemma3n", "smollm2-135m": "llama"}
+COMMANDS = {
+    "train": ["train.steps=1", "train.minibatches=1"],
+    "evaluate": SMALL_EVAL,
+    "sft": ["train.steps=1", "sft.batch_size=2", "sft.holdout=0"],
+    "diagnose": [],
+    "preflight": ["rollout.max_new_tokens=6"],
+}
+
+
+def test_no_preset_is_left_out():
+    assert {path.stem for path in CONF.glob("model/*.yaml")} == KINDS.keys()
+    assert {path.stem for path in CONF.glob("experiment/*.yaml")} == EXPERIMENTS.keys()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("preset", KINDS)
+def test_a_preset_runs_with_the_log_probabilities_of_the_plain_forward(tiny, tmp_path, monkeypatch, preset, command):
+    from trainer.sampler.rows import Row
+
+    first, score, finish = {}, Policy.score, Row.completion
+
+    def scored(self, completions, batch):
+        scores = score(self, completions, batch)
+        first.setdefault("scored", (completions[0], scores.logp[: len(completions[0].ids)].detach()))
+        return scores
+
+    def sampled(self):
+        completion = finish(self)
+        first.setdefault("sampled", (completion, completion.sampler_logp))
+        return completion
+
+    monkeypatch.setattr(Policy, "score", scored)
+    monkeypatch.setattr(Row, "completion", sampled)
+    model = tiny(KINDS[preset])
+    common = f"model={preset}", f"command={command}", "prompt=chat", "prompt.system=null", "eval.temperature=1"
+    run(model, tmp_path, *common, *COMMANDS[command])
+
+    assert first.keys() == {"evaluate": {"sampled"}, "sft": {"scored"}}.get(command, {"sampled", "scored"})
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    for completion, logp in first.values():
+        expected = plain_logp(plain, completion)[range(len(logp)), completion.ids]
+        torch.testing.assert_close(logp, expected, atol=1e-4, rtol=0)
+
+
+SHORT = ["rollout.max_new_tokens=6", "reward.functions=[tests.parts.letters]", "eval.max_new_tokens=4", "eval.limit=2"]
+STAGES = [f"curriculum.stages.{index}.{key}" for index in range(3) for key in ("steps=1", "max_new_tokens=6")]
+EXPERIMENTS = {
+    "quickstart": ("llama", [*SHORT, "train.steps=2"]),
+    "budget": ("qwen2", [*SHORT, "train.steps=2", "data.path={maths}", "eval.path={maths}"]),
+    "staged_grpo": ("gemma3n", [*SHORT, *STAGES, "data.path={maths}", "eval.path={maths}", "eval.samples=2"]),
+    "dppo_activation": ("qwen3_5", [*SHORT, "data.path={maths}", "rollout.prompts=8", "rollout.group_size=2"]),
+    "sft_no_robots": ("qwen3_5", ["data.path={chats}", "sft.test_path={chats}", "sft.holdout=4", "sft.batch_size=8"]),
+}
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_runs_when_shrunk(tiny, tmp_path, name):
+    maths = [
+        {"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}", "level": f"Level {n % 5 + 1}"} for n in range(20)
+    ]
+    chats = [
+        {"messages": [{"role": "user", "content": row["problem"]}, {"role": "assistant", "content": row["solution"]}]}
+        for row in maths
+    ]
+    files = {"maths": tmp_path / "maths.jsonl", "chats": tmp_path / "chats.jsonl"}
+    for path, rows in zip(files.values(), (maths, chats), strict=True):
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    kind, overrides = EXPERIMENTS[name]
+    own = [override.format(**files) for override in overrides]
+    folder = run_arguments([f"experiment={name}", f"model.name={tiny(kind)}", "hardware=cpu", *own], tmp_path / "run")
+
+    assert results(folder)["finished"] and (folder / "report.html").exists()
+    if name == "dppo_activation":
+        assert results(folder)["updates"] == 16 and np.load(folder / "tensors/update-16.npz")["logp"].size
+    else:
+        assert all(row["updates"] for row in metrics(folder)) and "baseline" in results(folder)

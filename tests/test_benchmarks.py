@@ -1,0 +1,54 @@
+"""The benchmarks run, and count work rightly. No test asserts a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from benchmarks.measure import count_work
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = "".join(json.dumps({"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}"}) + "\n" for n in range(8))
+    for name in ("gsm8k_train", "math_train", "math500"):
+        (tmp_path / f"{name}.jsonl").write_text(rows)
+    return tmp_path
+
+
+def test_counted_work_equals_torchs_count(tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny(), attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 50, dtype=torch.long), logits_to_keep=20)
+    counts = counter.get_flop_counts()["Global"]
+    causal_half = counts[torch.ops.aten.bmm] / 2
+    work = count_work(model.config, [30], [20], 4)
+    assert work.sample_flops == pytest.approx(counts[torch.ops.aten.mm] + causal_half, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["A", *(pytest.param(name, marks=pytest.mark.slow) for name in ("B-lora", "C"))])
+def test_a_workload_runs_beside_its_peer(tiny, data, name):
+    output = benchmark("benchmarks.step", name, "--model", tiny(), "--data", data, "--new-tokens", 4)
+    assert output.count(f"| {name} |") >= 2 and "times as fast as" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "said"), [([], "160 samples"), (["--long-run", 9], "steps from 8")])
+def test_scaling_runs(tiny, data, options, said):
+    assert said in benchmark("benchmarks.scaling", "--model", tiny(), "--data", data, *options)
+
+
+def test_the_gpu_benchmark_runs_at_a_small_size():
+    assert "times generate's speed" in benchmark("benchmarks.gpu", "--tiny")

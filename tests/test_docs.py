@@ -1,0 +1,110 @@
+"""Every `python` command in a bash block of the README and the docs is checked, and in the slow tier run."""
+
+import importlib.util
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trainer.compose import compose_plan, parse_arguments
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These take many minutes or a real model. tests/test_benchmarks.py runs them at a small size.
+MEASUREMENTS = ("benchmarks.step", "benchmarks.scaling", "benchmarks.gpu", "benchmarks/scoring.py")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def trainer_arguments(words):
+    at = next((index for index in range(len(words)) if words[index : index + 2] == ["-m", "trainer"]), None)
+    return words[1:] if words[0] == "tether" else None if at is None else words[at + 2 :]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_exist_and_compose(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for words in commands(page):
+        if (arguments := trainer_arguments(words)) is not None:
+            assert "--help" in arguments or compose_plan(parse_arguments(arguments)).jobs
+        elif words[0] == "make":
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif words[0] == "python":
+            assert importlib.util.find_spec(words[2]) if words[1] == "-m" else (ROOT / words[1]).exists()
+        else:
+            assert words[0] in ("pip", "source"), words
+
+
+def shrink(arguments, model):
+    """The same command on a tiny model, local problems and the CPU."""
+    given = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+    (job, *_) = compose_plan(parse_arguments(arguments)).jobs
+    config, stages = job.config, range(len(job.config.curriculum.stages))
+    small = {"hardware": "cpu", "rollout.prompts": 8, "rollout.group_size": 2, "rollout.max_new_tokens": 4}
+    small |= {"eval.limit": 2, "eval.samples": 2, "eval.max_new_tokens": 4}
+    small |= {f"curriculum.stages.{n}.{key}": 2 for n in stages for key in ("steps", "max_new_tokens")}
+    small |= {} if stages else {"train.steps": 2}
+    small |= {"sft.holdout": 2, "sft.batch_size": 4} if config.command == "sft" else {}
+    small |= {} if Path(given.get("model.name", "?")).exists() else {"model.name": model}
+    small |= {"seed": "0,1"} if "," in given.get("seed", "") else {}
+    for section in ("data", "eval"):
+        if getattr(config, section).name not in (None, "arithmetic") and f"{section}.path" not in given:
+            small[f"{section}.path"] = "held_out.jsonl"
+    if "reward.functions" not in given:
+        small["reward.functions"] = "[tests.parts.letters]"
+    kept = [argument for argument in arguments if argument.split("=")[0] not in small]
+    return [*(f"{key}={value}" for key, value in small.items()), *kept]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=() if page.name == "evaluation.md" else pytest.mark.slow) for page in PAGES],
+    ids=lambda page: page.name,
+)
+def test_commands_run(page, tiny, tmp_path, monkeypatch):
+    rows = [{"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}", "level": n % 5 + 1} for n in range(20)]
+    (tmp_path / "held_out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "problems.csv").write_text("problem,answer\nWhat is 1+1?,2\nAnd 2+2?,4\n")
+    (tmp_path / "samples.jsonl").write_text(json.dumps({"problem": "1+1?", "gold": "2", "completion": "\\boxed{2}"}))
+    shutil.copytree(tiny(), tmp_path / "outputs/sft/model")
+    for name in ("examples", "benchmarks"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            (tmp_path / named[1]).write_text(block)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    for words in commands(page):
+        if words[0] != "python" or any(name in words for name in MEASUREMENTS):
+            continue
+        if (arguments := trainer_arguments(words)) and not {"--help", "--cfg"} & set(arguments):
+            words = ["python", "-m", "trainer", *shrink(arguments, tiny())]
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        done = subprocess.run([sys.executable, *words[1:]], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, (words, done.stdout[-2000:], done.stderr[-2000:])
