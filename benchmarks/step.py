@@ -22,7 +22,7 @@ HEADER = (
     + "|---" * 10
     + "|"
 )
-PEERS = {
+PEERS: dict[bool, list[tuple[str, dict[str, object]]]] = {
     True: [("trl", {"per_device_train_batch_size": 8})],
     False: [("generate", {}), ("generate_batch", {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256})],
 }

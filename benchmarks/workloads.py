@@ -17,10 +17,11 @@ class Workload:
     new_tokens: int
     shots: int = 0
     lora: bool = False
+    first_row: int = 0
 
 
 WORKLOADS = {
-    "A": Workload(True, "gsm8k_train.jsonl", prompts=4, samples=8, new_tokens=128, shots=2),
+    "A": Workload(True, "gsm8k_train.jsonl", prompts=4, samples=8, new_tokens=128, shots=2, first_row=1),
     "B": Workload(True, "math_train.jsonl", prompts=4, samples=8, new_tokens=384),
     "B-lora": Workload(True, "math_train.jsonl", prompts=4, samples=8, new_tokens=384, lora=True),
     "C": Workload(False, "math500.jsonl", prompts=4, samples=64, new_tokens=128),
@@ -55,7 +56,7 @@ def render(workload: Workload, model: str, data: Path | None) -> tuple[list[str]
     from trainer.prompts import MATHS_SYSTEM, Prompter
 
     source = SourceConfig(path=str(data / workload.source)) if data else SOURCES[workload.source]
-    problems = load_problems(source, "data")
+    problems = load_problems(source, "data")[workload.first_row :]
     shots, problems = problems[: workload.shots], problems[workload.shots :][: workload.prompts]
     config = PromptConfig("few_shot") if shots else PromptConfig("chat", MATHS_SYSTEM)
     prompter = Prompter(config, describe_model(ModelConfig(model)).tokenizer, shots)

@@ -27,6 +27,11 @@ from trainer.tracking import wandb_key
 log = logging.getLogger(__name__)
 
 PASSED_ON = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB_BASE_URL")
+# What a second launch may well change, and which so plays no part in the default name.
+CHANGED_TO_RESUME = (
+    *("hardware", "hardware.gradient_checkpointing", "hardware.strategy", "hardware.sample_rows", "hardware.cache_gb"),
+    *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "curriculum.stop_after"),
+)
 
 
 def check_plan(plan: Plan, flavor: str) -> None:
@@ -35,6 +40,10 @@ def check_plan(plan: Plan, flavor: str) -> None:
         config = job.config
         check_files(config)
         _check_hardware(config, flavor)
+        if config.command in ("diagnose", "preflight") and gpu_count(flavor) > 1 and not plan.is_sweep:
+            raise UserError(
+                f"command={config.command} uses one GPU, and {flavor} has several; choose a flavor with one"
+            )
         RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
         try:
             pkgutil.resolve_name(config.method["_target_"])
@@ -86,7 +95,8 @@ def _default_name(plan: Plan, overrides: list[str]) -> str:
     """The same overrides give the same name, whatever the flavor and the cap, so a second launch resumes."""
     if plan.folder:
         return plan.folder.name
-    digest = hashlib.sha256(repr((plan.is_sweep, sorted(overrides))).encode()).hexdigest()[:8]
+    learnt = sorted(line for line in overrides if line.partition("=")[0].lstrip("+") not in CHANGED_TO_RESUME)
+    digest = hashlib.sha256(repr((plan.is_sweep, learnt)).encode()).hexdigest()[:8]
     words = [line.partition("=")[2] for line in overrides if line.startswith("experiment=")]
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', words[-1]).strip('-_')[:40] if words else 'tether'}-{digest}"
 

@@ -15,13 +15,20 @@ _ANOTHER_CHOICE = re.compile(r"\b(?:or|and|not)\b|\([A-J]\)|\b[A-J][.:)]|^\W*[A-
 _WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]{2,})*")
 _SENTENCE = re.compile(rf"((?:[A-Za-z][A-Za-z']*[,:]? )+)\**(-?(?:{_UNSIGNED}))\**((?:,? [A-Za-z][A-Za-z'-]+)*)")
 _ONE_LETTER_UNIT = re.compile(rf"(-?(?:{_UNSIGNED})) [mgshL](?:\^\{{?[23]\}}?)?")
+# Like a unit these may go unsaid, but two that are said must agree.
+_SENSE = re.compile(r"(?<![a-z\\])(?:[ap]\.?m|north|south|east|west)\b")
 _ONE_TUPLE = re.compile(r"\([^()]*\)")
 _LOOSE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
 def compare(answer: str, gold: str) -> bool | tuple[str, str]:
     """The verdict or, when it takes algebra, the two LaTeX expressions to hand to SymPy."""
-    return _compare(normalise(answer), normalise(gold)) if answer != gold else True
+    if answer == gold:
+        return True
+    senses = [{word.replace(".", "") for word in _SENSE.findall(text.lower())} for text in (answer, gold)]
+    if all(senses) and senses[0] != senses[1]:
+        return False
+    return _compare(normalise(answer), normalise(gold))
 
 
 def _compare(answer: str, gold: str) -> bool | tuple[str, str]:

@@ -26,6 +26,7 @@ _REWRITES = [
         (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
         (r"\\sqrt ?(\d+)", r"\\sqrt{\1}"),
         (r"\\(le|ge)q(?:slant)?(?![a-z])", r"\\\1"),
+        (r"\\(?:math(?:bf|it)|boldsymbol) ?\{([a-z])\}", r"{\1}"),  # a vector, and never a unit
         (_TEXT + " ?", r"\\text"),
         (r"\\text\{ ?\}", ""),
     ]
@@ -43,7 +44,8 @@ QUALIFIER = re.compile(
     r"n['’]t\b|\b(?:or|n?either|no[rt]?|never|cannot|and|to|than|least|most|between|over|under|above|below|except"
     r"|maybe|perhaps|possibly|wrong|incorrect|otherwise|unless|if|plus|minus|negative|divided|squared|cubed|factorial"
     r"|root|sqrt|pi|sin|cos|tan|cot|log|ln|exp|mod|base|i|e|zero|one|two|three|four|five|six|seven|eight|nine|ten"
-    r"|half|halves|thirds?|fourths?|fifths?|tenths?|twice|hundred(?:th)?s?|thousand(?:th)?s?|[mb]illions?|trillions?)\b",
+    r"|dozens?|half|halves|thirds?|fourths?|fifths?|tenths?|twice"
+    r"|hundred(?:th)?s?|thousand(?:th)?s?|[mb]illions?|trillions?)\b",
     re.IGNORECASE,
 )
 

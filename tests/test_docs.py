@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from trainer.compose import compose_plan, parse_arguments
+from trainer.compose import compose_plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,7 +51,7 @@ def test_commands_exist_and_compose(page, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     for words in commands(page):
         if (arguments := trainer_arguments(words)) is not None:
-            assert "--help" in arguments or compose_plan(parse_arguments(arguments)).jobs
+            assert "--help" in arguments or compose_plan(arguments).jobs
         elif words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "python":
@@ -63,7 +63,7 @@ def test_commands_exist_and_compose(page, monkeypatch):
 def shrink(arguments, model):
     """The same command on a tiny model, local problems and the CPU."""
     given = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
-    (job, *_) = compose_plan(parse_arguments(arguments)).jobs
+    (job, *_) = compose_plan(arguments).jobs
     config, stages = job.config, range(len(job.config.curriculum.stages))
     small = {"hardware": "cpu", "rollout.prompts": 8, "rollout.group_size": 2, "rollout.max_new_tokens": 4}
     small |= {"eval.limit": 2, "eval.samples": 2, "eval.max_new_tokens": 4}

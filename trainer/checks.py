@@ -165,6 +165,8 @@ def _sources(config: Config) -> Iterator[str]:
         yield "there is nothing to train on; set data.name or data.path"
     if command in ("train", "diagnose") and data.path is None and str(data.name).endswith("no_robots"):
         yield "data=no_robots has no answers to grade; use it with command=sft, or choose other data for RL"
+    if command == "sft" and config.kl.beta:
+        yield "the KL penalty is for RL; add kl.beta=0 kl.target=null to command=sft"
     if config.hub.repo and command not in ("train", "sft"):
         yield f"command={command} makes no model to push; set hub.repo=null"
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from evaluation.report import write_report
-from evaluation.results import write_json
+from evaluation.results import FORMAT_VERSION, write_json
 from rewards.errors import UserError
 from trainer.checkpoint import Progress, latest_checkpoint, load_checkpoint, save_checkpoint, trained_weights
 from trainer.console import step_line
@@ -187,7 +187,13 @@ class Run:
         more = extra() if self.finished else {}
 
         def write() -> Summary:
-            results = {"format_version": 1, **self._entry(step), "step": step, "finished": self.finished, **more}
+            results = {
+                "format_version": FORMAT_VERSION,
+                **self._entry(step),
+                "step": step,
+                "finished": self.finished,
+                **more,
+            }
             if evaluate and self.learner:
                 results["baseline"] = self._entry(0)
             write_json(self.path / "results.json", results)

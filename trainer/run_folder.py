@@ -16,6 +16,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from evaluation.results import atomic_writer
+from evaluation.runs import flatten
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.disk import numbered
@@ -27,8 +28,8 @@ OURS = ("metrics.jsonl", "results.json", "model", "adapter", "checkpoints", "eva
 # Keys that change how a run is carried out, and not what it learns or measures. The data and the model
 # are compared by their content.
 FREE_KEYS = (
-    *("output_dir", "model.fast", "model.revision", "adapter.merge"),
-    *("data.path", "eval.path", "eval.every", "sft.test_path"),
+    *("output_dir", "model.name", "model.revision", "model.fast", "adapter.merge"),
+    *("data.path", "curriculum.stages.*.data.path", "eval.path", "eval.every", "sft.test_path"),
     *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "train.deadline", "train.max_nonfinite"),
     *("train.log_every", "reward.workers", "reward.timeout", "curriculum.stop_after"),
     *("hardware.*", "checkpoint.*", "wandb.*", "sweep.*", "hub.*", "diagnose.*"),
@@ -52,7 +53,7 @@ class RunFolder:
             self._lock.acquire()
         except Timeout:
             raise UserError(f"another process is using {self.path}; wait for it, or set another output_dir") from None
-        stored = self._stored_record()
+        stored = self.stored_record()
         if stored is None:
             if taken := [name for name in ("config.yaml", *OURS) if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds {taken[0]} but no Tether run; set another output_dir")
@@ -101,7 +102,7 @@ class RunFolder:
             print(json.dumps(valid), file=file, flush=True)
             os.fsync(file.fileno())  # a checkpoint must never be ahead of the metrics
 
-    def _stored_record(self) -> dict[str, Any] | None:
+    def stored_record(self) -> dict[str, Any] | None:
         path = self.path / "config.yaml"
         try:
             stored = yaml.safe_load(path.read_text()) if path.exists() else None
@@ -138,8 +139,8 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return found
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat.update(_flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+def _flatten(record: dict[str, Any]) -> dict[str, Any]:
+    stages = dict(enumerate(record["curriculum"]["stages"]))
+    flat = flatten({**record, "curriculum": {**record["curriculum"], "stages": stages}})
+    flat.pop(f"curriculum.stages.{len(stages) - 1}.steps", None)  # the last stage may grow, as `train.steps` may
     return flat

@@ -19,8 +19,7 @@ from trainer.config import AdapterConfig, Config
 from trainer.fast.decoder import unsupported
 from trainer.groups import GroupSampler, Reader
 from trainer.hardware import resolve_hardware
-from trainer.methods.averages import AVERAGES
-from trainer.methods.protocol import Method, allows_truncated_draws
+from trainer.methods.protocol import AVERAGES, Method, allows_truncated_draws
 from trainer.model import describe_model, load_model
 from trainer.policy import Policy
 from trainer.prompts import Prompter

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from evaluation.results import write_json
+from evaluation.results import FORMAT_VERSION, write_json
 from rewards.errors import UserError
 from trainer.batching import batch_sha256
 from trainer.data import Example, encode_example
@@ -59,7 +59,7 @@ def score_split(folder: Path, split: Split, learner: Learner, interrupted: Calla
             rows.append({"example_id": id, "nll_sum": nll, "tokens": completion.trained_tokens})
     tokens = sum(row["tokens"] for row in rows)
     summary = {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
         "NLL": sum(row["nll_sum"] for row in rows) / tokens,
         "examples": len(rows),
         "tokens": tokens,

@@ -13,12 +13,12 @@ rollout:
   group_size: 8
   max_new_tokens: 20
 train:
-  steps: 20
+  steps: 25
   minibatches: 2
 reward:
   answer: last_number
 optim:
-  lr: 2.0e-5
+  lr: 2.5e-5
 eval:
   limit: 64
   samples: 4

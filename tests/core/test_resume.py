@@ -85,6 +85,14 @@ def test_a_run_stops_after_a_stage_and_goes_on_later(tiny, tmp_path):
     assert_same_run(run(tiny(), folder, *staged), run(tiny(), tmp_path / "b", *staged))
 
 
+def test_only_the_last_stage_may_grow(tiny, tmp_path):
+    run(tiny(), tmp_path, "train.steps=null", "curriculum.stages=[{steps:1},{steps:1}]")
+    with pytest.raises(UserError, match=r"curriculum.stages.0.steps \(1, now 2\)"):
+        run(tiny(), tmp_path, "train.steps=null", "curriculum.stages=[{steps:2},{steps:1}]")
+    rows = metrics(run(tiny(), tmp_path, "train.steps=null", "curriculum.stages=[{steps:1},{steps:2}]"))
+    assert [row["stage"] for row in rows] == [1, 2, 2]
+
+
 def test_max_seconds_saves_exports_and_can_go_on(tiny, tmp_path, monkeypatch, whole):
     clock = time.monotonic
     on_call(monkeypatch, Learner, "update", 5, lambda: monkeypatch.setattr(time, "monotonic", lambda: clock() + 1e4))

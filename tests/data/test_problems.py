@@ -161,3 +161,8 @@ def test_golds_from_solutions_are_the_published_ones(test_data):
     path = str(test_data / "math500.jsonl")
     derived = load_problems(DataConfig(path=path, answer_column="solution"), "data")
     assert [problem.gold for problem in derived] == [problem.columns["answer"].strip() for problem in derived]
+
+
+def test_an_instruction_keeps_its_input(load):
+    (problem,) = load([{"Instruction": "Add these numbers.", "Input": "3 and 4", "answer": "7"}])
+    assert problem.text == "Add these numbers.\n\n3 and 4"

@@ -168,6 +168,7 @@ REFUSED = {
     "experiment=staged_grpo train.minibatches=8": "more than curriculum.stages.2.prompts=4",
     "optim=dimuon": "add adapter=lora",
     "hardware.strategy=fsdp2 adapter=qlora": "qlora",
+    "command=sft kl.beta=0.04": "KL penalty is for RL",
     "hardware.strategy=fsdp2 hardware=v100": "paged_8bit",
     "hardware=h100 hardware.precision=fp32": "only bf16 and fp16",
     "hardware=cpu hardware.attention=flash_attention_2": "needs a GPU",

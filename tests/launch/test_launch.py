@@ -72,7 +72,7 @@ def test_a_second_launch_shares_the_folder_but_not_while_the_first_runs(hub):
     hub.status = {"stage": "RUNNING"}
     assert launch(f"{H200} --detach --namespace lab -- experiment=budget seed=1") == 0
     first, name = hub.mounts(), hub.jobs[0]["labels"]["name"]
-    again = "--flavor l4x1 --max-cost 5 --detach --namespace lab -- seed=1 experiment=budget"
+    again = "--flavor l4x1 --max-cost 5 --detach --namespace lab -- seed=1 experiment=budget train.steps=300"
     with pytest.raises(UserError, match="still running"):
         launch(again)
     assert [launch(f"{action} {name} --namespace lab") for action in ("status", "cancel", "status")] == [0, 0, 1]
@@ -126,6 +126,7 @@ REFUSED = {
     f"{H200} -- hardware=cpu": "idle",
     f"{H200} -- -m seed=0,1 sweep.parallel=2": "has 1 GPU",
     f"{H200} experiment=budget": "go after --",
+    "--flavor l4x4 --max-cost 2 -- experiment=dppo_activation": "uses one GPU",
     f"{H200} --name ../a": "cannot name a launch",
     f"{H200} --include gone": "--include",
     f"{H200} --with ./here": "--with takes",

@@ -178,6 +178,23 @@ def test_a_hedge_between_choices_is_wrong(hedge):
     assert not any(is_correct(rf"\boxed{{{hedge}}}", gold) for gold in (r"\text{(A)}", "B"))
 
 
+@pytest.mark.parametrize(
+    ("answer", "gold", "expected"),
+    [
+        (r"2\mathbf{a}", r"2\mathbf{b}", False),
+        (r"2\mathbf{v}", "2", False),
+        (r"\mathbf{b}+2\mathbf{a}", r"2\mathbf{a}+\mathbf{b}", True),
+        (r"4:30 \text{ p.m.}", r"4:30 \text{ a.m.}", False),
+        ("4:30 PM", r"4:30 \text{ p.m.}", True),
+        (r"30 \text{ north}", r"30 \text{ south}", False),
+        ("30", r"30 \text{ south}", True),
+        ("2 dozen", "2", False),
+    ],
+)
+def test_what_looks_like_a_unit_but_carries_meaning_is_kept(answer, gold, expected):
+    assert is_correct(rf"\boxed{{{answer}}}", gold) == expected
+
+
 def test_listed_boxes_answer_a_gold_with_several_parts_but_not_a_pair():
     assert is_correct(r"The roots are $\boxed{1}$ and $\boxed{-2}$.", "-2, 1")
     assert not is_correct(r"\boxed{1} or \boxed{2}", "(1, 2)")

@@ -221,8 +221,10 @@ def test_a_top_p_batch_is_refused_to_score_centering(tiny, tmp_path):
 
 
 def test_a_used_folder_and_several_ranks_are_refused(study, tiny, tmp_path, monkeypatch):
+    events = (study / "events.jsonl").read_text()
+    assert (parts.run(tiny(), study, *STUDY) / "events.jsonl").read_text() == events  # the same study is left alone
     with pytest.raises(UserError, match="already holds a study"):
-        parts.run(tiny(), study, *STUDY)
+        parts.run(tiny(), study, *STUDY, "seed=5")
     with pytest.raises(UserError, match="differs in command"):
         parts.run(tiny(), study)
     (tmp_path / "metrics.jsonl").touch()

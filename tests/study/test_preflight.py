@@ -223,3 +223,9 @@ def test_several_ranks_are_refused(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="command=preflight runs in one process"):
         parts.run(tiny(), tmp_path, *SHORT)
+
+
+def test_completions_without_answers_are_checked_as_supervised_tuning(tiny, tmp_path):
+    path = write(tmp_path / "pairs.jsonl", [{"prompt": f"Say {n}", "completion": "Fine"} for n in range(4)])
+    rows, failed = check(tiny(), tmp_path / "out", f"data.path={path}", "prompt=chat")
+    assert "examples cut" in rows and not failed

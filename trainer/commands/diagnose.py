@@ -25,7 +25,7 @@ from trainer.stopping import Interrupted, Stopper
 from trainer.study.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
 from trainer.study.observer import Observer
 from trainer.study.page import write_study_page
-from trainer.study.record import Record, open_record, refuse_several_ranks
+from trainer.study.record import Record, is_done, open_record, refuse_several_ranks
 from trainer.study.rules import RULES, Rules, drift, update_arrays
 from trainer.types import Completion
 from trainer.update import Learner
@@ -42,6 +42,9 @@ def run(config: Config) -> None:
 
     # All that can be wrong with the input is found here, before any weights load.
     method, setup = build_method(config), Setup(config)
+    if is_done(setup):
+        log.info("%s is finished, and is left as it is", config.output_dir)
+        return
     rules = Rules(method, kl_penalty=bool(config.kl.beta))
     observer = Observer(method, rules.look, SUPPORT, must_stop)
     get_batch = saved_batch(setup, method) if config.diagnose.batch else fresh_batch(setup, observer)

@@ -67,8 +67,6 @@ def from_chat(row: Row, column: str) -> Example:
 
 def from_pair(row: Row, prompts: str, replies: str, maths: bool) -> Example:
     text, messages = read_prompt(row, prompts)
-    if prompts == "instruction" and row.cells.get("input"):  # Alpaca's form
-        text = f"{text}\n\n{row.cells['input']}"
     if messages is None and not maths:
         messages = [{"role": "user", "content": text}]
     cell = row.cells[replies]

@@ -57,6 +57,9 @@ def read_prompt(row: Row, column: str) -> tuple[str, Messages | None]:
         raise UserError(f"{row.where}: no problem text in `{column}`; fill it in or remove the row")
     if messages is None and "final_answer" in row.cells and row.cells.get("context"):
         cell = f"{row.cells['context']}\n\n{cell}"  # OlympiadBench keeps a problem's shared preamble apart
+    if messages is None and column.casefold() == "instruction":  # Alpaca's form goes on in `input`
+        more = [str(text) for name, text in row.cells.items() if name.casefold() == "input" and text]
+        cell = "\n\n".join([cell, *more])
     whole = "".join(message["content"] for message in messages) if messages else cell
     check_length(whole, MAX_PROBLEM_CHARS, f"{row.where}: the problem")
     return cell, messages

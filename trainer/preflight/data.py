@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from rewards import Grader, extract_answer
 from trainer.config import Config, SFTConfig
-from trainer.data.examples import CHAT_COLUMNS
-from trainer.data.golds import ANSWER_COLUMNS, stated_answer
+from trainer.data.examples import CHAT_COLUMNS, COMPLETION_COLUMNS
+from trainer.data.golds import ANSWER_COLUMNS, SOLUTION_COLUMNS, stated_answer
 from trainer.data.problems import ends_in_reply
 from trainer.data.sources import load_table
 from trainer.preflight.table import Check, judge
@@ -28,7 +28,11 @@ def is_supervised(config: Config) -> bool:
         return True
     table = load_table(config.data, "data")
     chats = table.column(CHAT_COLUMNS)
-    return bool(chats and not table.column(ANSWER_COLUMNS) and ends_in_reply(table.rows[0], chats))
+    if config.data.answer_column or table.column(ANSWER_COLUMNS):
+        return False
+    if chats and ends_in_reply(table.rows[0], chats):
+        return True
+    return bool(table.column(COMPLETION_COLUMNS) and not table.column(SOLUTION_COLUMNS))
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

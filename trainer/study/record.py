@@ -28,9 +28,19 @@ def refuse_several_ranks(command: str) -> None:
         raise UserError(f"command={command} runs in one process; start it without torchrun or accelerate launch")
 
 
+def _folder(setup: Setup) -> RunFolder:
+    return RunFolder(setup.config, {**setup.describe(), "steps": 1})
+
+
+def is_done(setup: Setup) -> bool:
+    """Whether this very study has finished in its folder, as when a sweep is repeated."""
+    folder = _folder(setup)
+    return bool(folder.results().get("finished")) and folder.stored_record() == folder.record
+
+
 @contextmanager
 def open_record(setup: Setup, started: float) -> Iterator[Record]:
-    folder = RunFolder(setup.config, {**setup.describe(), "steps": 1})
+    folder = _folder(setup)
     if taken := [name for name in (*OUTPUTS, *OURS) if (folder.path / name).exists()]:
         raise UserError(f"{folder.path} already holds a study or a run ({taken[0]}); set another output_dir")
     try:
