@@ -29,6 +29,7 @@ _REWRITES = [
         (r"\\(?:math(?:bf|it)|boldsymbol) ?\{([a-z])\}", r"{\1}"),  # a vector, and never a unit
         (_TEXT + " ?", r"\\text"),
         (r"\\text\{ ?\}", ""),
+        (r"(?<=\d:\d\d) ?[AaPp]\.?[Mm]\b\.?", ""),
     ]
 ]
 _TEXT_GROUP = re.compile(r"\\text\{([^{}]*)\}")

@@ -73,6 +73,8 @@ def random_completions(seed=0, prompts=(7, 1, 12), size=3, support=0):
     completions = []
     for length in prompts:
         prompt = tuple(draw.choices(range(270), k=length))
+        if length > 8:  # it begins as the prompt before it does
+            prompt = (*completions[-1].prompt[:4], *prompt)[:length] if completions else prompt
         for _ in range(size):
             ids = draw.choices(range(270), k=draw.choice([1, 2, 5, 9, 14]))
             completion = Completion(prompt, ids, advantage=draw.gauss())
@@ -88,7 +90,8 @@ def plain_logp(model, completion, temperature=1.0):
     """The oracle: one unpadded sequence through transformers. Gives [tokens, vocabulary]."""
     ids = torch.tensor([[*completion.prompt, *completion.ids]], device=model.device)
     logits = model(ids, use_cache=False).logits[0, len(completion.prompt) - 1 : -1]
-    return (logits.float() / temperature).log_softmax(-1)
+    # In fp32, torch's log_softmax drops enough of a real vocabulary's tail to move gradients by 1e-4.
+    return (logits.double() / temperature).log_softmax(-1).float()
 
 
 def gradients(module):

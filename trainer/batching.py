@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.fast.packing import packed_size
 from trainer.types import Batch, Completion, Group
 
 DEFAULT_MINIBATCHES = 4
@@ -24,7 +25,7 @@ def split_minibatches(groups: Sequence[Group], count: int | None) -> list[list[C
 
 def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -> list[list[Completion]]:
     """Fill passes of up to `budget` tokens. A completion is never cut; one that is too long gets a pass to itself."""
-    size = _packed_size if packed else _padded_size
+    size = packed_size if packed else _padded_size
     passes: list[list[Completion]] = []
     for _, members in groupby(completions, key=lambda completion: completion.prompt):
         group = list(members)
@@ -35,11 +36,6 @@ def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -
             else:
                 passes.append(piece)
     return passes
-
-
-def _packed_size(completions: list[Completion]) -> int:
-    prompts = {completion.prompt for completion in completions}
-    return sum(len(prompt) - 1 for prompt in prompts) + sum(len(completion.ids) for completion in completions)
 
 
 def _padded_size(completions: list[Completion]) -> int:

@@ -287,8 +287,10 @@ def test_dropout_acts_in_sft_and_rl_says_that_it_is_off(tiny, tmp_path, chats, c
 
 def test_sft_counts_what_it_cuts(tiny, tmp_path, chats, caplog):
     folder = run(tiny(), tmp_path / "run", *chats, "sft.max_length=40")
-    assert yaml.safe_load((folder / "config.yaml").read_text())["run"]["examples_cut"] == 3
-    assert "3 of 4 training examples are cut" in caplog.text
+    assert (
+        yaml.safe_load((folder / "config.yaml").read_text())["run"]["examples_cut"] == 2
+    )  # the other two have 37 and 28 tokens
+    assert "2 of 4 training examples are cut" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 from tests.parts import gradients, learner_and_sampler, plain_logp, random_completions
 from trainer.batching import collate, split_passes
 from trainer.fast import blocked, head
-from trainer.fast.packing import pack
+from trainer.fast.packing import pack, packed_size
 from trainer.types import Completion
 
 CPU = torch.device("cpu")
@@ -14,7 +14,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 
 
 def assert_matches_transformers(learner, temperature=0.7):
-    policy, completions = learner.policy, random_completions(support=3)
+    policy, completions = learner.policy, random_completions(prompts=(7, 1, 9, 12), support=3)
     batch = collate(completions, CPU)
     ids = torch.cat([batch.tokens[:, None], batch.support_ids], dim=1)
     mix = torch.randn(ids.shape, generator=torch.Generator().manual_seed(1)) / len(ids)
@@ -118,6 +118,14 @@ def test_a_prompt_is_packed_once():
     assert layout.keys.tolist() == [0, 1, 2, 3, 0, 1, 4, 5, 6]
     assert layout.cu_seqlens_q.tolist() == [0, 4, 5, 7]
     assert layout.cu_seqlens_k.tolist() == [0, 4, 7, 9]
+
+
+def test_prompts_share_what_they_begin_with():
+    completions = [Completion((1, 2, 3, 4), [5]), Completion((1, 2, 6, 7), [8, 9]), Completion((1, 2), [3])]
+    layout = pack(completions, CPU)
+    assert layout.ids.tolist() == [1, 2, 3, 4, 6, 7, 8, 2] and packed_size(completions) == 8
+    assert layout.positions.tolist() == [0, 1, 2, 3, 2, 3, 4, 1]
+    assert layout.keys.tolist() == [0, 1, 2, 3, 0, 1, 4, 5, 6, 0, 7]
 
 
 @pytest.mark.parametrize("budget", [1, 10, 25, 60, 1000])

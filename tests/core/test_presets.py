@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.parts import SMALL_EVAL, metrics, plain_logp, results, run, run_arguments
+from trainer.config import AdapterConfig, ModelConfig
+from trainer.model import load_model
 from trainer.policy import Policy
 
+CPU = torch.device("cpu")
 CONF = Path(__file__).parents[2] / "conf"
 KINDS = {"qwen2.5-math-1.5b": "qwen2", "qwen3.5-2b": "qwen3_5", "gemma-3n-e2b": "gemma3n", "smollm2-135m": "llama"}
 COMMANDS = {
@@ -51,7 +53,9 @@ def test_a_preset_runs_with_the_log_probabilities_of_the_plain_forward(tiny, tmp
     run(model, tmp_path, *common, *COMMANDS[command])
 
     assert first.keys() == {"evaluate": {"sampled"}, "sft": {"scored"}}.get(command, {"sampled", "scored"})
-    plain = AutoModelForCausalLM.from_pretrained(model)
+    plain = load_model(
+        ModelConfig(str(model)), AdapterConfig(), frozen_dtype=torch.float32, device=CPU, trainable=False
+    )
     for completion, logp in first.values():
         expected = plain_logp(plain, completion)[range(len(logp)), completion.ids]
         torch.testing.assert_close(logp, expected, atol=1e-4, rtol=0)

@@ -22,7 +22,7 @@ STOPS = tuple(range(0, 270, 12))  # so that completions end at uneven lengths
 
 def requests(size=4, prompts=(9, 1, 30, 2, 17), limit=20):
     draws = random.Random(0)
-    texts = [tuple(draws.choices(range(256), k=length)) for length in prompts]
+    texts = [(1, 2, 3, *draws.choices(range(256), k=length))[:length] for length in prompts]  # all begin alike
     return [Request(prompt, draws.getrandbits(63), limit) for prompt in texts for _ in range(size)]
 
 

@@ -85,7 +85,9 @@ def test_staged_grpo_has_32_completions_in_each_of_500_steps():
     shapes = [(stage.prompts or rollout.prompts, stage.group_size or rollout.group_size) for stage in stages]
     assert shapes == [(8, 4), (8, 4), (4, 8)]
     assert sum(stage.steps for stage in stages) == 500
-    assert compose("experiment=staged_grpo curriculum=none command=sft").curriculum.stages == []
+    assert (
+        compose("experiment=staged_grpo curriculum=none command=sft kl.beta=0 kl.target=null").curriculum.stages == []
+    )
 
 
 @pytest.mark.parametrize("choice", ["cpu", "v100", "h100"])

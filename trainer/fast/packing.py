@@ -8,14 +8,15 @@ For a prompt `a b c` with completions `x y` and `z`:
     keys       a b c x | a b c
 
 The prompt's last token starts each completion's stretch, so that a stretch has one position for each
-completion token. Later stretches gather the rest of the prompt's keys and values from the first.
+completion token. Later stretches gather the rest of the prompt's keys and values from the first. A prompt that
+begins as the one before it does, with a system turn or worked examples, gathers that part too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise, takewhile
 
 import torch
 from torch import Tensor
@@ -38,25 +39,39 @@ class Layout:
     masks: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # for kernels that need one; shared by layers
 
 
+def reused_tokens(previous: tuple[int, ...], prompt: tuple[int, ...]) -> int:
+    """How much of a prompt, less its last token, the one before it has already laid out."""
+    if previous == prompt:
+        return len(prompt) - 1
+    pairs = zip(previous[:-1], prompt[:-1], strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def packed_size(completions: Sequence[Completion]) -> int:
+    prompts = pairwise([(), *(completion.prompt for completion in completions)])
+    fresh = sum(len(prompt) - 1 - reused_tokens(previous, prompt) for previous, prompt in prompts)
+    return fresh + sum(len(completion.ids) for completion in completions)
+
+
 def pack(completions: Sequence[Completion], device: torch.device) -> Layout:
     ids: list[int] = []
     positions: list[int] = []
     scored: list[int] = []
     keys: list[int] = []
     query_sizes, key_sizes = [], []
-    prefixes: dict[tuple[int, ...], range] = {}
+    previous: tuple[int, ...] = ()
+    prefix: list[int] = []  # the inputs that hold the prompt, less its last token
     for completion in completions:
         prompt, start = completion.prompt, len(ids)
-        shared = len(prompt) - 1
-        if prompt not in prefixes:
-            prefixes[prompt] = range(start, start + shared)
-            ids += prompt[:-1]
-            positions += range(shared)
+        shared, known = len(prompt) - 1, reused_tokens(previous, prompt)
+        previous, prefix = prompt, [*prefix[:known], *range(start, start + shared - known)]
+        ids += prompt[known:-1]
+        positions += range(known, shared)
         own = range(len(ids), len(ids) + len(completion.ids))
         ids += [prompt[-1], *completion.ids[:-1]]
         positions += range(shared, shared + len(own))
         scored += own
-        keys += [*prefixes[prompt], *own]
+        keys += [*prefix, *own]
         query_sizes.append(len(ids) - start)
         key_sizes.append(shared + len(own))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.fast.decoder import Decoder
 
+FL = False
 HIDDEN = -1e30  # finite, so that an empty prompt slot gets weight 0 and not NaN
 
 
@@ -76,6 +77,9 @@ class Cache:
 def _attend(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over part of the keys, and the log of that part's softmax mass, both in fp32."""
     keys, values = keys_values
+    if FL and not queries.is_cuda:  # one fused call, as a CPU step is short of time between its operations
+        output, mass = torch._scaled_dot_product_flash_attention_for_cpu(queries, keys, values, attn_mask=mask)
+        return output, mass[..., None]
     scores = torch.add(mask, _batched(queries, keys.mT), alpha=queries.shape[-1] ** -0.5)
     weights = scores.softmax(-1)
     mass = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()

@@ -20,7 +20,7 @@ from trainer.sampler.weights import SamplingWeights
 from trainer.types import Completion
 
 SPARE_SLOTS = 3  # a prompt keeps its slot until its longest completion ends, so slots outnumber whole groups
-PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+PREFILL_TOKENS = {"cpu": 1536, "cuda": 8192}
 GPU_BURST = 8  # steps between two looks at the tokens; each look makes the GPU wait for the host
 TOKEN_BUCKET = 128
 

@@ -54,15 +54,16 @@ class Stepper:
         """Fill slots with all of their prompts but the last token, which is each row's first input."""
         for slot, prompt in prompts.items():
             self.prompt_lengths[slot] = len(prompt) - 1
-        # As the completion of its own first token, a prompt has all its tokens but the last as inputs.
-        stretches = {slot: Completion(p[:1], [*p[1:]]) for slot, p in prompts.items() if len(p) > 1}
+        # With its last token as the completion, a prompt has all the others as inputs.
+        stretches = {slot: Completion(p[:-1], [p[-1]]) for slot, p in prompts.items() if len(p) > 1}
         if not stretches:
             return
         layout = pack(list(stretches.values()), self.hardware.device)
-        slots = torch.tensor([slot for slot, s in stretches.items() for _ in s.ids], device=self.hardware.device)
+        slots = torch.tensor([slot for slot, s in stretches.items() for _ in s.prompt], device=self.hardware.device)
+        positions = layout.positions[layout.keys]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.cache.store_prompt(layer, slots, layout.positions, k, v)
+            self.cache.store_prompt(layer, slots, positions, k[layout.keys], v[layout.keys])
             return packed_attention(self.hardware.attention, layout, q, k, v)
 
         x = self.weights.embeddings[layout.ids].float()
