@@ -12,7 +12,7 @@ from rewards.errors import UserError
 from tests.parts import configure, learner_and_sampler, plain_logp
 from trainer.groups import Reader
 from trainer.model import describe_model
-from trainer.sampler import Request, Sampling
+from trainer.sampler import Request, Sampling, cache
 from trainer.sampler.draw import draw, nucleus_floor
 from trainer.sampler.rows import Row
 from trainer.sampler.step import Shape, Stepper
@@ -76,11 +76,12 @@ def test_draws_do_not_depend_on_the_batch_or_the_path(tiny):
 
 
 @pytest.mark.parametrize("rows", [3, 11, 64])
-def test_the_gpu_schedule_of_bursts_and_buckets_gives_the_same_samples(tiny, rows):
+def test_the_gpu_schedule_of_bursts_and_buckets_gives_the_same_samples(tiny, rows, monkeypatch):
     wanted = requests(size=9, limit=23)
     _, sampler = learner_and_sampler(tiny("qwen3"), f"hardware.sample_rows={rows}")
     expected = ids_of(sample(sampler, wanted))
     sampler.burst, sampler.bucketed = 8, True
+    monkeypatch.setattr(cache, "_attend", cache._attend_by_products)
     assert ids_of(sample(sampler, wanted)) == expected
 
 
@@ -96,7 +97,9 @@ def test_each_prompt_is_prefilled_once_and_finished_rows_cost_nothing(tiny, monk
     assert all(shape.rows == 6 for shape in shapes[: len(shapes) // 2])
 
 
-def test_the_decode_step_is_static_and_never_reads_the_device(tiny):
+def test_the_decode_step_is_static_and_never_reads_the_device(tiny, monkeypatch):
+    monkeypatch.setattr(cache, "_attend", cache._attend_by_products)  # as on a GPU
+
     class Trace(TorchDispatchMode):
         def __init__(self):
             super().__init__()
@@ -125,6 +128,14 @@ def test_the_decode_step_is_static_and_never_reads_the_device(tiny):
                 stepper.step(shape)
             traces.append(trace.calls)
     assert len(traces[0]) > 100 and all(calls == traces[0] for calls in traces)
+
+
+def test_the_gpus_decode_attention_equals_the_cpus():
+    generator = torch.Generator().manual_seed(0)
+    queries, keys_values = (torch.randn(size, generator=generator) for size in ((3, 2, 4, 8), (2, 3, 2, 6, 8)))
+    mask = cache.bias(torch.tensor([1, 4, 6]), 6)
+    outputs = [attend(queries, keys_values, mask) for attend in (cache._attend_by_products, cache._attend_fused)]
+    torch.testing.assert_close(*outputs)
 
 
 def test_half_precision_gpu_products_have_valid_signatures():

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from trainer.fast.decoder import Decoder
 
-FL = False
 HIDDEN = -1e30  # finite, so that an empty prompt slot gets weight 0 and not NaN
 
 
@@ -76,10 +75,18 @@ class Cache:
 
 def _attend(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over part of the keys, and the log of that part's softmax mass, both in fp32."""
+    return (_attend_by_products if queries.is_cuda else _attend_fused)(queries, keys_values, mask)
+
+
+def _attend_fused(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """One call in place of eight, for the CPU, where no graph hides their overhead."""
     keys, values = keys_values
-    if FL and not queries.is_cuda:  # one fused call, as a CPU step is short of time between its operations
-        output, mass = torch._scaled_dot_product_flash_attention_for_cpu(queries, keys, values, attn_mask=mask)
-        return output, mass[..., None]
+    output, mass = torch._scaled_dot_product_flash_attention_for_cpu(queries, keys, values, attn_mask=mask)
+    return output, mass[..., None]
+
+
+def _attend_by_products(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    keys, values = keys_values
     scores = torch.add(mask, _batched(queries, keys.mT), alpha=queries.shape[-1] ** -0.5)
     weights = scores.softmax(-1)
     mass = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
