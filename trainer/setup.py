@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 class Setup:
     def __init__(self, config: Config) -> None:
         transformers.utils.logging.disable_progress_bar()
+        if config.adapter.name != "qlora":  # peft imports bitsandbytes, which then warns about its 4-bit kernels
+            logging.getLogger("bitsandbytes.backends").setLevel(logging.ERROR)
         self.config = config
         self.ranks = Ranks(config.hardware)
         config.output_dir = self.ranks.gather(config.output_dir)[0]  # a fresh folder's name holds rank 0's clock
