@@ -6,6 +6,8 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+import transformers
+
 from benchmarks.measure import GIB, run_job
 from benchmarks.workloads import WORKLOADS, Job, render
 
@@ -20,6 +22,7 @@ def main() -> None:
     parser.add_argument("--long-run", type=int, metavar="STEPS", help="instead, follow memory over this many steps")
     options = parser.parse_args()
 
+    transformers.utils.logging.disable_progress_bar()
     prompts, golds, _ = render(WORKLOADS["C"], options.model, options.data)
     train = Job("tether", options.model, prompts[:2], golds[:2], samples=8, new_tokens=16, settings=BUDGETS)
     if options.long_run:
