@@ -135,7 +135,7 @@ class Run:
             self.stopper.step_seconds = max(self.stopper.step_seconds, time.monotonic() - started)
             self.progress.step = step
             if step == last:
-                return
+                continue  # `finish` saves and evaluates
             evaluation_due = evaluate is not None and every > 0 and step % every == 0
             # Saving first lets an interrupted evaluation go on with the very weights that began it.
             if (period := self.config.checkpoint.every) and (step % period == 0 or evaluation_due):
