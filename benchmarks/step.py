@@ -22,9 +22,13 @@ HEADER = (
     + "|---" * 10
     + "|"
 )
+TUNED: dict[str, object] = {"tune_process": True}  # Tether's allocator settings, which speed a peer up too
 PEERS: dict[bool, list[tuple[str, dict[str, object]]]] = {
-    True: [("trl", {"per_device_train_batch_size": 8})],
-    False: [("generate", {}), ("generate_batch", {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256})],
+    True: [("trl", {"per_device_train_batch_size": 8, **TUNED})],
+    False: [
+        ("generate", TUNED),
+        ("generate_batch", {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256, **TUNED}),
+    ],
 }
 
 
@@ -34,7 +38,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, help="a folder of JSONL files to use in place of the Hub's sets")
     parser.add_argument("--precision", default="auto", help="of every engine; auto is the machine's fastest")
-    parser.add_argument("--steps", type=int, default=2, help="of training; the first is a warm-up")
+    parser.add_argument("--steps", type=int, default=2, help="of training; the first of several is a warm-up")
     parser.add_argument("--new-tokens", type=int, help="shorten the completions, for a quick look")
     parser.add_argument(
         "--peer",
