@@ -24,6 +24,7 @@ class HardwareConfig:
     cache_gb: float | None = None  # the KV cache's budget; null takes a share of the free memory
     cuda_graphs: bool = True
     compile: bool = False
+    native: bool = True  # on a CPU, build and use Tether's C++ kernels
 
 
 @dataclass

@@ -16,11 +16,12 @@ import transformers
 from rewards import Grader
 from rewards.errors import UserError
 from trainer.config import AdapterConfig, Config
-from trainer.fast.decoder import unsupported
+from trainer.fast.decoder import attention_shape, unsupported
 from trainer.groups import GroupSampler, Reader
 from trainer.hardware import resolve_hardware
 from trainer.methods.protocol import AVERAGES, Method, allows_truncated_draws
 from trainer.model import describe_model, load_model
+from trainer.native.library import load_library
 from trainer.policy import Policy
 from trainer.prompts import Prompter
 from trainer.ranks import Ranks
@@ -48,6 +49,23 @@ class Setup:
             if self.hardware.attention.startswith("flash"):
                 log.info("The plain path uses transformers' own SDPA attention")
             self.hardware = replace(self.hardware, attention="sdpa")
+        self.hardware = replace(self.hardware, native=self._builds_kernels())
+
+    def _builds_kernels(self) -> bool:
+        hardware = self.hardware
+        suits = self.fast and hardware.device.type == "cpu" and hardware.precision != "fp16" and not hardware.compile
+        if not (suits and self.config.hardware.native):
+            return False
+        try:
+            load_library(hardware.dtype, *attention_shape(self.info.config))
+        except OSError as error:
+            log.warning(
+                "Using torch's slower CPU kernels, as Tether's own could not be built (%s). Install g++ or name a "
+                "compiler with OpenMP in CXX, or set hardware.native=false",
+                error,
+            )
+            return False
+        return True
 
     def load_learner(self, method: Method, temperature: float, dropout: bool = False) -> tuple[Learner, Sampler]:
         config = self.config
@@ -101,6 +119,7 @@ class Setup:
                 "decode": decode,
                 "update": hardware.attention,
                 "optimizer": hardware.optimizer if config.optim.name == "adamw" else config.optim.name,
+                "native": hardware.native,
             },
         }
 

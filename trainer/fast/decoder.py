@@ -10,8 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.fast.attention import packed_attention
 from trainer.fast.lean import LeanGate, LeanNorm
 from trainer.fast.matmul import Linear
+from trainer.fast.packing import Layout
+from trainer.fast.softmax import SOFTMAX
 from trainer.hardware import Hardware
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -31,6 +34,12 @@ def unsupported(config: Any) -> str | None:
     if getattr(config, "quantization_config", None):
         return "it reads no quantised weights"
     return None
+
+
+def attention_shape(config: Any) -> tuple[int, int, int]:
+    """Query heads, key heads, and the size of a head."""
+    heads = config.num_attention_heads
+    return heads, config.num_key_value_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
 @dataclass(frozen=True)
@@ -65,11 +74,10 @@ class Decoder:
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
         config = model.config
-        self.heads: int = config.num_attention_heads
-        self.kv_heads: int = config.num_key_value_heads
-        self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // self.heads
+        self.heads, self.kv_heads, self.head_size = attention_shape(config)
         self.eps: float = config.rms_norm_eps
-        self.dtype = hardware.dtype
+        self.dtype, self.attention, self.native = hardware.dtype, hardware.attention, hardware.native
+        self.softmax = SOFTMAX
         self.frequencies = model.model.rotary_emb.inv_freq.float()
         self.amplitude: float = model.model.rotary_emb.attention_scaling
         self.lean = not hardware.compile  # the compiler makes its own choice of what to keep
@@ -86,6 +94,9 @@ class Decoder:
         q, k = self.rotate(qk, *rotation).split([self.heads, self.kv_heads], dim=1)
         x = x + layer.out(attend(q, k, v).flatten(1))
         return x + layer.down(self.gate(layer.gate_up(self.norm(x, layer.mlp_norm))))
+
+    def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return packed_attention(self.attention, layout, q, k, v)
 
     def rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None, None].float() * self.frequencies

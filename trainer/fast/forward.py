@@ -10,19 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from trainer.fast.attention import check_kernel, packed_attention
-from trainer.fast.decoder import Attend, Decoder, Layer, Rotation
+from trainer.fast.attention import check_kernel
+from trainer.fast.decoder import Attend, Layer, Rotation
 from trainer.fast.head import ChunkedHead
 from trainer.fast.matmul import FusedLinear, Linear
 from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
+from trainer.native.decoder import build_decoder
 
 
 class PackedForward:
     def __init__(self, model: Any, hardware: Hardware) -> None:
         check_kernel(hardware)
         self.model, self.hardware = model, hardware
-        self.decoder = Decoder(model, hardware)
+        self.decoder = build_decoder(model, hardware)
         for module in model.model.layers:
             # An attribute of the layer, so that FSDP2 can gather the layer's weights around the call.
             module.packed = partial(self._layer, module)
@@ -31,11 +32,11 @@ class PackedForward:
         body = self.model.model
         x = body.embed_tokens(layout.ids).float()
         rotation = self.decoder.rotation(layout.positions)
-        attend = partial(packed_attention, self.hardware.attention, layout)
+        attend = partial(self.decoder.attend, layout)
         for module in body.layers:
             x = module.packed(x, rotation, attend)
         hidden = self.decoder.norm(x.index_select(0, layout.scored), body.norm.weight.float())
-        return ChunkedHead.apply(hidden, self.model.lm_head.weight, ids, temperature)
+        return ChunkedHead.apply(hidden, self.model.lm_head.weight, ids, temperature, self.decoder.softmax)
 
     def _layer(self, module: Any, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         def run(x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.matmul import product_fp32, weight_gradient
+from trainer.fast.matmul import weight_gradient
+from trainer.fast.softmax import SOFTMAX, Softmax
 
 SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and what keeps a GPU busy
 
@@ -26,33 +27,28 @@ def _locate(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     return ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = product_fp32(hidden, weight)
-    return logits if temperature == 1 else logits.div_(temperature)
-
-
 class ChunkedHead(torch.autograd.Function):
     """(hidden [T, H], weight [V, H], ids [T, K], temperature) → log p of the ids [T, K], entropy [T]."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax = SOFTMAX
+    ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
         summaries = []
         for part in _slices(hidden, weight):
-            logits = _logits(hidden, weight[part].to(hidden.dtype), temperature)
+            logits = softmax.logits(hidden, weight[part].to(hidden.dtype))
             columns, inside = _locate(ids, part)
             picked = torch.where(inside, logits.gather(1, columns), picked)
-            peak = logits.amax(1, keepdim=True)
-            odds = logits.sub_(peak).exp()
-            summaries.append(torch.stack([peak[:, 0], odds.sum(1), odds.mul_(logits).sum(1)]))
+            summaries.append(softmax.summary(logits, temperature))
         peaks, masses, moments = torch.stack(summaries, dim=2)
         normaliser = (peaks + masses.log()).logsumexp(1, keepdim=True)
         shifts = peaks - normaliser
         entropy = -(shifts.exp() * (moments + shifts * masses)).sum(1)
         ctx.save_for_backward(hidden, weight, ids, normaliser)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.softmax = temperature, softmax
         ctx.mark_non_differentiable(entropy)
-        return picked - normaliser, entropy
+        return picked / temperature - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -64,9 +60,10 @@ class ChunkedHead(torch.autograd.Function):
         for part in _slices(hidden, weight):
             rows = weight[part].to(hidden.dtype)
             columns, inside = _locate(ids, part)
-            to_logits = _logits(hidden, rows, ctx.temperature).sub_(normaliser).exp_().mul_(pull)
-            to_logits = to_logits.scatter_add_(1, columns, gradient * inside).to(hidden.dtype)
+            logits = ctx.softmax.logits(hidden, rows)
+            to_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, pull, columns, gradient * inside)
+            to_logits = to_logits.to(hidden.dtype)
             to_hidden += to_logits @ rows
             if to_weight is not None:
                 to_weight[part] = weight_gradient(to_logits, hidden)
-        return to_hidden.to(hidden.dtype), to_weight, None, None
+        return to_hidden.to(hidden.dtype), to_weight, None, None, None

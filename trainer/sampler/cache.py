@@ -26,11 +26,12 @@ class Reach(NamedTuple):
     readers: Tensor  # [slots, lanes] the row in each lane; any row will do for an empty lane
     slots: Tensor  # [rows]
     lanes: Tensor  # [rows]
+    prompt_lengths: Tensor | None = None  # [slots] for a kernel that reads no bias
 
 
-def cache_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Scores need fp32 (Qwen2's overflow fp16), and only a GPU gives that from half-precision keys."""
-    return dtype if device.type == "cuda" else torch.float32
+def cache_dtype(dtype: torch.dtype, device: torch.device, native: bool = False) -> torch.dtype:
+    """Scores need fp32 (Qwen2's overflow fp16), which torch gives from half-precision keys only on a GPU."""
+    return dtype if device.type == "cuda" or native else torch.float32
 
 
 def bias(lengths: Tensor, width: int) -> Tensor:
@@ -42,7 +43,7 @@ class Cache:
         self, decoder: Decoder, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
     ) -> None:
         """`own` is (rows, tokens a row), and `prompts` is (slots, tokens a slot)."""
-        self.dtype = cache_dtype(decoder.dtype, device)
+        self.decoder, self.dtype = decoder, cache_dtype(decoder.dtype, device, decoder.native)
         # [layer, keys or values, row or slot, head, token, head size]. Zeros, as a hidden NaN would still spread.
         self.own, self.prompts = (
             torch.zeros(layers, 2, count, decoder.kv_heads, tokens, decoder.head_size, dtype=self.dtype, device=device)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.fast.softmax import SOFTMAX, Softmax
 from trainer.sampler.protocol import Sampling
 
 BLOCK = 256
@@ -21,10 +22,9 @@ class Drawn(NamedTuple):
     support_logp: Tensor
 
 
-def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
+def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling, softmax: Softmax = SOFTMAX) -> Drawn:
     """`counts` is how many tokens each row has drawn. Top-k and top-p shape the draw, never the log-probabilities."""
-    logp = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(1)
-    probabilities = logp.exp()
+    logp, probabilities, entropy = softmax.distribution(logits, sampling.temperature or 1)
     odds = probabilities[:, : sampling.vocabulary]
     if sampling.temperature == 0:
         token = logits[:, : sampling.vocabulary].argmax(1)
@@ -35,7 +35,6 @@ def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> D
             odds = odds * (odds >= nucleus_floor(odds, sampling.top_p))
         token = _race(odds, seeds, counts)
     support_logp, support_ids = logp.topk(min(sampling.support_size, logp.shape[1]))
-    entropy = -probabilities.mul_(logp).nansum(1)
     return Drawn(token, logp.gather(1, token[:, None])[:, 0], entropy, support_ids, support_logp)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainer.config import HardwareConfig
-from trainer.fast.decoder import Decoder
+from trainer.native.decoder import build_decoder
 from trainer.policy import Policy
 from trainer.sampler.cache import cache_dtype
 from trainer.sampler.draw import Drawn
@@ -28,7 +28,7 @@ TOKEN_BUCKET = 128
 class FastSampler:
     def __init__(self, policy: Policy, config: HardwareConfig) -> None:
         self.model, self.hardware = policy.base, policy.hardware
-        self.decoder = Decoder(self.model, self.hardware)
+        self.decoder = build_decoder(self.model, self.hardware)
         self.budget = RowBudget(config, self.hardware.device, self.model.config.vocab_size)
         self.weights: SamplingWeights | None = None
         on_gpu = self.hardware.device.type == "cuda"
@@ -50,7 +50,7 @@ class FastSampler:
         prompt_tokens = _round_up(max(map(len, readers)), 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
         group = max(readers.values())
-        number_bytes = cache_dtype(self.hardware.dtype, self.hardware.device).itemsize
+        number_bytes = cache_dtype(self.hardware.dtype, self.hardware.device, self.hardware.native).itemsize
         token_bytes = len(self.model.model.layers) * 2 * self.decoder.kv_heads * self.decoder.head_size * number_bytes
         prompt_share = min(1.0, SPARE_SLOTS / group)
 

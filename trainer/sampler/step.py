@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.fast.attention import packed_attention
 from trainer.fast.decoder import Decoder
-from trainer.fast.matmul import product_fp32
 from trainer.fast.packing import pack
 from trainer.hardware import Hardware
 from trainer.sampler.cache import Cache, Reach, bias
 from trainer.sampler.draw import Drawn, draw
+from trainer.sampler.native_cache import NativeCache
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights
@@ -43,8 +42,8 @@ class Stepper:
     ) -> None:
         self.decoder, self.weights, self.hardware, self.sampling = decoder, weights, hardware, sampling
         self.size, self.prompt_tokens = size, prompt_tokens
-        device = hardware.device
-        self.cache = Cache(decoder, len(weights.layers), (size.rows, size.tokens), (size.slots, prompt_tokens), device)
+        device, kind = hardware.device, NativeCache if decoder.native else Cache
+        self.cache = kind(decoder, len(weights.layers), (size.rows, size.tokens), (size.slots, prompt_tokens), device)
         # Inputs live at fixed addresses, which is what lets a CUDA graph be replayed.
         self.state = torch.zeros(5, size.rows, dtype=torch.long, device=device)
         self.readers = torch.zeros(size.slots, lanes, dtype=torch.long, device=device)
@@ -64,7 +63,7 @@ class Stepper:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self.cache.store_prompt(layer, slots, positions, k[layout.keys], v[layout.keys])
-            return packed_attention(self.hardware.attention, layout, q, k, v)
+            return self.decoder.attend(layout, q, k, v)
 
         x = self.weights.embeddings[layout.ids].float()
         rotation = self.decoder.rotation(layout.positions)
@@ -93,13 +92,14 @@ class Stepper:
             self.readers[: shape.slots],
             slots,
             lanes,
+            self.prompt_lengths,
         )
         x = self.weights.embeddings[tokens].float()
         rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
         for index, layer in enumerate(self.weights.layers):
             x = self.decoder.layer(layer, x, rotation, partial(self.cache.attend, index, reach))
-        logits = product_fp32(self.decoder.norm(x, self.weights.norm), self.weights.head)
-        drawn = draw(logits, seeds, counts, self.sampling)
+        logits = self.decoder.softmax.logits(self.decoder.norm(x, self.weights.norm), self.weights.head)
+        drawn = draw(logits, seeds, counts, self.sampling, self.decoder.softmax)
         tokens.copy_(drawn.token)
         counts.add_(1)
         return drawn

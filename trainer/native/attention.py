@@ -1,0 +1,40 @@
+"""Attention over a `Layout`, with the scores computed again in the backward pass."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.fast.packing import Layout
+from trainer.native.library import Library
+
+
+class NativeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        output, log_mass = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+        library("attend", *_inputs(library, layout, q, k, v), _parts(k), output, log_mass)
+        ctx.library, ctx.layout = library, layout
+        ctx.save_for_backward(q, k, v, output, log_mass)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        library, (q, k, v, output, log_mass) = ctx.library, ctx.saved_tensors
+        to_q, to_kv = q.new_empty(q.shape), log_mass.new_zeros(_parts(k), len(k), 2, *k.shape[1:])
+        inputs = _inputs(library, ctx.layout, q, k, v)
+        library("attend_backward", *inputs, len(to_kv), output, log_mass, library.dense(gradient), to_q, to_kv)
+        return None, None, to_q, *to_kv.sum(0).to(k.dtype).unbind(1)
+
+
+def _inputs(library: Library, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor | int, ...]:
+    stretches = layout.keys, layout.cu_seqlens_q, layout.cu_seqlens_k, len(layout.query_sizes)
+    return *library.strided(q), *library.strided(k), *library.strided(v), *stretches
+
+
+def _parts(k: Tensor) -> int:
+    """How many workers share a key head, so that every thread gets at least two turns."""
+    return math.ceil(2 * torch.get_num_threads() / k.shape[1])

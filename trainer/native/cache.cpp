@@ -1,0 +1,109 @@
+// One decode step's attention. The rows of a slot read its prompt as a tile, and then each reads its own tokens.
+#include "tile.h"
+
+constexpr int VECTORS = HEAD / LANES;
+constexpr int AHEAD = 16;  // keys to prefetch: a row's cache is too short for the hardware to catch up
+
+INLINE Vector load(const Real* from) {
+#if BF16
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+    return (Vector)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
+#else
+    return *(const Vector*)from;
+#endif
+}
+
+template <int COUNT> INLINE float add_lanes(const void* lanes) {
+    if constexpr (COUNT == 1) {
+        return *(const float*)lanes;
+    } else {
+        typedef float Half __attribute__((vector_size(2 * COUNT), aligned(4), may_alias));
+        Half folded = ((const Half*)lanes)[0] + ((const Half*)lanes)[1];
+        return add_lanes<COUNT / 2>(&folded);
+    }
+}
+
+// Takes the softmax of the tile's `token` on over `total` more keys, and writes its output.
+static void finish(const Tile& tile, Size token, const Real* group, const Real* keys, const Real* values, Size total,
+                   Real* output) {
+    Vector queries[SHARE][VECTORS], sums[SHARE][VECTORS];
+    float peak[SHARE], mass[SHARE];
+    alignas(64) float scores[SHARE][CHUNK];
+    EACH(s, SHARE) {
+        peak[s] = tile.peak[token * SHARE + s];
+        mass[s] = tile.mass[token * SHARE + s];
+        EACH(n, VECTORS) queries[s][n] = load(group + s * HEAD + n * LANES) * SCALE;
+        EACH(d, HEAD) ((float*)sums[s])[d] = tile.output[d][token * SHARE + s];
+    }
+    for (Size first = 0; first < total; first += CHUNK) {
+        Size count = smaller(CHUNK, total - first);
+        EACH(s, SHARE) EACH(j, CHUNK) scores[s][j] = HIDDEN;
+        EACH(j, count) {
+            Size at = (first + j) * HEAD;
+            for (Size d = 0; d < HEAD; d += 64 / sizeof(Real)) {
+                __builtin_prefetch(keys + at + AHEAD * HEAD + d);
+                __builtin_prefetch(values + at + d);
+            }
+            Vector products[SHARE] = {};
+            EACH(n, VECTORS) EACH(s, SHARE) products[s] += queries[s][n] * load(keys + at + n * LANES);
+            EACH(s, SHARE) scores[s][j] = add_lanes<LANES>(&products[s]);
+        }
+        EACH(s, SHARE) {
+            float top = peak[s], added = 0;
+#pragma omp simd reduction(max : top)
+            EACH(j, CHUNK) top = scores[s][j] > top ? scores[s][j] : top;
+#pragma omp simd reduction(+ : added)
+            EACH(j, CHUNK) added += scores[s][j] = exponential(scores[s][j] - top);
+            float kept = exponential(peak[s] - top);
+            peak[s] = top;
+            mass[s] = mass[s] * kept + added;
+            EACH(n, VECTORS) sums[s][n] *= kept;
+        }
+        EACH(j, count) EACH(n, VECTORS) {
+            Vector value = load(values + (first + j) * HEAD + n * LANES);
+            EACH(s, SHARE) sums[s][n] += scores[s][j] * value;
+        }
+    }
+    EACH(s, SHARE) SIMD EACH(d, HEAD) output[s * HEAD + d] = narrow(((float*)sums[s])[d] / mass[s]);
+}
+
+// `own` is [keys or values, row_count, KEY_HEADS, row_tokens, HEAD], and `prompts` likewise with slots for rows.
+extern "C" void decode(const Real* q, Size q_stride, const Real* k, Size k_stride, const Real* v, Size v_stride,
+                       Real* own, Size row_count, Size row_tokens, const Real* prompts, Size slot_count,
+                       Size slot_tokens, const Size* prompt_lengths, const Size* slots, const Size* counts, Size rows,
+                       Real* output) {
+    struct Readers {
+        Size slot, count, rows[TOKENS];
+    };
+    Readers* tiles = new Readers[rows];
+    Size tile_count = 0;
+    EACH(slot, slot_count) {
+        Readers* open = nullptr;
+        EACH(row, rows) if (slots[row] == slot) {
+            if (!open || open->count == TOKENS) *(open = &tiles[tile_count++]) = {slot, 0, {}};
+            open->rows[open->count++] = row;
+        }
+    }
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    EACH(index, tile_count) EACH(head, KEY_HEADS) {
+        const Readers& readers = tiles[index];
+        Size length = prompt_lengths[readers.slot];
+        Tile tile;
+        EACH(t, readers.count) tile.seat(t, q + readers.rows[t] * q_stride + head * GROUP, length);
+        const Real* prompt_keys = prompts + (readers.slot * KEY_HEADS + head) * slot_tokens * HEAD;
+        const Real* prompt_values = prompt_keys + slot_count * KEY_HEADS * slot_tokens * HEAD;
+        tile.attend([&](Size j) { return prompt_keys + j * HEAD; }, [&](Size j) { return prompt_values + j * HEAD; },
+                    length);
+        EACH(t, readers.count) {
+            Size row = readers.rows[t];
+            Real* keys = own + (row * KEY_HEADS + head) * row_tokens * HEAD;
+            Real* values = keys + row_count * KEY_HEADS * row_tokens * HEAD;
+            memcpy(keys + counts[row] * HEAD, k + row * k_stride + head * HEAD, sizeof(Real[HEAD]));
+            memcpy(values + counts[row] * HEAD, v + row * v_stride + head * HEAD, sizeof(Real[HEAD]));
+            finish(tile, t, q + row * q_stride + head * GROUP, keys, values, counts[row] + 1,
+                   output + (row * KEY_HEADS + head) * GROUP);
+        }
+    }
+    delete[] tiles;
+}

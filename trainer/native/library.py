@@ -1,0 +1,74 @@
+"""Compile the kernels for this CPU and this shape of model, keep the result, and call into it."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+FOLDER = Path(__file__).parent
+FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
+
+
+class Library:
+    """Kernels take bare addresses, so what goes into one passes through `dense` or `strided` first."""
+
+    def __init__(self, path: Path, dtype: torch.dtype) -> None:
+        self.functions, self.dtype = ctypes.CDLL(str(path)), dtype
+
+    def __call__(self, name: str, *arguments: Tensor | int | float) -> None:
+        getattr(self.functions, name)(*map(_as_c, arguments))
+
+    def dense(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        assert x.is_cpu and x.dtype == (dtype or self.dtype), (x.device, x.dtype)
+        return x.contiguous()
+
+    def strided(self, x: Tensor) -> tuple[Tensor, int]:
+        """[tokens, heads, head size] and the distance between tokens, so that a part of a projection needs no copy."""
+        between, *within = x.stride()
+        if x.is_cpu and x.dtype == self.dtype and within == [x.shape[2], 1]:
+            return x, between
+        return self.dense(x), x.shape[1] * x.shape[2]
+
+
+def _as_c(argument: Tensor | int | float) -> object:
+    if type(argument) is int:
+        return ctypes.c_int64(argument)
+    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_void_p(argument.data_ptr())  # type: ignore[union-attr]
+
+
+@cache
+def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int) -> Library:
+    """Raises OSError, with the compiler's complaint, when the kernels cannot be built."""
+    bf16 = {torch.float32: 0, torch.bfloat16: 1}[dtype]
+    shape = {"BF16": bf16, "KEY_HEADS": key_heads, "SHARE": heads // key_heads, "HEAD": head_size}
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *(f"-D{k}={v}" for k, v in shape.items())]
+    # The macros name the compiler, the shape and the CPU's instructions, so machines can share a home folder.
+    macros = "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines()))
+    sources = sorted(FOLDER.glob("*.cpp"))
+    digest = hashlib.sha256(f"{command}{macros}".encode())
+    for source in [*sources, *sorted(FOLDER.glob("*.h"))]:
+        digest.update(source.read_bytes())
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tether", f"{digest.hexdigest()[:24]}.so")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # ranks may build at the same time
+            built = Path(scratch, path.name)
+            _run([*command, "-shared", "-fPIC", *map(str, sources), "-o", str(built)])
+            built.replace(path)
+    return Library(path, dtype)
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OSError(f"{command[0]} failed: {done.stderr.strip()[:300]}")
+    return done.stdout
