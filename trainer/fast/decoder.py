@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.fast.attention import packed_attention
 from trainer.fast.lean import LeanGate, LeanNorm
-from trainer.fast.matmul import Linear
+from trainer.fast.matmul import PRODUCTS, Linear
 from trainer.fast.packing import Layout
 from trainer.fast.softmax import SOFTMAX
 from trainer.hardware import Hardware
@@ -77,7 +77,7 @@ class Decoder:
         self.heads, self.kv_heads, self.head_size = attention_shape(config)
         self.eps: float = config.rms_norm_eps
         self.dtype, self.attention, self.native = hardware.dtype, hardware.attention, hardware.native
-        self.softmax = SOFTMAX
+        self.products, self.softmax = PRODUCTS, SOFTMAX
         self.frequencies = model.model.rotary_emb.inv_freq.float()
         self.amplitude: float = model.model.rotary_emb.attention_scaling
         self.lean = not hardware.compile  # the compiler makes its own choice of what to keep

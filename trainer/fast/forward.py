@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from trainer.fast.attention import check_kernel
 from trainer.fast.decoder import Attend, Layer, Rotation
 from trainer.fast.head import ChunkedHead
-from trainer.fast.matmul import FusedLinear, Linear
+from trainer.fast.matmul import Linear, Products
 from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
 from trainer.native.decoder import build_decoder
@@ -36,11 +36,14 @@ class PackedForward:
         for module in body.layers:
             x = module.packed(x, rotation, attend)
         hidden = self.decoder.norm(x.index_select(0, layout.scored), body.norm.weight.float())
-        return ChunkedHead.apply(hidden, self.model.lm_head.weight, ids, temperature, self.decoder.softmax)
+        return ChunkedHead.apply(
+            hidden, self.model.lm_head.weight, ids, temperature, self.decoder.softmax, self.decoder.products
+        )
 
     def _layer(self, module: Any, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         def run(x: Tensor) -> Tensor:
-            return self.decoder.layer(Layer.of(module, _live_projection, Tensor.float), x, rotation, attend)
+            fuse = partial(_live_projection, self.decoder.products)
+            return self.decoder.layer(Layer.of(module, fuse, Tensor.float), x, rotation, attend)
 
         if self.hardware.gradient_checkpointing and torch.is_grad_enabled():
             return checkpoint(run, x, use_reentrant=False)
@@ -59,23 +62,37 @@ def lora_of(module: Any) -> tuple[Tensor, Tensor, float] | None:
     return module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
 
 
-def _live_projection(*modules: Any) -> Linear:
+def lora_factors(
+    modules: Sequence[Any], read: Callable[[Tensor], Tensor] = lambda weight: weight
+) -> tuple[list[Tensor], Tensor]:
+    """Each A of a fused projection's adapters, and one scaled, block-diagonal B for them all."""
+    downs, ups = [], []
+    for module in modules:
+        if lora := lora_of(module):
+            downs.append(read(lora[0]))
+            ups.append(read(lora[1]) * lora[2])
+        else:
+            ups.append(torch.zeros(module.out_features, 0, device=module.weight.device))
+    return downs, torch.block_diag(*ups)
+
+
+def _live_projection(products: Products, *modules: Any) -> Linear:
     bases = [base_of(module) for module in modules]
 
     def project(x: Tensor) -> Tensor:
-        y = FusedLinear.apply(x, *(base.weight for base in bases))
+        y = products.linear(x, *(base.weight for base in bases))
         if bases[0].bias is not None:
             y = y + torch.cat([base.bias for base in bases]).to(y.dtype)
         if any(map(lora_of, modules)):
-            y = y + torch.cat([_lora_output(module, x) for module in modules], dim=1)
+            y = y + _lora_output(products, modules, x)
         return y
 
     return project
 
 
-def _lora_output(module: Any, x: Tensor) -> Tensor:
-    if (lora := lora_of(module)) is None:
-        return x.new_zeros(len(x), module.out_features)
-    a, b, scale = lora
-    dropped = module.lora_dropout[module.active_adapters[0]](x)
-    return F.linear(F.linear(dropped, a.to(x.dtype)) * scale, b.to(x.dtype))
+def _lora_output(products: Products, modules: Sequence[Any], x: Tensor) -> Tensor:
+    downs, up = lora_factors(modules)
+    inputs = [module.lora_dropout[module.active_adapters[0]](x) for module in modules if lora_of(module)]
+    if all(dropped is x for dropped in inputs):
+        return products.linear(products.linear(x, *downs), up)
+    return products.linear(torch.cat(list(map(products.linear, inputs, downs)), dim=1), up)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.matmul import weight_gradient
+from trainer.fast.matmul import PRODUCTS, Products
 from trainer.fast.softmax import SOFTMAX, Softmax
 
 SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and what keeps a GPU busy
@@ -32,12 +32,18 @@ class ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax = SOFTMAX
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        temperature: float,
+        softmax: Softmax = SOFTMAX,
+        products: Products = PRODUCTS,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
         summaries = []
         for part in _slices(hidden, weight):
-            logits = softmax.logits(hidden, weight[part].to(hidden.dtype))
+            logits = products.product_fp32(hidden, weight[part].to(hidden.dtype))
             columns, inside = _locate(ids, part)
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
@@ -46,7 +52,7 @@ class ChunkedHead(torch.autograd.Function):
         shifts = peaks - normaliser
         entropy = -(shifts.exp() * (moments + shifts * masses)).sum(1)
         ctx.save_for_backward(hidden, weight, ids, normaliser)
-        ctx.temperature, ctx.softmax = temperature, softmax
+        ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
         ctx.mark_non_differentiable(entropy)
         return picked / temperature - normaliser, entropy
 
@@ -60,10 +66,10 @@ class ChunkedHead(torch.autograd.Function):
         for part in _slices(hidden, weight):
             rows = weight[part].to(hidden.dtype)
             columns, inside = _locate(ids, part)
-            logits = ctx.softmax.logits(hidden, rows)
+            logits = ctx.products.product_fp32(hidden, rows)
             to_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, pull, columns, gradient * inside)
             to_logits = to_logits.to(hidden.dtype)
-            to_hidden += to_logits @ rows
+            to_hidden += ctx.products.input_gradient(to_logits, rows)
             if to_weight is not None:
-                to_weight[part] = weight_gradient(to_logits, hidden)
-        return to_hidden.to(hidden.dtype), to_weight, None, None, None
+                to_weight[part] = ctx.products.weight_gradient(to_logits, hidden)
+        return to_hidden.to(hidden.dtype), to_weight, None, None, None, None

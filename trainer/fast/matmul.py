@@ -73,3 +73,28 @@ class FusedLinear(torch.autograd.Function):
         if not ctx.trains:
             return to_input, *[None] * len(weights)
         return to_input, *weight_gradient(gradient, x).split([len(weight) for weight in weights])
+
+
+class Products:
+    """All of the above as one object, which `trainer.native` can replace."""
+
+    def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Any:
+        return prepacked(stacked(weights, dtype))
+
+    def product(self, x: Tensor, weight: Any) -> Tensor:
+        return product(x, weight)
+
+    def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
+        return product_fp32(x, weight)
+
+    def input_gradient(self, output_gradient: Tensor, weight: Tensor) -> Tensor:
+        return output_gradient @ weight
+
+    def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
+        return weight_gradient(output_gradient, x)
+
+    def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
+        return FusedLinear.apply(x, *weights)
+
+
+PRODUCTS = Products()

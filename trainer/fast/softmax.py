@@ -5,13 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from trainer.fast.matmul import product_fp32
-
 
 class Softmax:
-    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return product_fp32(hidden, weight)
-
     def distribution(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """log p, p, and each row's entropy."""
         logp = (logits if temperature == 1 else logits / temperature).log_softmax(1)

@@ -55,55 +55,59 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
                                 const Real* to_output, Real* to_q, float* to_kv) {
     Strided q{q_, q_stride}, k{k_, k_stride}, v{v_, v_stride};
     each_tile(keys, query_starts, key_starts, stretches, parts, [&](Size head, Size part, Span span) {
+        constexpr int PADDED = divide_up(HEAD, STRIP) * STRIP;
         Tile tile;  // its output collects the queries' gradient
-        Size used = span.tokens * SHARE;
+        Size used = span.tokens * SHARE, depth = divide_up(used, PAIR);
         auto place = [&](Size i) { return (span.first + i / SHARE) * HEADS + head * SHARE + i % SHARE; };
-        alignas(64) float query_rows[WIDTH][HEAD], pull_rows[WIDTH][HEAD], pulls[HEAD][WIDTH] = {};
-        alignas(64) float normaliser[WIDTH] = {}, mean_pull[WIDTH] = {};
-        EACH(t, span.tokens) tile.seat(t, q.at(span.first + t, head * SHARE), span.reach(t));
+        auto query = [&](Size i) { return q.at(span.first + i / SHARE, head * SHARE + i % SHARE); };
+        auto pull = [&](Size i) { return to_output + place(i) * HEAD; };
+        auto key = [&](Size j) { return k.at(span.keys[j], head); };
+        auto value = [&](Size j) { return v.at(span.keys[j], head); };
+
+        alignas(64) Word pulls[HEAD_WORDS][WIDTH] = {}, rows[2][WIDTH / PAIR][PADDED] = {};  // rows: queries, pulls
+        alignas(64) Lanes normaliser = {}, mean_pull = {};
+        EACH(t, span.tokens) tile.seat(t, query(t * SHARE), span.reach(t));
         EACH(i, used) {
-            const Real* query = q.at(span.first + i / SHARE, head * SHARE + i % SHARE);
-            Size at = place(i) * HEAD;
+            const Real *to = pull(i), *from = output + place(i) * HEAD;
             float mean = 0;
 #pragma omp simd reduction(+ : mean)
-            EACH(d, HEAD) {
-                query_rows[i][d] = widen(query[d]) * SCALE;
-                pull_rows[i][d] = widen(to_output[at + d]);
-                mean += pull_rows[i][d] * widen(output[at + d]);
-            }
-            EACH(d, HEAD) pulls[d][i] = pull_rows[i][d];
+            EACH(d, HEAD) mean += widen(to[d]) * widen(from[d]);
+            EACH(n, HEAD_WORDS) pulls[n][i] = head_word(to, n);
             mean_pull[i] = mean;
             normaliser[i] = log_mass[place(i)];
         }
+        EACH(side, 2) EACH(n, depth) {  // a lane past the last has weights of 0, so any numbers will do for it
+            Size i = n * PAIR, next = smaller(i + PAIR, used) - 1;
+            const Real *one = side ? pull(i) : query(i), *other = side ? pull(next) : query(next);
+            SIMD EACH(d, HEAD) rows[side][n][d] = word(one[d], other[d]);
+        }
 
-        Chunk key_chunk, chunk;
-        alignas(64) float weights[CHUNK][WIDTH], to_scores[CHUNK][WIDTH];
+        alignas(64) Lanes weights[CHUNK], to_scores[CHUNK];
+        alignas(64) Word shares[CHUNK * WIDTH / PAIR];
+        alignas(64) float added[CHUNK][PADDED];
         for (Size first = 0; first < span.total; first += CHUNK) {
             Size count = smaller(CHUNK, span.total - first);
-            auto add_chunk_to = [&](Size side) {
+            tile.score(weights, key, first, count);
+            dot_chunk(to_scores, value, first, count, pulls);
+            EACH(j, count) SIMD EACH(i, WIDTH) {
+                weights[j][i] = exponential(weights[j][i] - normaliser[i]);
+                to_scores[j][i] = weights[j][i] * (to_scores[j][i] - mean_pull[i]) * SCALE;
+            }
+            mix_chunk(tile.output, key, first, count, to_scores);
+            EACH(side, 2) {
+                const float* from = (const float*)(side ? weights : to_scores);
+                SIMD EACH(n, count * WIDTH / PAIR) shares[n] = rough_word(from[n * PAIR], from[n * PAIR + PAIR - 1]);
+                multiply(*added, shares, WIDTH / PAIR, 1, *rows[side], count, PADDED, depth);
                 EACH(j, count) {
                     Size token = part * query_starts[stretches] + span.keys[first + j];
                     float* sums = to_kv + ((token * 2 + side) * KEY_HEADS + head) * HEAD;
-                    SIMD EACH(d, HEAD) sums[d] += chunk.numbers[j][d];
+                    SIMD EACH(d, HEAD) sums[d] += added[j][d];
                 }
-            };
-            key_chunk.load([&](Size j) { return k.at(span.keys[j], head); }, first, count);
-            chunk.load([&](Size j) { return v.at(span.keys[j], head); }, first, count);
-            tile.score(weights, key_chunk, first, count);
-            multiply<WIDTH, HEAD, 1>(*to_scores, *chunk.numbers, *pulls, count, HEAD);
-            EACH(j, count) SIMD EACH(i, WIDTH) {
-                weights[j][i] = exponential(weights[j][i] - normaliser[i]);
-                to_scores[j][i] = weights[j][i] * (to_scores[j][i] - mean_pull[i]);
             }
-            multiply<WIDTH, 1, HEAD, true>(*tile.output, *key_chunk.numbers, *to_scores, HEAD, count);
-            multiply<HEAD, WIDTH, 1>(*chunk.numbers, *to_scores, *query_rows, count, used);
-            add_chunk_to(0);
-            multiply<HEAD, WIDTH, 1>(*chunk.numbers, *weights, *pull_rows, count, used);
-            add_chunk_to(1);
         }
         EACH(i, used) {
             Real* row = to_q + place(i) * HEAD;
-            SIMD EACH(d, HEAD) row[d] = narrow(tile.output[d][i] * SCALE);
+            SIMD EACH(d, HEAD) row[d] = narrow(tile.output[d][i]);
         }
     });
 }

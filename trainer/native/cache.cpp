@@ -1,16 +1,15 @@
 // One decode step's attention. The rows of a slot read its prompt as a tile, and then each reads its own tokens.
 #include "tile.h"
 
-constexpr int VECTORS = HEAD / LANES;
+constexpr int PIECE = HEAD % LANES ? HEAD & -HEAD : LANES, PIECES = HEAD / PIECE;  // a head is whole vectors
+typedef VectorOf<float, PIECE>::Type Piece;
 constexpr int AHEAD = 16;  // keys to prefetch: a row's cache is too short for the hardware to catch up
 
-INLINE Vector load(const Real* from) {
+INLINE Piece load(const Real* from) {
 #if BF16
-    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
-    return (Vector)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
+    return (Piece)(__builtin_convertvector(*(const VectorOf<Real, PIECE>::Type*)from, VectorOf<uint32_t, PIECE>::Type) << 16);
 #else
-    return *(const Vector*)from;
+    return *(const Piece*)from;
 #endif
 }
 
@@ -18,7 +17,7 @@ template <int COUNT> INLINE float add_lanes(const void* lanes) {
     if constexpr (COUNT == 1) {
         return *(const float*)lanes;
     } else {
-        typedef float Half __attribute__((vector_size(2 * COUNT), aligned(4), may_alias));
+        typedef typename VectorOf<float, COUNT / 2>::Type Half;
         Half folded = ((const Half*)lanes)[0] + ((const Half*)lanes)[1];
         return add_lanes<COUNT / 2>(&folded);
     }
@@ -27,13 +26,13 @@ template <int COUNT> INLINE float add_lanes(const void* lanes) {
 // Takes the softmax of the tile's `token` on over `total` more keys, and writes its output.
 static void finish(const Tile& tile, Size token, const Real* group, const Real* keys, const Real* values, Size total,
                    Real* output) {
-    Vector queries[SHARE][VECTORS], sums[SHARE][VECTORS];
+    Piece queries[SHARE][PIECES], sums[SHARE][PIECES];
     float peak[SHARE], mass[SHARE];
     alignas(64) float scores[SHARE][CHUNK];
     EACH(s, SHARE) {
         peak[s] = tile.peak[token * SHARE + s];
         mass[s] = tile.mass[token * SHARE + s];
-        EACH(n, VECTORS) queries[s][n] = load(group + s * HEAD + n * LANES) * SCALE;
+        EACH(n, PIECES) queries[s][n] = load(group + s * HEAD + n * PIECE) * SCALE;
         EACH(d, HEAD) ((float*)sums[s])[d] = tile.output[d][token * SHARE + s];
     }
     for (Size first = 0; first < total; first += CHUNK) {
@@ -45,9 +44,9 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
                 __builtin_prefetch(keys + at + AHEAD * HEAD + d);
                 __builtin_prefetch(values + at + d);
             }
-            Vector products[SHARE] = {};
-            EACH(n, VECTORS) EACH(s, SHARE) products[s] += queries[s][n] * load(keys + at + n * LANES);
-            EACH(s, SHARE) scores[s][j] = add_lanes<LANES>(&products[s]);
+            Piece products[SHARE] = {};
+            EACH(n, PIECES) EACH(s, SHARE) products[s] += queries[s][n] * load(keys + at + n * PIECE);
+            EACH(s, SHARE) scores[s][j] = add_lanes<PIECE>(&products[s]);
         }
         EACH(s, SHARE) {
             float top = peak[s], added = 0;
@@ -58,10 +57,10 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
             float kept = exponential(peak[s] - top);
             peak[s] = top;
             mass[s] = mass[s] * kept + added;
-            EACH(n, VECTORS) sums[s][n] *= kept;
+            EACH(n, PIECES) sums[s][n] *= kept;
         }
-        EACH(j, count) EACH(n, VECTORS) {
-            Vector value = load(values + (first + j) * HEAD + n * LANES);
+        EACH(j, count) EACH(n, PIECES) {
+            Piece value = load(values + (first + j) * HEAD + n * PIECE);
             EACH(s, SHARE) sums[s][n] += scores[s][j] * value;
         }
     }

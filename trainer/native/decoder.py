@@ -1,4 +1,4 @@
-"""The decoder with C++ in place of everything but its matrix products and residual sums."""
+"""The decoder with C++ in place of torch's kernels."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
 from trainer.native.attention import NativeAttention
 from trainer.native.library import Library, load_library
+from trainer.native.products import NativeProducts
 from trainer.native.softmax import NativeSoftmax
 
 NORM_PARTS = 16  # partial sums of the gain's gradient
@@ -26,6 +27,8 @@ class NativeDecoder(Decoder):
         super().__init__(model, hardware)
         self.library = load_library(self.dtype, self.heads, self.kv_heads, self.head_size)
         self.softmax = NativeSoftmax(self.library)
+        if self.library.functions.has_products():
+            self.products = NativeProducts(self.library)
 
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.attention != "blocked":

@@ -12,6 +12,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) for (Size i = 0; i < (count); i++)
 #define SIMD _Pragma("omp simd")
+#define UNROLL _Pragma("GCC unroll 8")
 
 using Size = int64_t;
 

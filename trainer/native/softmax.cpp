@@ -5,18 +5,18 @@ struct Summary {
     float peak, mass, moment;  // with d = logit - peak: the sums of exp(d) and of d exp(d)
 };
 
-static Summary summarise_row(const Real* logits, Size width, float temperature) {
+static Summary summarise_row(const float* logits, Size width, float temperature) {
     const Size RUN = 1024;  // a longer fp32 sum would drop the tail
     float top = -INFINITY, inverse = 1 / temperature;
 #pragma omp simd reduction(max : top)
-    EACH(i, width) top = widen(logits[i]) > top ? widen(logits[i]) : top;
+    EACH(i, width) top = logits[i] > top ? logits[i] : top;
     double mass = 0, moment = 0;
     for (Size start = 0; start < width; start += RUN) {
         float masses = 0, moments = 0;
         Size count = smaller(RUN, width - start);
 #pragma omp simd reduction(+ : masses, moments)
         EACH(i, count) {
-            float below = at_least((widen(logits[start + i]) - top) * inverse, 2 * NEGLIGIBLE);
+            float below = at_least((logits[start + i] - top) * inverse, 2 * NEGLIGIBLE);
             float odds = exponential(below);
             masses += odds;
             moments += odds * below;
@@ -27,7 +27,7 @@ static Summary summarise_row(const Real* logits, Size width, float temperature) 
     return {top, float(mass), float(moment)};
 }
 
-extern "C" void summarise(const Real* logits, Summary* summaries, Size rows, Size width, float temperature) {
+extern "C" void summarise(const float* logits, Summary* summaries, Size rows, Size width, float temperature) {
 #pragma omp parallel for
     EACH(row, rows) {
         summaries[row] = summarise_row(logits + row * width, width, temperature);
@@ -35,7 +35,7 @@ extern "C" void summarise(const Real* logits, Summary* summaries, Size rows, Siz
     }
 }
 
-extern "C" void distribution(const Real* logits, float* logp, float* probabilities, float* entropy, Size rows,
+extern "C" void distribution(const float* logits, float* logp, float* probabilities, float* entropy, Size rows,
                              Size width, float temperature) {
 #pragma omp parallel for
     EACH(row, rows) {
@@ -44,14 +44,14 @@ extern "C" void distribution(const Real* logits, float* logp, float* probabiliti
         float log_mass = logf(summary.mass), inverse = 1 / temperature;
         entropy[row] = log_mass - summary.moment / summary.mass;
         SIMD EACH(i, width) {
-            logp[at + i] = (widen(logits[at + i]) - summary.peak) * inverse - log_mass;
+            logp[at + i] = (logits[at + i] - summary.peak) * inverse - log_mass;
             probabilities[at + i] = exponential(logp[at + i]);
         }
     }
 }
 
 // pull * p, plus `extra` at `columns`. The two nearly cancel at a likely token, so they are added before rounding.
-extern "C" void logit_gradient(const Real* logits, const float* normaliser, const float* pull, const Size* columns,
+extern "C" void logit_gradient(const float* logits, const float* normaliser, const float* pull, const Size* columns,
                                const float* extra, Real* gradient, Size rows, Size width, Size picks,
                                float temperature) {
 #pragma omp parallel
@@ -60,7 +60,7 @@ extern "C" void logit_gradient(const Real* logits, const float* normaliser, cons
 #pragma omp for
         EACH(row, rows) {
             Size at = row * width;
-            SIMD EACH(i, width) exact[i] = pull[row] * exponential(widen(logits[at + i]) * inverse - normaliser[row]);
+            SIMD EACH(i, width) exact[i] = pull[row] * exponential(logits[at + i] * inverse - normaliser[row]);
             EACH(pick, picks) exact[columns[row * picks + pick]] += extra[row * picks + pick];
             SIMD EACH(i, width) gradient[at + i] = narrow(exact[i]);
         }

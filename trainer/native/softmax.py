@@ -1,11 +1,10 @@
-"""The passes over logits, which are read as the product left them and never copied to fp32."""
+"""The passes over logits, each in one kernel."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from trainer.fast.matmul import product
 from trainer.fast.softmax import Softmax
 from trainer.native.library import Library
 
@@ -14,28 +13,27 @@ class NativeSoftmax(Softmax):
     def __init__(self, library: Library) -> None:
         self.library = library
 
-    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return product(hidden, weight)
-
     def distribution(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         logp, probabilities, entropy = map(_fp32, (logits.shape, logits.shape, logits.shape[:1]))
-        logits = self.library.dense(logits)
+        logits = self.library.dense(logits, torch.float32)
         self.library("distribution", logits, logp, probabilities, entropy, *logits.shape, float(temperature))
         return logp, probabilities, entropy
 
     def summary(self, logits: Tensor, temperature: float) -> Tensor:
         summaries = _fp32((len(logits), 3))
-        self.library("summarise", self.library.dense(logits), summaries, *logits.shape, float(temperature))
+        self.library(
+            "summarise", self.library.dense(logits, torch.float32), summaries, *logits.shape, float(temperature)
+        )
         return summaries.T
 
     def gradient(
         self, logits: Tensor, temperature: float, normaliser: Tensor, pull: Tensor, columns: Tensor, extra: Tensor
     ) -> Tensor:
-        dense, result = self.library.dense, logits.new_empty(logits.shape)
+        dense, result = self.library.dense, torch.empty(logits.shape, dtype=self.library.dtype)
         rows = dense(normaliser, torch.float32), dense(pull, torch.float32)
         picks = dense(columns, torch.long), dense(extra, torch.float32)
         sizes = *logits.shape, columns.shape[1]
-        self.library("logit_gradient", dense(logits), *rows, *picks, result, *sizes, float(temperature))
+        self.library("logit_gradient", dense(logits, torch.float32), *rows, *picks, result, *sizes, float(temperature))
         return result
 
 

@@ -1,59 +1,57 @@
 // Attention for a tile: a few tokens' queries of one key head, one query to a vector lane.
 //
-// Scores are held as [key][query], so a softmax runs down the lanes and never across them, and keys need no
-// transposing. Keys come a chunk at a time, and the softmax is rescaled whenever a chunk raises its peak.
+// Scores are held as [key][query], so a softmax runs down the lanes and never across them. Keys come a chunk at a
+// time, and the softmax is rescaled whenever a chunk raises its peak.
 #pragma once
-#include "numbers.h"
+#include "strip.h"
 
-constexpr int common_factor(int a, int b) { return b ? common_factor(b, a % b) : a; }
-
-#if defined(__AVX512F__)
-constexpr int LANES = common_factor(HEAD, 16), ROWS = common_factor(HEAD, 8);  // a product's sums fill the registers
-#elif defined(__AVX__)
-constexpr int LANES = common_factor(HEAD, 8), ROWS = common_factor(HEAD, 4);
-#else
-constexpr int LANES = common_factor(HEAD, 4), ROWS = common_factor(HEAD, 4);
-#endif
-constexpr int WIDTH = (SHARE + 31) / 32 * 32, TOKENS = WIDTH / SHARE, CHUNK = 64;
-constexpr int GROUP = SHARE * HEAD, HEADS = KEY_HEADS * SHARE;
+constexpr int WIDTH = divide_up(SHARE, 32) * 32, TOKENS = WIDTH / SHARE, CHUNK = 64;
+constexpr int GROUP = SHARE * HEAD, HEADS = KEY_HEADS * SHARE, HEAD_WORDS = HEAD / PAIR;
 constexpr float HIDDEN = -1e30f;
 static const float SCALE = 1 / sqrtf(HEAD);
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-// c[rows][COLUMNS] = a b, or += with ADD. a's element (row, k) is at row * DOWN + k * ACROSS; b is [depth][COLUMNS].
-template <int COLUMNS, int DOWN, int ACROSS, bool ADD = false>
-static void multiply(float* c, const float* a, const float* b, Size rows, Size depth) {
-    constexpr int STRIP = COLUMNS / LANES % 2 ? 1 : 2;
+// c = a b, or += with `add`. b and c have `columns` columns, a multiple of STRIP.
+static void multiply(float* c, const Word* a, Size down, Size across, const Word* b, Size rows, Size columns,
+                     Size depth, bool add = false) {
     for (Size row = 0; row < rows; row += ROWS)
-        for (Size column = 0; column < COLUMNS; column += STRIP * LANES) {
-            Vector sums[ROWS][STRIP];
-            auto place = [&](Size r, Size s) { return (Vector*)(c + (row + r) * COLUMNS + column) + s; };
-            EACH(r, ROWS) EACH(s, STRIP) sums[r][s] = ADD ? *place(r, s) : Vector{};
-            EACH(k, depth) EACH(r, ROWS) EACH(s, STRIP) {
-                sums[r][s] += a[(row + r) * DOWN + k * ACROSS] * ((const Vector*)(b + k * COLUMNS + column))[s];
-            }
-            EACH(r, ROWS) EACH(s, STRIP) *place(r, s) = sums[r][s];
-        }
+        for (Size column = 0; column < columns; column += STRIP)
+            multiply_strip({a + row * down, down, across, b + column, columns, depth, c + row * columns + column, columns, add},
+                           rows - row);
 }
 
-// Up to CHUNK keys or values in fp32, padded with zeros to whole rows of a product.
-struct alignas(64) Chunk {
-    float numbers[CHUNK][HEAD];
+INLINE Word head_word(const Real* head, Size k) { return word(head[k * PAIR], head[k * PAIR + PAIR - 1]); }
 
-    template <class Source> void load(Source source, Size first, Size count) {
-        EACH(j, count) {
-            const Real* from = source(first + j);
-            SIMD EACH(d, HEAD) numbers[j][d] = widen(from[d]);
-        }
-        for (Size j = count; j % ROWS; j++) EACH(d, HEAD) numbers[j][d] = 0;
+using Lanes = float[WIDTH];
+
+// dots[j][lane] = source(first + j) . that lane's column of `heads`
+template <class Source>
+static void dot_chunk(Lanes* dots, Source source, Size first, Size count, const Word (*heads)[WIDTH]) {
+    alignas(64) Word chunk[CHUNK][HEAD_WORDS];
+    EACH(j, count) {
+        const Real* from = source(first + j);
+        SIMD EACH(k, HEAD_WORDS) chunk[j][k] = head_word(from, k);
     }
-};
+    multiply(*dots, *chunk, HEAD_WORDS, 1, *heads, count, WIDTH, HEAD_WORDS);
+}
+
+// sums[d][lane] += the sum over j of weights[j][lane] source(first + j)[d]
+template <class Source> static void mix_chunk(Lanes* sums, Source source, Size first, Size count, Lanes* weights) {
+    alignas(64) Word chunk[CHUNK / PAIR][HEAD], shares[CHUNK / PAIR][WIDTH];
+    if (count % PAIR) EACH(i, WIDTH) weights[count][i] = 0;
+    Size depth = divide_up(count, PAIR);
+    EACH(k, depth) {
+        Size j = k * PAIR, next = j + PAIR - 1;
+        const Real *one = source(first + j), *other = source(first + smaller(next, count - 1));
+        SIMD EACH(d, HEAD) chunk[k][d] = word(one[d], other[d]);
+        SIMD EACH(i, WIDTH) shares[k][i] = rough_word(weights[j][i], weights[next][i]);
+    }
+    multiply(*sums, *chunk, 1, HEAD, *shares, HEAD, WIDTH, depth, true);
+}
 
 struct alignas(64) Tile {
-    float queries[HEAD][WIDTH] = {};  // times SCALE
-    float output[HEAD][WIDTH] = {};   // not yet divided by the mass
-    float peak[WIDTH], mass[WIDTH] = {};
+    Word queries[HEAD_WORDS][WIDTH] = {};
+    Lanes output[HEAD] = {};  // not yet divided by the mass
+    Lanes peak, mass = {};
     int32_t reach[WIDTH] = {};  // how many keys each query sees
 
     Tile() { EACH(i, WIDTH) peak[i] = HIDDEN; }
@@ -61,30 +59,27 @@ struct alignas(64) Tile {
     void seat(Size token, const Real* group, Size keys) {
         EACH(s, SHARE) {
             reach[token * SHARE + s] = keys;
-            EACH(d, HEAD) queries[d][token * SHARE + s] = widen(group[s * HEAD + d]) * SCALE;
+            EACH(k, HEAD_WORDS) queries[k][token * SHARE + s] = head_word(group + s * HEAD, k);
         }
     }
 
-    void score(float (*scores)[WIDTH], const Chunk& keys, Size first, Size count) const {
-        multiply<WIDTH, HEAD, 1>(*scores, *keys.numbers, *queries, count, HEAD);
-        EACH(j, count) SIMD EACH(i, WIDTH) scores[j][i] = int32_t(first + j) < reach[i] ? scores[j][i] : HIDDEN;
+    template <class Key> void score(Lanes* scores, Key key, Size first, Size count) const {
+        dot_chunk(scores, key, first, count, queries);
+        EACH(j, count) SIMD EACH(i, WIDTH) scores[j][i] = int32_t(first + j) < reach[i] ? scores[j][i] * SCALE : HIDDEN;
     }
 
     // `key(j)` and `value(j)` point at the j-th of `total`.
     template <class Key, class Value> void attend(Key key, Value value, Size total) {
-        Chunk chunk;
-        alignas(64) float scores[CHUNK][WIDTH], kept[WIDTH];
+        alignas(64) Lanes scores[CHUNK], kept;
         for (Size first = 0; first < total; first += CHUNK) {
             Size count = smaller(CHUNK, total - first);
-            chunk.load(key, first, count);
-            score(scores, chunk, first, count);
+            score(scores, key, first, count);
             EACH(i, WIDTH) kept[i] = peak[i];
             EACH(j, count) SIMD EACH(i, WIDTH) peak[i] = at_least(peak[i], scores[j][i]);
             SIMD EACH(i, WIDTH) mass[i] *= kept[i] = exponential(kept[i] - peak[i]);
             EACH(j, count) SIMD EACH(i, WIDTH) mass[i] += scores[j][i] = exponential(scores[j][i] - peak[i]);
             EACH(d, HEAD) SIMD EACH(i, WIDTH) output[d][i] *= kept[i];
-            chunk.load(value, first, count);
-            multiply<WIDTH, 1, HEAD, true>(*output, *chunk.numbers, *scores, HEAD, count);
+            mix_chunk(output, value, first, count, scores);
         }
     }
 };

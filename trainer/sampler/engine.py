@@ -37,7 +37,7 @@ class FastSampler:
 
     def refresh(self) -> None:
         self.release()
-        self.weights = SamplingWeights(self.model, self.hardware.dtype)
+        self.weights = SamplingWeights(self.model, self.hardware.dtype, self.decoder.products)
 
     def release(self) -> None:
         self.weights = None

@@ -98,7 +98,7 @@ class Stepper:
         rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
         for index, layer in enumerate(self.weights.layers):
             x = self.decoder.layer(layer, x, rotation, partial(self.cache.attend, index, reach))
-        logits = self.decoder.softmax.logits(self.decoder.norm(x, self.weights.norm), self.weights.head)
+        logits = self.weights.products.product_fp32(self.decoder.norm(x, self.weights.norm), self.weights.head)
         drawn = draw(logits, seeds, counts, self.sampling, self.decoder.softmax)
         tokens.copy_(drawn.token)
         counts.add_(1)

@@ -1,0 +1,107 @@
+// Matrix products. The right operand is packed as panels, [columns / STRIP][depth in words][STRIP], padded with zeros.
+#include <omp.h>
+
+#include "strip.h"
+
+// False where torch's libraries have instructions that this file does not use, or where it has not been tuned.
+extern "C" int has_products() {
+#if defined(__AVX2__) && !(BF16 && defined(__AMX_BF16__))
+    return sizeof(Word) == PAIR * sizeof(Real);
+#else
+    return false;
+#endif
+}
+
+extern "C" int panel_width() { return STRIP; }
+
+struct Matrix {
+    const void* numbers;
+    Size rows;
+};
+
+// Matrices of one width, read as if they stood one above the other.
+template <class Number> struct Stack {
+    const Matrix* matrices;
+    Size rows, width;
+
+    const Number* row(Size index) const {
+        const Matrix* matrix = matrices;
+        while (index >= matrix->rows) index -= matrix++->rows;
+        return (const Number*)matrix->numbers + index * width;
+    }
+};
+
+// For a @ stack.T
+template <class Number> static void pack_transposed(Stack<Number> stack, Word* panels) {
+    const Size RUN = 128, depth = divide_up(stack.width, PAIR);
+#pragma omp parallel for
+    EACH(panel, divide_up(stack.rows, STRIP)) for (Size first = 0; first < depth; first += RUN) {
+        Size count = smaller(RUN, depth - first), whole = smaller(count, stack.width / PAIR - first);
+        alignas(64) Word runs[STRIP][RUN];
+        EACH(column, STRIP) {
+            if (panel * STRIP + column >= stack.rows) {
+                EACH(k, RUN) runs[column][k] = 0;
+                continue;
+            }
+            const Number* from = stack.row(panel * STRIP + column) + first * PAIR;
+            SIMD EACH(k, whole) runs[column][k] = word(from[k * PAIR], from[k * PAIR + PAIR - 1]);
+            if (whole < count) runs[column][whole] = word(from[whole * PAIR], Number(0));
+        }
+        EACH(k, count) EACH(column, STRIP) panels[(panel * depth + first + k) * STRIP + column] = runs[column][k];
+    }
+}
+
+// For a @ stack
+template <class Number> static void pack_upright(Stack<Number> stack, Word* panels) {
+    const Size RUN = 4, depth = divide_up(stack.rows, PAIR);
+#pragma omp parallel for
+    EACH(run, divide_up(depth, RUN)) {
+        const Number* rows[RUN * PAIR];
+        EACH(i, RUN * PAIR) rows[i] = run * RUN * PAIR + i < stack.rows ? stack.row(run * RUN * PAIR + i) : nullptr;
+        for (Size at = 0; at < stack.width; at += STRIP) EACH(k, smaller(RUN, depth - run * RUN)) {
+            const Number *first = rows[k * PAIR], *second = rows[k * PAIR + PAIR - 1];
+            Word* to = panels + at * depth + (run * RUN + k) * STRIP;
+            if (second && at + STRIP <= stack.width) {
+                SIMD EACH(i, STRIP) to[i] = word(first[at + i], second[at + i]);
+            } else {
+                EACH(i, STRIP) to[i] = at + i < stack.width ? word(first[at + i], second ? second[at + i] : Number(0)) : 0;
+            }
+        }
+    }
+}
+
+extern "C" void pack(const Matrix* matrices, Size rows, Size width, Size from_fp32, Size transposed, Word* panels) {
+    auto run = [&](auto stack) { transposed ? pack_transposed(stack, panels) : pack_upright(stack, panels); };
+    from_fp32 ? run(Stack<float>{matrices, rows, width}) : run(Stack<Real>{matrices, rows, width});
+}
+
+// `a` is row-major, or with `a_packed` the panels of its transpose. A block of its rows stays in the L2 cache while
+// the panels stream past, each fetched during the work on the one before. That is what speeds up decoding's few rows.
+extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void* c, Size to_fp32, Size rows,
+                         Size columns, Size depth) {
+    const Size BLOCK_BYTES = 1 << 18, panel_bytes = depth * STRIP * sizeof(Word);
+    Size block = a_packed ? STRIP : divide_up(divide_up(BLOCK_BYTES, depth * sizeof(Word)), 32) * 32;
+    Size panel_count = divide_up(columns, STRIP), turn = divide_up(panel_count, omp_get_max_threads());
+#pragma omp parallel for collapse(2) schedule(dynamic, turn)
+    EACH(number, divide_up(rows, block)) EACH(panel, panel_count) {
+        Size top = number * block, height = smaller(block, rows - top), strips = divide_up(height, ROWS);
+        Size width = smaller(STRIP, columns - panel * STRIP);
+        alignas(64) float sums[ROWS][STRIP];
+        Strip strip{a, a_packed ? 1 : depth, a_packed ? STRIP : 1, panels + panel * depth * STRIP, STRIP, depth, *sums, STRIP};
+        strip.pace = smaller(64, divide_up(STRIP * sizeof(Word), strips));
+        EACH(index, strips) {
+            Size first = height * index / strips, count = height * (index + 1) / strips - first;
+            strip.a = a + top * depth + first * strip.down;
+            strip.ahead = (const char*)strip.b + panel_bytes + index * strip.pace * depth;
+            multiply_strip(strip, count);
+            EACH(row, count) {
+                Size at = (top + first + row) * columns + panel * STRIP;
+                auto store = [&](Size length) {
+                    if (to_fp32) SIMD EACH(i, length) ((float*)c)[at + i] = sums[row][i];
+                    else SIMD EACH(i, length) ((Real*)c)[at + i] = narrow(sums[row][i]);
+                };
+                width == STRIP ? store(STRIP) : store(width);
+            }
+        }
+    }
+}

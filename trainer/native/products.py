@@ -1,0 +1,90 @@
+"""Matrix products by Tether's own kernel. It packs weights straight from fp32, and sums their gradients in fp32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.fast.matmul import Products
+from trainer.native.library import Library
+
+
+class Packed(NamedTuple):
+    """The right operand of a product."""
+
+    panels: Tensor
+    depth: int
+    columns: int
+
+
+class NativeProducts(Products):
+    def __init__(self, library: Library) -> None:
+        self.library, self.panel_width = library, library.functions.panel_width()
+        self.pair = 4 // library.dtype.itemsize  # numbers to a word
+
+    def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Packed:
+        return self.pack(weights, transposed=True)
+
+    def product(self, x: Tensor, weight: Any) -> Tensor:
+        return self.multiply(x, self._packed(weight), x.dtype)
+
+    def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
+        return self.multiply(x, self._packed(weight), torch.float32)
+
+    def input_gradient(self, output_gradient: Tensor, weight: Tensor) -> Tensor:
+        return self.multiply(output_gradient, self.pack([weight]), torch.float32)
+
+    def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
+        left, right = self.pack([output_gradient]), self.pack([x])
+        assert left.depth == right.depth
+        result = torch.empty(left.columns, right.columns, dtype=torch.float32)
+        self.library("multiply", left.panels, 1, right.panels, result, 1, *result.shape, right.panels.shape[1])
+        return result
+
+    def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
+        return _Linear.apply(self, x, *weights)
+
+    def pack(self, matrices: Sequence[Tensor], transposed: bool = False) -> Packed:
+        """The matrices one above the other, for x @ them or, if `transposed`, for x @ themᵀ."""
+        fp32 = matrices[0].dtype == torch.float32
+        matrices = [self.library.dense(matrix, torch.float32 if fp32 else None) for matrix in matrices]
+        rows, (width,) = sum(matrix.shape[0] for matrix in matrices), {matrix.shape[1] for matrix in matrices}
+        depth, columns = (width, rows) if transposed else (rows, width)
+        panels = torch.empty(
+            -(-columns // self.panel_width), -(-depth // self.pair), self.panel_width, dtype=torch.int32
+        )
+        table = torch.tensor([(matrix.data_ptr(), matrix.shape[0]) for matrix in matrices])
+        self.library("pack", table, rows, width, int(fp32), int(transposed), panels)
+        return Packed(panels, depth, columns)
+
+    def multiply(self, x: Tensor, right: Packed, dtype: torch.dtype) -> Tensor:
+        rows, depth = x.shape
+        assert depth == right.depth
+        x = self.library.dense(F.pad(x, (0, 1)) if depth % self.pair else x)
+        result = torch.empty(rows, right.columns, dtype=dtype)
+        sizes = rows, right.columns, right.panels.shape[1]
+        self.library("multiply", x, 0, right.panels, result, int(dtype == torch.float32), *sizes)
+        return result
+
+    def _packed(self, weight: Tensor | Packed) -> Packed:
+        return weight if isinstance(weight, Packed) else self.pack([weight], transposed=True)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, products: NativeProducts, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.products = products
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, *weights)
+        return products.multiply(x, products.pack(weights, transposed=True), x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        products, (x, *weights) = ctx.products, ctx.saved_tensors
+        to_x = products.multiply(gradient, products.pack(weights), gradient.dtype) if ctx.needs_input_grad[1] else None
+        if x is None:
+            return None, to_x, *[None] * len(weights)
+        return None, to_x, *products.weight_gradient(gradient, x).split([len(weight) for weight in weights])

@@ -1,0 +1,77 @@
+// The inner loop of every product here: a few rows times two vectors of columns, summed in registers.
+//
+// Operands are held as words. Where the CPU multiplies bf16, a word is a pair of numbers that are neighbours along
+// the summed dimension, the depth. Elsewhere it is one fp32.
+#pragma once
+#include "numbers.h"
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, ROWS = 8;
+#elif defined(__AVX__)
+constexpr int LANES = 8, ROWS = 6;
+#else
+constexpr int LANES = 4, ROWS = 6;
+#endif
+constexpr int STRIP = 2 * LANES;
+
+template <class Number, int COUNT> struct VectorOf {
+    typedef Number Type __attribute__((vector_size(sizeof(Number) * COUNT), aligned(sizeof(Number)), may_alias));
+};
+typedef VectorOf<float, LANES>::Type Vector;
+
+#if BF16 && defined(__AVX512BF16__)
+constexpr int PAIR = 2;
+using Word = uint32_t;
+INLINE Word word(Real first, Real second) { return first | Word(second) << 16; }
+INLINE Word word(float first, float second) { return word(narrow(first), narrow(second)); }
+// Cheaper, for numbers that are used once: ties round away from zero.
+INLINE Word rough_word(float first, float second) {
+    return (reinterpret<Word>(first) + 0x8000) >> 16 | ((reinterpret<Word>(second) + 0x8000) & 0xFFFF0000);
+}
+INLINE Vector add_product(Vector sum, Word a, const Word* b) {
+    typedef VectorOf<Word, LANES>::Type Words;
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + a), "v"(*(const Words*)b));  // <immintrin.h> builds slowly
+    return sum;
+}
+#else
+constexpr int PAIR = 1;
+using Word = float;
+INLINE Word word(uint16_t first, uint16_t) { return reinterpret<float>(uint32_t(first) << 16); }
+INLINE Word word(float first, float) { return first; }
+INLINE Word rough_word(float first, float) { return first; }
+INLINE Vector add_product(Vector sum, Word a, const Word* b) { return sum + a * *(const Vector*)b; }
+#endif
+
+constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
+
+struct Strip {
+    const Word* a;  // element (row, k) is at row * down + k * across
+    Size down, across;
+    const Word* b;  // [depth][b_stride]
+    Size b_stride, depth;
+    float* c;  // [rows][c_stride]
+    Size c_stride;
+    bool add = false;  // to what c holds
+    const void* ahead = nullptr;  // memory that a later strip needs, fetched `pace` bytes for each k
+    Size pace = 0;
+};
+
+// c = a b, for up to ROWS rows and STRIP columns.
+template <int COUNT = ROWS> void multiply_strip(const Strip& strip, Size rows) {
+    if constexpr (COUNT > 1)
+        if (rows < COUNT) return multiply_strip<COUNT - 1>(strip, rows);
+    const Strip s = strip;
+    const char* ahead = (const char*)(s.ahead ? s.ahead : s.b);
+    Vector sums[COUNT][2];
+    UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) {
+        sums[row][half] = s.add ? *(Vector*)(s.c + row * s.c_stride + half * LANES) : Vector{};
+    }
+    EACH(k, s.depth) {
+        __builtin_prefetch(ahead + k * s.pace, 0, 2);
+        UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) {
+            Word a = s.a[row * s.down + k * s.across];
+            sums[row][half] = add_product(sums[row][half], a, s.b + k * s.b_stride + half * LANES);
+        }
+    }
+    UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) *(Vector*)(s.c + row * s.c_stride + half * LANES) = sums[row][half];
+}
