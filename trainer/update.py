@@ -32,7 +32,7 @@ from trainer.types import Batch, Completion, Scores
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-PASS_TOKENS = {"cpu": 1536, "cuda": 4096}  # a longer pass is no faster on a CPU, and takes more memory
+PASS_TOKENS = {"cpu": 2560, "cuda": 4096}  # a longer pass is hardly faster on a CPU, and takes more memory
 
 
 @dataclass

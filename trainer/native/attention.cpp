@@ -97,7 +97,7 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
             EACH(side, 2) {
                 const float* from = (const float*)(side ? weights : to_scores);
                 SIMD EACH(n, count * WIDTH / PAIR) shares[n] = rough_word(from[n * PAIR], from[n * PAIR + PAIR - 1]);
-                multiply(*added, shares, WIDTH / PAIR, 1, *rows[side], count, PADDED, depth);
+                multiply_small(*added, shares, WIDTH / PAIR, 1, *rows[side], count, PADDED, depth);
                 EACH(j, count) {
                     Size token = part * query_starts[stretches] + span.keys[first + j];
                     float* sums = to_kv + ((token * 2 + side) * KEY_HEADS + head) * HEAD;

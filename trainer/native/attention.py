@@ -18,7 +18,7 @@ class NativeAttention(torch.autograd.Function):
         output, log_mass = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
         library("attend", *_inputs(library, layout, q, k, v), _parts(k), output, log_mass)
         ctx.library, ctx.layout = library, layout
-        ctx.save_for_backward(q, k, v, output, log_mass)
+        ctx.save_for_backward(q, k, v.contiguous(), output, log_mass)  # as a view, v would keep all of qkv
         return output
 
     @staticmethod

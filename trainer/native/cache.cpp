@@ -1,9 +1,9 @@
 // One decode step's attention. The rows of a slot read its prompt as a tile, and then each reads its own tokens.
+#include "kernels.h"
 #include "tile.h"
 
 constexpr int PIECE = HEAD % LANES ? HEAD & -HEAD : LANES, PIECES = HEAD / PIECE;  // a head is whole vectors
 typedef VectorOf<float, PIECE>::Type Piece;
-constexpr int AHEAD = 16;  // keys to prefetch: a row's cache is too short for the hardware to catch up
 
 INLINE Piece load(const Real* from) {
 #if BF16
@@ -23,9 +23,10 @@ template <int COUNT> INLINE float add_lanes(const void* lanes) {
     }
 }
 
-// Takes the softmax of the tile's `token` on over `total` more keys, and writes its output.
+// Takes the softmax of the tile's `token` on over `total` more keys, and writes its output. A row's cache is
+// too short for the hardware to learn to fetch ahead, so this does: the values, then the keys that come next.
 static void finish(const Tile& tile, Size token, const Real* group, const Real* keys, const Real* values, Size total,
-                   Real* output) {
+                   const Real* next_keys, Real* output) {
     Piece queries[SHARE][PIECES], sums[SHARE][PIECES];
     float peak[SHARE], mass[SHARE];
     alignas(64) float scores[SHARE][CHUNK];
@@ -40,10 +41,7 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
         EACH(s, SHARE) EACH(j, CHUNK) scores[s][j] = HIDDEN;
         EACH(j, count) {
             Size at = (first + j) * HEAD;
-            for (Size d = 0; d < HEAD; d += 64 / sizeof(Real)) {
-                __builtin_prefetch(keys + at + AHEAD * HEAD + d);
-                __builtin_prefetch(values + at + d);
-            }
+            fetch_head(values + at);
             Piece products[SHARE] = {};
             EACH(n, PIECES) EACH(s, SHARE) products[s] += queries[s][n] * load(keys + at + n * PIECE);
             EACH(s, SHARE) scores[s][j] = add_lanes<PIECE>(&products[s]);
@@ -59,10 +57,15 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
             mass[s] = mass[s] * kept + added;
             EACH(n, PIECES) sums[s][n] *= kept;
         }
-        EACH(j, count) EACH(n, PIECES) {
-            Piece value = load(values + (first + j) * HEAD + n * PIECE);
-            EACH(s, SHARE) sums[s][n] += scores[s][j] * value;
+        const Real* coming = first + CHUNK < total ? keys + (first + CHUNK) * HEAD : next_keys;
+        EACH(j, count) {
+            fetch_head(coming + j * HEAD);
+            UNROLL EACH(n, PIECES) {
+                Piece value = load(values + (first + j) * HEAD + n * PIECE);
+                UNROLL EACH(s, SHARE) sums[s][n] += scores[s][j] * value;
+            }
         }
+        for (Size j = count; j < smaller(CHUNK, total); j++) fetch_head(coming + j * HEAD);
     }
     EACH(s, SHARE) SIMD EACH(d, HEAD) output[s * HEAD + d] = narrow(((float*)sums[s])[d] / mass[s]);
 }
@@ -96,11 +99,12 @@ extern "C" void decode(const Real* q, Size q_stride, const Real* k, Size k_strid
                     length);
         EACH(t, readers.count) {
             Size row = readers.rows[t];
-            Real* keys = own + (row * KEY_HEADS + head) * row_tokens * HEAD;
+            auto keys_of = [&](Size row) { return own + (row * KEY_HEADS + head) * row_tokens * HEAD; };
+            Real *keys = keys_of(row), *next_keys = keys_of(readers.rows[smaller(t + 1, readers.count - 1)]);
             Real* values = keys + row_count * KEY_HEADS * row_tokens * HEAD;
             memcpy(keys + counts[row] * HEAD, k + row * k_stride + head * HEAD, sizeof(Real[HEAD]));
             memcpy(values + counts[row] * HEAD, v + row * v_stride + head * HEAD, sizeof(Real[HEAD]));
-            finish(tile, t, q + row * q_stride + head * GROUP, keys, values, counts[row] + 1,
+            finish(tile, t, q + row * q_stride + head * GROUP, keys, values, counts[row] + 1, next_keys,
                    output + (row * KEY_HEADS + head) * GROUP);
         }
     }

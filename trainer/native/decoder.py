@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
 from trainer.native.attention import NativeAttention
 from trainer.native.library import Library, load_library
-from trainer.native.products import NativeProducts
+from trainer.native.products import NativeProducts, with_recipe
 from trainer.native.softmax import NativeSoftmax
 
 NORM_PARTS = 16  # partial sums of the gain's gradient
@@ -27,7 +28,8 @@ class NativeDecoder(Decoder):
         super().__init__(model, hardware)
         self.library = load_library(self.dtype, self.heads, self.kv_heads, self.head_size)
         self.softmax = NativeSoftmax(self.library)
-        if self.library.functions.has_products():
+        paired = model.config.hidden_size % 2 == model.config.intermediate_size % 2 == 0  # a word holds two numbers
+        if paired and self.library.functions.has_products():
             self.products = NativeProducts(self.library)
 
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -36,7 +38,10 @@ class NativeDecoder(Decoder):
         return NativeAttention.apply(self.library, layout, q, k, v)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (_Norm.apply if torch.is_grad_enabled() else _norm)(self.library, x, weight, float(self.eps))
+        if not torch.is_grad_enabled():
+            return _norm(self.library, x, weight, self.eps)
+        y, rounded = _Norm.apply(self.library, x, weight, self.eps)
+        return with_recipe(y, partial(_norm_again, self.library, eps=self.eps), rounded, weight)
 
     def rotate(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
         if x.dtype != self.dtype:  # Qwen3's normed queries and keys stay fp32 until they are turned
@@ -44,12 +49,21 @@ class NativeDecoder(Decoder):
         return (_Rotate.apply if torch.is_grad_enabled() else _rotate)(self.library, x, cos, signed_sin)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        return (_Gate.apply if torch.is_grad_enabled() else _gate)(self.library, gate_up)
+        if not torch.is_grad_enabled():
+            return _gate(self.library, gate_up)
+        return with_recipe(_Gate.apply(self.library, gate_up), partial(_gate, self.library), gate_up)
 
 
-def _norm(library: Library, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _norm(library: Library, x: Tensor, weight: Tensor, eps: float, rounded: Tensor | None = None) -> Tensor:
+    x, weight = library.dense(x, torch.float32), library.dense(weight, torch.float32)
     y = torch.empty(x.shape, dtype=library.dtype)
-    library("norm", library.dense(x, torch.float32), library.dense(weight, torch.float32), y, *x.shape, eps)
+    library("norm", x, weight, y, rounded, *x.shape, float(eps))
+    return y
+
+
+def _norm_again(library: Library, rounded: Tensor, weight: Tensor, eps: float) -> Tensor:
+    y = torch.empty_like(rounded)
+    library("norm_again", rounded, weight.contiguous(), y, *y.shape, float(eps))
     return y
 
 
@@ -68,16 +82,21 @@ def _gate(library: Library, gate_up: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, library: Library, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        ctx.library, ctx.eps = library, eps
-        ctx.save_for_backward(x, weight)
-        return _norm(library, x, weight, eps)
+    """Also gives its input in the compute type, which is all that it keeps."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, library: Library, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.library, ctx.eps = library, float(eps)
+        rounded = torch.empty(x.shape, dtype=library.dtype)
+        ctx.save_for_backward(rounded, weight)
+        ctx.mark_non_differentiable(rounded)
+        ctx.set_materialize_grads(False)
+        return _norm(library, x, weight, eps, rounded), rounded
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
         x, weight = (saved.contiguous() for saved in ctx.saved_tensors)
-        to_x, to_weight = torch.empty_like(x), x.new_zeros(NORM_PARTS, len(weight))
+        to_x, to_weight = weight.new_empty(x.shape), weight.new_zeros(NORM_PARTS, len(weight))
         gradient = ctx.library.dense(gradient)
         ctx.library("norm_backward", x, weight, gradient, to_x, to_weight, *x.shape, NORM_PARTS, ctx.eps)
         return None, to_x, to_weight.sum(0), None

@@ -8,7 +8,10 @@ import os
 import shlex
 import subprocess
 import tempfile
+from array import array
+from collections.abc import Iterable
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -16,6 +19,7 @@ from torch import Tensor
 
 FOLDER = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
+Argument = Tensor | int | float | bytes | None
 
 
 class Library:
@@ -24,7 +28,7 @@ class Library:
     def __init__(self, path: Path, dtype: torch.dtype) -> None:
         self.functions, self.dtype = ctypes.CDLL(str(path)), dtype
 
-    def __call__(self, name: str, *arguments: Tensor | int | float) -> None:
+    def __call__(self, name: str, *arguments: Argument) -> None:
         getattr(self.functions, name)(*map(_as_c, arguments))
 
     def dense(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -39,10 +43,17 @@ class Library:
         return self.dense(x), x.shape[1] * x.shape[2]
 
 
-def _as_c(argument: Tensor | int | float) -> object:
-    if type(argument) is int:
+def structs(rows: Iterable[Iterable[int]]) -> bytes:
+    """An array of C structs whose fields are all sizes or addresses."""
+    return array("q", chain.from_iterable(rows)).tobytes()
+
+
+def _as_c(argument: Argument) -> object:
+    if isinstance(argument, int):
         return ctypes.c_int64(argument)
-    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_void_p(argument.data_ptr())  # type: ignore[union-attr]
+    if isinstance(argument, float):
+        return ctypes.c_float(argument)
+    return ctypes.c_void_p(argument.data_ptr()) if isinstance(argument, Tensor) else argument
 
 
 @cache

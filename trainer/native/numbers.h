@@ -22,16 +22,17 @@ template <class To, class From> INLINE To reinterpret(const From& from) {
     return to;
 }
 
+INLINE float widen(uint16_t x) { return reinterpret<float>(uint32_t(x) << 16); }
+INLINE float widen(float x) { return x; }
+
 #if BF16
 using Real = uint16_t;
-INLINE float widen(Real x) { return reinterpret<float>(uint32_t(x) << 16); }
 INLINE Real narrow(float x) {
     uint32_t bits = reinterpret<uint32_t>(x);
     return (x != x ? 0x7FC00000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 #else
 using Real = float;
-INLINE float widen(Real x) { return x; }
 INLINE Real narrow(float x) { return x; }
 #endif
 

@@ -1,7 +1,7 @@
 // Matrix products. The right operand is packed as panels, [columns / STRIP][depth in words][STRIP], padded with zeros.
 #include <omp.h>
 
-#include "strip.h"
+#include "kernels.h"
 
 // False where torch's libraries have instructions that this file does not use, or where it has not been tuned.
 extern "C" int has_products() {
@@ -77,7 +77,7 @@ extern "C" void pack(const Matrix* matrices, Size rows, Size width, Size from_fp
 
 // `a` is row-major, or with `a_packed` the panels of its transpose. A block of its rows stays in the L2 cache while
 // the panels stream past, each fetched during the work on the one before. That is what speeds up decoding's few rows.
-extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void* c, Size to_fp32, Size rows,
+extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void* c, Output output, Size rows,
                          Size columns, Size depth) {
     const Size BLOCK_BYTES = 1 << 18, panel_bytes = depth * STRIP * sizeof(Word);
     Size block = a_packed ? STRIP : divide_up(divide_up(BLOCK_BYTES, depth * sizeof(Word)), 32) * 32;
@@ -97,8 +97,9 @@ extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void*
             EACH(row, count) {
                 Size at = (top + first + row) * columns + panel * STRIP;
                 auto store = [&](Size length) {
-                    if (to_fp32) SIMD EACH(i, length) ((float*)c)[at + i] = sums[row][i];
-                    else SIMD EACH(i, length) ((Real*)c)[at + i] = narrow(sums[row][i]);
+                    if (output == AS_REAL) SIMD EACH(i, length) ((Real*)c)[at + i] = narrow(sums[row][i]);
+                    if (output == AS_FP32) SIMD EACH(i, length) ((float*)c)[at + i] = sums[row][i];
+                    if (output == ADDED) SIMD EACH(i, length) ((float*)c)[at + i] += sums[row][i];
                 };
                 width == STRIP ? store(STRIP) : store(width);
             }

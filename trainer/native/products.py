@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.fast.matmul import Products
-from trainer.native.library import Library
+from trainer.native.library import Library, structs
 
 
 class Packed(NamedTuple):
@@ -57,7 +57,7 @@ class NativeProducts(Products):
         panels = torch.empty(
             -(-columns // self.panel_width), -(-depth // self.pair), self.panel_width, dtype=torch.int32
         )
-        table = torch.tensor([(matrix.data_ptr(), matrix.shape[0]) for matrix in matrices])
+        table = structs((matrix.data_ptr(), matrix.shape[0]) for matrix in matrices)
         self.library("pack", table, rows, width, int(fp32), int(transposed), panels)
         return Packed(panels, depth, columns)
 
@@ -74,17 +74,26 @@ class NativeProducts(Products):
         return weight if isinstance(weight, Packed) else self.pack([weight], transposed=True)
 
 
+def with_recipe(x: Tensor, remake: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """Let a projection of `x` keep `sources`, which autograd holds anyway, and make `x` again when it needs it."""
+    vars(x)["recipe"] = remake, *sources
+    return x
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: NativeProducts, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.products = products
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, *weights)
+        ctx.products, ctx.count = products, len(weights)
+        ctx.remake, *sources = getattr(x, "recipe", (lambda x: x, x))
+        ctx.save_for_backward(*weights, *(sources if ctx.needs_input_grad[2] else ()))
         return products.multiply(x, products.pack(weights, transposed=True), x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        products, (x, *weights) = ctx.products, ctx.saved_tensors
+        products, saved = ctx.products, ctx.saved_tensors
+        weights, sources = saved[: ctx.count], saved[ctx.count :]
         to_x = products.multiply(gradient, products.pack(weights), gradient.dtype) if ctx.needs_input_grad[1] else None
-        if x is None:
+        if not sources:
             return None, to_x, *[None] * len(weights)
-        return None, to_x, *products.weight_gradient(gradient, x).split([len(weight) for weight in weights])
+        to_weights = products.weight_gradient(gradient, ctx.remake(*sources))
+        return None, to_x, *to_weights.split([len(weight) for weight in weights])

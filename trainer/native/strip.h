@@ -36,7 +36,7 @@ INLINE Vector add_product(Vector sum, Word a, const Word* b) {
 #else
 constexpr int PAIR = 1;
 using Word = float;
-INLINE Word word(uint16_t first, uint16_t) { return reinterpret<float>(uint32_t(first) << 16); }
+INLINE Word word(uint16_t first, uint16_t) { return widen(first); }
 INLINE Word word(float first, float) { return first; }
 INLINE Word rough_word(float first, float) { return first; }
 INLINE Vector add_product(Vector sum, Word a, const Word* b) { return sum + a * *(const Vector*)b; }

@@ -11,7 +11,7 @@ constexpr float HIDDEN = -1e30f;
 static const float SCALE = 1 / sqrtf(HEAD);
 
 // c = a b, or += with `add`. b and c have `columns` columns, a multiple of STRIP.
-static void multiply(float* c, const Word* a, Size down, Size across, const Word* b, Size rows, Size columns,
+static void multiply_small(float* c, const Word* a, Size down, Size across, const Word* b, Size rows, Size columns,
                      Size depth, bool add = false) {
     for (Size row = 0; row < rows; row += ROWS)
         for (Size column = 0; column < columns; column += STRIP)
@@ -20,6 +20,10 @@ static void multiply(float* c, const Word* a, Size down, Size across, const Word
 }
 
 INLINE Word head_word(const Real* head, Size k) { return word(head[k * PAIR], head[k * PAIR + PAIR - 1]); }
+
+INLINE void fetch_head(const Real* head) {
+    for (Size d = 0; d < HEAD; d += 64 / sizeof(Real)) __builtin_prefetch(head + d);
+}
 
 using Lanes = float[WIDTH];
 
@@ -31,7 +35,7 @@ static void dot_chunk(Lanes* dots, Source source, Size first, Size count, const 
         const Real* from = source(first + j);
         SIMD EACH(k, HEAD_WORDS) chunk[j][k] = head_word(from, k);
     }
-    multiply(*dots, *chunk, HEAD_WORDS, 1, *heads, count, WIDTH, HEAD_WORDS);
+    multiply_small(*dots, *chunk, HEAD_WORDS, 1, *heads, count, WIDTH, HEAD_WORDS);
 }
 
 // sums[d][lane] += the sum over j of weights[j][lane] source(first + j)[d]
@@ -45,7 +49,7 @@ template <class Source> static void mix_chunk(Lanes* sums, Source source, Size f
         SIMD EACH(d, HEAD) chunk[k][d] = word(one[d], other[d]);
         SIMD EACH(i, WIDTH) shares[k][i] = rough_word(weights[j][i], weights[next][i]);
     }
-    multiply(*sums, *chunk, 1, HEAD, *shares, HEAD, WIDTH, depth, true);
+    multiply_small(*sums, *chunk, 1, HEAD, *shares, HEAD, WIDTH, depth, true);
 }
 
 struct alignas(64) Tile {
@@ -77,7 +81,11 @@ struct alignas(64) Tile {
             EACH(i, WIDTH) kept[i] = peak[i];
             EACH(j, count) SIMD EACH(i, WIDTH) peak[i] = at_least(peak[i], scores[j][i]);
             SIMD EACH(i, WIDTH) mass[i] *= kept[i] = exponential(kept[i] - peak[i]);
-            EACH(j, count) SIMD EACH(i, WIDTH) mass[i] += scores[j][i] = exponential(scores[j][i] - peak[i]);
+            EACH(j, count) {
+                fetch_head(value(first + j));
+                fetch_head(key(smaller(first + CHUNK + j, total - 1)));
+                SIMD EACH(i, WIDTH) mass[i] += scores[j][i] = exponential(scores[j][i] - peak[i]);
+            }
             EACH(d, HEAD) SIMD EACH(i, WIDTH) output[d][i] *= kept[i];
             mix_chunk(output, value, first, count, scores);
         }

@@ -6,12 +6,14 @@ of a slot take one *lane* each and query it together, so the prompt's keys are r
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainer.fast.decoder import Decoder
+from trainer.fast.decoder import Decoder, Layer, Rotation
 
 HIDDEN = -1e30  # finite, so that an empty prompt slot gets weight 0 and not NaN
 
@@ -56,6 +58,12 @@ class Cache:
 
     def move_row(self, source: int, target: int, tokens: int) -> None:
         self.own[:, :, target, :, :tokens] = self.own[:, :, source, :, :tokens]
+
+    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, reach: Reach) -> Tensor:
+        """Take one token of each row through the layers."""
+        for index, layer in enumerate(layers):
+            x = self.decoder.layer(layer, x, rotation, partial(self.attend, index, reach))
+        return x
 
     def attend(self, layer: int, reach: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, kv_heads, size = k.shape

@@ -14,7 +14,7 @@ from trainer.fast.packing import pack
 from trainer.hardware import Hardware
 from trainer.sampler.cache import Cache, Reach, bias
 from trainer.sampler.draw import Drawn, draw
-from trainer.sampler.native_cache import NativeCache
+from trainer.sampler.native import NativeCache
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights
@@ -96,8 +96,7 @@ class Stepper:
         )
         x = self.weights.embeddings[tokens].float()
         rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
-        for index, layer in enumerate(self.weights.layers):
-            x = self.decoder.layer(layer, x, rotation, partial(self.cache.attend, index, reach))
+        x = self.cache.decode(self.weights.layers, x, rotation, reach)
         logits = self.weights.products.product_fp32(self.decoder.norm(x, self.weights.norm), self.weights.head)
         drawn = draw(logits, seeds, counts, self.sampling, self.decoder.softmax)
         tokens.copy_(drawn.token)

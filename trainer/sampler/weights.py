@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,23 @@ from trainer.fast.decoder import Layer
 from trainer.fast.forward import base_of, lora_factors, lora_of
 from trainer.fast.matmul import PRODUCTS, Linear, Products, stacked
 from trainer.shards import whole
+
+
+@dataclass(frozen=True)
+class Projection:
+    products: Products
+    weight: Any  # as `products` packed it
+    bias: Tensor | None
+    factors: tuple[Any, Any] | None  # LoRA's A and B, packed too
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = self.products.product
+        y = product(x, self.weight)
+        if self.bias is not None:
+            y += self.bias
+        if self.factors:
+            y += product(product(x, self.factors[0]), self.factors[1])
+        return y
 
 
 class SamplingWeights:
@@ -25,7 +43,7 @@ class SamplingWeights:
         self.head = products.prepack([self.embeddings if tied else whole(model.lm_head.weight)], dtype)
 
     def _projection(self, *modules: Any) -> Linear:
-        bases, prepack, product = [base_of(module) for module in modules], self.products.prepack, self.products.product
+        bases, prepack = [base_of(module) for module in modules], self.products.prepack
         weight = prepack([whole(base.weight) for base in bases], self.dtype)
         bias = None if bases[0].bias is None else stacked([whole(base.bias) for base in bases], self.dtype)
         # LoRA stays beside the weight. Merged in half precision, most of a small adapter would round away.
@@ -33,16 +51,7 @@ class SamplingWeights:
         if any(map(lora_of, modules)):
             downs, up = lora_factors(modules, whole)
             factors = prepack(downs, self.dtype), prepack([up], self.dtype)
-
-        def project(x: Tensor) -> Tensor:
-            y = product(x, weight)
-            if bias is not None:
-                y += bias
-            if factors:
-                y += product(product(x, factors[0]), factors[1])
-            return y
-
-        return project
+        return Projection(self.products, weight, bias, factors)
 
 
 def _vector(weight: Tensor) -> Tensor:

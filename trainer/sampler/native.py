@@ -1,0 +1,74 @@
+"""The decode step's layers in C++, over a cache in the compute type that is read only up to each row's length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.fast.decoder import Layer, Rotation
+from trainer.native.decoder import NativeDecoder
+from trainer.native.library import structs
+from trainer.native.products import NativeProducts, Packed
+from trainer.sampler.cache import Cache, Reach
+
+
+class NativeCache(Cache):
+    decoder: NativeDecoder
+    table: bytes | None = None  # a cache serves one copy of the weights, so their addresses are read once
+
+    def attend(self, layer: int, reach: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        library, output = self.decoder.library, q.new_empty(q.shape)
+        library(
+            "decode",
+            *(*library.strided(q), *library.strided(k), *library.strided(v)),
+            *(self.own[layer], *_room(self.own), self.prompts[layer], *_room(self.prompts)),
+            *(reach.prompt_lengths, reach.slots, reach.counts, len(q), output),
+        )
+        return output
+
+    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, reach: Reach) -> Tensor:
+        if not isinstance(self.decoder.products, NativeProducts):  # torch's are the faster on this CPU
+            return super().decode(layers, x, rotation, reach)
+        if self.table is None:
+            self.table = structs(map(_describe, layers, self.own, self.prompts))
+            packs = [part for layer in layers for p in _projections(layer) for part in (p.weight, *(p.factors or ()))]
+            size = self.own.shape[2], max(max(pack.columns, pack.depth) for pack in packs) + 1
+            self.scratch = torch.empty(size, dtype=torch.float32), *torch.empty(3, *size, dtype=self.dtype)
+        library = self.decoder.library
+        x, cos, signed_sin = (library.dense(part, torch.float32) for part in (x.clone(), *rotation))
+        library(
+            "decode_layers",
+            *(self.table, len(layers), x, *x.shape, float(self.decoder.eps), cos, signed_sin, *self.scratch),
+            *(*_room(self.own), *_room(self.prompts), reach.prompt_lengths, reach.slots, reach.counts),
+        )
+        return x
+
+
+def _room(store: Tensor) -> tuple[int, int]:
+    """How many rows or slots a store has, and how many tokens in each."""
+    return store.shape[2], store.shape[4]
+
+
+def _projections(layer: Layer) -> tuple[Any, ...]:
+    return layer.qkv, layer.out, layer.gate_up, layer.down
+
+
+def _describe(layer: Layer, own: Tensor, prompts: Tensor) -> list[int]:
+    """The fields of `Layer` in layers.cpp."""
+    fields = list(map(_address, (layer.attention_norm, layer.q_norm, layer.k_norm, layer.mlp_norm)))
+    for projection in _projections(layer):
+        for pack in (projection.weight, *(projection.factors or (None, None))):
+            fields += _panels(pack)
+        fields.append(_address(projection.bias))
+    return [*fields, _address(own), _address(prompts)]
+
+
+def _panels(pack: Packed | None) -> tuple[int, int, int]:
+    return (_address(pack.panels), pack.columns, pack.panels.shape[1]) if pack else (0, 0, 0)
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
