@@ -92,8 +92,11 @@ class Decoder:
             scales = torch.cat([layer.q_norm.expand(self.heads, -1), layer.k_norm.expand(self.kv_heads, -1)])
             qk = F.rms_norm(qk.float(), [self.head_size], eps=self.eps) * scales
         q, k = self.rotate(qk, *rotation).split([self.heads, self.kv_heads], dim=1)
-        x = x + layer.out(attend(q, k, v).flatten(1))
-        return x + layer.down(self.gate(layer.gate_up(self.norm(x, layer.mlp_norm))))
+        x = self.add(x, layer.out(attend(q, k, v).flatten(1)))
+        return self.add(x, layer.down(self.gate(layer.gate_up(self.norm(x, layer.mlp_norm)))))
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
 
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return packed_attention(self.attention, layout, q, k, v)

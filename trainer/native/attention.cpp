@@ -11,6 +11,7 @@ struct Span {  // a tile's tokens, and the inputs that the last of them attends 
     Size first, tokens, total;
     const Size* keys;
     Size reach(Size token) const { return total - tokens + token + 1; }
+    Size place(Size head, Size lane) const { return (first + lane / SHARE) * HEADS + head * SHARE + lane % SHARE; }
 };
 
 // Deals the tiles out to `parts` workers a key head, and calls work(head, part, span).
@@ -39,12 +40,11 @@ extern "C" void attend(const Real* q_, Size q_stride, const Real* k_, Size k_str
         EACH(t, span.tokens) tile.seat(t, q.at(span.first + t, head * SHARE), span.reach(t));
         tile.attend([&](Size j) { return k.at(span.keys[j], head); }, [&](Size j) { return v.at(span.keys[j], head); },
                     span.total);
-        EACH(i, span.tokens * SHARE) {
-            Size at = (span.first + i / SHARE) * HEADS + head * SHARE + i % SHARE;
-            float share = 1 / tile.mass[i];
-            log_mass[at] = tile.peak[i] + logf(tile.mass[i]);
-            SIMD EACH(d, HEAD) output[at * HEAD + d] = narrow(tile.output[d][i] * share);
-        }
+        Lanes share;
+        EACH(i, WIDTH) share[i] = 1 / tile.mass[i];
+        EACH(d, HEAD) SIMD EACH(i, WIDTH) tile.output[d][i] *= share[i];
+        tile.write([&](Size i) { return output + span.place(head, i) * HEAD; }, span.tokens * SHARE);
+        EACH(i, span.tokens * SHARE) log_mass[span.place(head, i)] = tile.peak[i] + logf(tile.mass[i]);
     });
 }
 
@@ -58,7 +58,7 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
         constexpr int PADDED = divide_up(HEAD, STRIP) * STRIP;
         Tile tile;  // its output collects the queries' gradient
         Size used = span.tokens * SHARE, depth = divide_up(used, PAIR);
-        auto place = [&](Size i) { return (span.first + i / SHARE) * HEADS + head * SHARE + i % SHARE; };
+        auto place = [&](Size i) { return span.place(head, i); };
         auto query = [&](Size i) { return q.at(span.first + i / SHARE, head * SHARE + i % SHARE); };
         auto pull = [&](Size i) { return to_output + place(i) * HEAD; };
         auto key = [&](Size j) { return k.at(span.keys[j], head); };
@@ -105,9 +105,6 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
                 }
             }
         }
-        EACH(i, used) {
-            Real* row = to_q + place(i) * HEAD;
-            SIMD EACH(d, HEAD) row[d] = narrow(tile.output[d][i]);
-        }
+        tile.write([&](Size i) { return to_q + place(i) * HEAD; }, used);
     });
 }

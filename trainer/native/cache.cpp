@@ -2,16 +2,17 @@
 #include "kernels.h"
 #include "tile.h"
 
-constexpr int PIECE = HEAD % LANES ? HEAD & -HEAD : LANES, PIECES = HEAD / PIECE;  // a head is whole vectors
+// A head is read as whole vectors, its pieces. 32 bits of bf16 give two of them, the even and the odd numbers.
+constexpr int SPLIT = 4 / sizeof(Real), WORDS = HEAD / SPLIT;
+constexpr int PIECE = WORDS % LANES ? WORDS & -WORDS : LANES, PIECES = HEAD / PIECE;
 typedef VectorOf<float, PIECE>::Type Piece;
 
-INLINE Piece load(const Real* from) {
-#if BF16
-    return (Piece)(__builtin_convertvector(*(const VectorOf<Real, PIECE>::Type*)from, VectorOf<uint32_t, PIECE>::Type) << 16);
-#else
-    return *(const Piece*)from;
-#endif
+INLINE Piece load(const Real* head, Size n) {
+    auto bits = ((const VectorOf<uint32_t, PIECE>::Type*)head)[n / SPLIT];
+    return (Piece)(SPLIT == 1 ? bits : n % 2 ? bits & 0xFFFF0000 : bits << 16);
 }
+
+INLINE Size dimension(Size n, Size lane) { return (n / SPLIT * PIECE + lane) * SPLIT + n % SPLIT; }
 
 template <int COUNT> INLINE float add_lanes(const void* lanes) {
     if constexpr (COUNT == 1) {
@@ -33,8 +34,8 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
     EACH(s, SHARE) {
         peak[s] = tile.peak[token * SHARE + s];
         mass[s] = tile.mass[token * SHARE + s];
-        EACH(n, PIECES) queries[s][n] = load(group + s * HEAD + n * PIECE) * SCALE;
-        EACH(d, HEAD) ((float*)sums[s])[d] = tile.output[d][token * SHARE + s];
+        UNROLL EACH(n, PIECES) queries[s][n] = load(group + s * HEAD, n) * SCALE;
+        EACH(n, PIECES) EACH(i, PIECE) ((float*)&sums[s][n])[i] = tile.output[dimension(n, i)][token * SHARE + s];
     }
     for (Size first = 0; first < total; first += CHUNK) {
         Size count = smaller(CHUNK, total - first);
@@ -43,8 +44,8 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
             Size at = (first + j) * HEAD;
             fetch_head(values + at);
             Piece products[SHARE] = {};
-            EACH(n, PIECES) EACH(s, SHARE) products[s] += queries[s][n] * load(keys + at + n * PIECE);
-            EACH(s, SHARE) scores[s][j] = add_lanes<PIECE>(&products[s]);
+            UNROLL EACH(n, PIECES) UNROLL EACH(s, SHARE) products[s] += queries[s][n] * load(keys + at, n);
+            UNROLL EACH(s, SHARE) scores[s][j] = add_lanes<PIECE>(&products[s]);
         }
         EACH(s, SHARE) {
             float top = peak[s], added = 0;
@@ -61,13 +62,17 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
         EACH(j, count) {
             fetch_head(coming + j * HEAD);
             UNROLL EACH(n, PIECES) {
-                Piece value = load(values + (first + j) * HEAD + n * PIECE);
+                Piece value = load(values + (first + j) * HEAD, n);
                 UNROLL EACH(s, SHARE) sums[s][n] += scores[s][j] * value;
             }
         }
         for (Size j = count; j < smaller(CHUNK, total); j++) fetch_head(coming + j * HEAD);
     }
-    EACH(s, SHARE) SIMD EACH(d, HEAD) output[s * HEAD + d] = narrow(((float*)sums[s])[d] / mass[s]);
+    EACH(s, SHARE) {
+        alignas(64) float ordered[HEAD];
+        UNROLL EACH(n, PIECES) EACH(i, PIECE) ordered[dimension(n, i)] = ((float*)&sums[s][n])[i];
+        SIMD EACH(d, HEAD) output[s * HEAD + d] = narrow(ordered[d] / mass[s]);
+    }
 }
 
 // `own` is [keys or values, row_count, KEY_HEADS, row_tokens, HEAD], and `prompts` likewise with slots for rows.

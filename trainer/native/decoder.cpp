@@ -1,4 +1,4 @@
-// The norm, the rotation and the gate, each in one pass over memory.
+// The norm, the rotation, the gate and the residual sum, each in one pass over memory.
 #include "kernels.h"
 
 template <class Number> INLINE void norm_row(const Number* x, const float* weight, Real* y, Size width, float eps) {
@@ -61,4 +61,9 @@ extern "C" void gate_backward(const Real* gate_up, const Real* to_y, Real* to_ga
         to_gate_up[at] = narrow(pull * up * sigmoid * (1 + gate * (1 - sigmoid)));
         to_gate_up[at + width] = narrow(pull * gate * sigmoid);
     }
+}
+
+extern "C" void add(const float* x, const Real* y, float* sum, Size size) {
+#pragma omp parallel for simd
+    EACH(i, size) sum[i] = x[i] + widen(y[i]);
 }

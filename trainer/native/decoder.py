@@ -32,6 +32,9 @@ class NativeDecoder(Decoder):
         if paired and self.library.functions.has_products():
             self.products = NativeProducts(self.library)
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return _Add.apply(self.library, x, y)
+
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.attention != "blocked":
             return super().attend(layout, q, k, v)
@@ -79,6 +82,21 @@ def _gate(library: Library, gate_up: Tensor) -> Tensor:
     y = gate_up.new_empty(rows, both // 2)
     library("gate", library.dense(gate_up), y, rows, both // 2)
     return y
+
+
+class _Add(torch.autograd.Function):
+    """torch would first copy y to fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, library: Library, x: Tensor, y: Tensor) -> Tensor:
+        assert x.shape == y.shape
+        ctx.dtype, total = y.dtype, x.new_empty(x.shape)
+        library("add", library.dense(x, torch.float32), library.dense(y), total, x.numel())
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, gradient, gradient.to(ctx.dtype)
 
 
 class _Norm(torch.autograd.Function):

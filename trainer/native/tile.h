@@ -67,6 +67,16 @@ struct alignas(64) Tile {
         }
     }
 
+    // Rounds the output across the lanes, where that is vector work, and then sends each lane to `row(lane)`.
+    template <class Row> void write(Row row, Size lanes) const {
+        alignas(64) Real rounded[HEAD][WIDTH];
+        EACH(d, HEAD) SIMD EACH(i, WIDTH) rounded[d][i] = narrow(output[d][i]);
+        EACH(i, lanes) {
+            Real* to = row(i);
+            EACH(d, HEAD) to[d] = rounded[d][i];
+        }
+    }
+
     template <class Key> void score(Lanes* scores, Key key, Size first, Size count) const {
         dot_chunk(scores, key, first, count, queries);
         EACH(j, count) SIMD EACH(i, WIDTH) scores[j][i] = int32_t(first + j) < reach[i] ? scores[j][i] * SCALE : HIDDEN;
