@@ -27,6 +27,9 @@ class Measured:
     steps: list[dict[str, Any]]  # without the warm-up
     peak_bytes: int  # allocated on a GPU; on a CPU, resident in the process and its workers
 
+    def __add__(self, other: Measured) -> Measured:
+        return Measured(self.steps + other.steps, max(self.peak_bytes, other.peak_bytes))
+
     def mean(self, key: str) -> float:
         return sum(step[key] for step in self.steps) / len(self.steps)
 
@@ -87,8 +90,10 @@ class Work:
     decode_bytes: float
 
 
-def count_work(config: Any, prompts: Sequence[int], lengths: Sequence[int], itemsize: int, lora: bool = False) -> Work:
-    """For a dense decoder. `lengths` holds each prompt's completions in turn."""
+def count_work(
+    config: Any, prompts: Sequence[int], lengths: Sequence[int], itemsize: int, lora: bool = False, common: int = 0
+) -> Work:
+    """For a dense decoder. `lengths` holds each prompt's completions in turn. All prompts share `common` tokens."""
     hidden, layers = config.hidden_size, config.num_hidden_layers
     size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
     queries = config.num_attention_heads * size
@@ -97,8 +102,10 @@ def count_work(config: Any, prompts: Sequence[int], lengths: Sequence[int], item
     body, head = layers * hidden * (2 * queries + 2 * keys + 3 * mlp), hidden * config.vocab_size
     group = len(lengths) // len(prompts)
     groups = [(prompt, lengths[index * group :][:group]) for index, prompt in enumerate(prompts)]
-    pairs = sum(p * p / 2 + sum(n * (p + n / 2) for n in own) for p, own in groups)
-    products, attention = 2 * (body * (sum(prompts) + sum(lengths)) + head * sum(lengths)), 4 * layers * queries * pairs
+    repeated = common * (len(prompts) - 1)
+    pairs = sum(p * p / 2 + sum(n * (p + n / 2) for n in own) for p, own in groups) - repeated * common / 2
+    products = 2 * (body * (sum(prompts) - repeated + sum(lengths)) + head * sum(lengths))
+    attention = 4 * layers * queries * pairs
     cached = sum(p * max(own) + sum(n * n / 2 for n in own) for p, own in groups)
     read = itemsize * ((body + head) * max(lengths) + 2 * layers * keys * cached)
     return Work(products + attention, products * (2 if lora else 3) + attention * 3, read)

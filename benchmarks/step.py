@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
+from os.path import commonprefix
 from pathlib import Path
 
 import torch
@@ -18,9 +20,8 @@ from trainer.hardware import resolve_hardware
 from trainer.model import describe_model
 
 HEADER = (
-    "| Workload | Engine | Step s | Sample s | Update s | Tokens | Tokens/s | Peak GiB | Of matmul | Of bandwidth |\n"
-    + "|---" * 10
-    + "|"
+    "| Workload | Engine | Step s | Sample s | Update s | Tokens | Tokens/s | Peak GiB | Of matmul | Of bandwidth |"
+    " Each step s |\n" + "|---" * 11 + "|"
 )
 TUNED: dict[str, object] = {"tune_process": True}  # Tether's allocator settings, which speed a peer up too
 PEERS: dict[bool, list[tuple[str, dict[str, object]]]] = {
@@ -54,7 +55,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware = resolve_hardware(HardwareConfig(precision=options.precision), device)
     limits = machine_limits(device, hardware.dtype)
-    config = describe_model(ModelConfig(options.model)).config
+    info = describe_model(ModelConfig(options.model))
     print(f"{options.model} on {hardware.name}, {hardware.precision}, {torch.get_num_threads()} threads; {limits}")
     print(", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl")))
     print(HEADER)
@@ -72,17 +73,21 @@ def main() -> None:
         peers = (
             [] if options.alone else [p for p in chosen if (p[0] == "trl") == workload.trains] or PEERS[workload.trains]
         )
-        runs = []
-        for job in [ours, *(replace(ours, engine=peer, settings=settings) for peer, settings in peers)]:
-            measured = run_job(job)
-            works = [
-                count_work(config, lengths, step["lengths"], hardware.dtype.itemsize, job.lora)
-                for step in measured.steps
-            ]
+        common = len(commonprefix(info.tokenizer(prompts)["input_ids"]))
+        work = partial(
+            count_work, info.config, lengths, itemsize=hardware.dtype.itemsize, lora=ours.lora, common=common
+        )
+        # A shared machine's speed drifts, so Tether runs before and after each peer, and all its steps count.
+        own, runs = run_job(ours), []
+        for peer, settings in peers:
+            job = replace(ours, engine=peer, settings=settings)
+            runs.append((job, run_job(job)))
+            own += run_job(ours)
+        for job, measured in [(ours, own), *runs]:
+            works = [work(step["lengths"]) for step in measured.steps]
             print(row(name, job, measured, works, limits, workload.trains), flush=True)
-            runs.append((job, measured))
         if peers:
-            verdicts.append(verdict(name, runs[0][1], *min(runs[1:], key=lambda run: run[1].mean("seconds")), lengths))
+            verdicts.append(verdict(name, own, *min(runs, key=lambda run: run[1].mean("seconds")), lengths))
     print("\n".join(verdicts))
 
 
@@ -95,6 +100,7 @@ def row(name: str, job: Job, measured: Measured, works: list[Work], limits: Limi
         *(f"{total:.1f}", f"{sample:.1f}", f"{total - sample:.1f}" if trains else ""),
         *(f"{measured.tokens:.0f}", f"{measured.tokens / total:.1f}", f"{measured.peak_bytes / GIB:.2f}"),
         *(f"{flops / total / limits.flops:.0%}", f"{read / sample / limits.bytes_a_second:.0%}"),
+        " ".join(f"{step['seconds']:.1f}" for step in measured.steps),
     ]
     return f"| {' | '.join(cells)} |"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from tests.tiny import KINDS
 from trainer.compose import compose_jobs
 from trainer.setup import Setup, build_method
 from trainer.types import Completion
@@ -18,6 +19,8 @@ SMALL = [
     *("train.steps=2", "reward.functions=[tests.parts.letters]"),
 ]
 SMALL_EVAL = ["eval=arithmetic", "eval.limit=5", "eval.samples=4", "eval.max_new_tokens=8", "reward.answer=last_number"]
+# Each kind of model with and without the C++ kernels, where it can have them.
+PATHS = [(kind, False) for kind in KINDS] + [(kind, True) for kind in ("llama", "qwen2", "qwen3")]
 
 
 def letters(completions, **_):

@@ -36,6 +36,7 @@ def test_counted_work_equals_torchs_count(tiny):
     causal_half = counts[torch.ops.aten.bmm] / 2
     work = count_work(model.config, [30], [20], 4)
     assert work.sample_flops == pytest.approx(counts[torch.ops.aten.mm] + causal_half, rel=1e-3)
+    assert count_work(model.config, [30, 30], [20, 0], 4, common=30).sample_flops == work.sample_flops
 
 
 @pytest.mark.parametrize("name", ["A", *(pytest.param(name, marks=pytest.mark.slow) for name in ("B-lora", "C"))])

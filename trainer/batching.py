@@ -27,14 +27,19 @@ def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -
     """Fill passes of up to `budget` tokens. A completion is never cut; one that is too long gets a pass to itself."""
     size = packed_size if packed else _padded_size
     passes: list[list[Completion]] = []
+    filled = 0
     for _, members in groupby(completions, key=lambda completion: completion.prompt):
         group = list(members)
         # A split group pays for its prompt twice, so one that fits a pass is kept whole.
         for piece in [group] if packed and size(group) <= budget else [[member] for member in group]:
-            if passes and size(passes[-1] + piece) <= budget:
+            # What a packed piece adds depends only on the completion before it.
+            before = (passes[-1][-1:] if packed else passes[-1]) if passes else []
+            if before and (grown := filled + size(before + piece) - size(before)) <= budget:
                 passes[-1] += piece
+                filled = grown
             else:
                 passes.append(piece)
+                filled = size(piece)
     return passes
 
 

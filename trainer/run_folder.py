@@ -75,6 +75,14 @@ class RunFolder:
         results = self.results()
         return bool(results.get("finished")) and results["step"] == self.record["run"]["steps"]
 
+    def holds_same_config(self) -> bool:
+        """Whether the folder was made from the same weights with every key the same, the free ones too."""
+        stored = self.stored_record()
+        if stored is None or stored["run"]["weights"] != self.record["run"]["weights"]:
+            return False
+        before, after = _with_defaults({**stored, "run": None}), _flatten({**self.record, "run": None})
+        return all(before.get(key) == after.get(key) for key in {*before, *after})
+
     def results(self) -> dict[str, Any]:
         path = self.path / "results.json"
         return json.loads(path.read_text()) if path.exists() else {}
@@ -116,8 +124,7 @@ class RunFolder:
 
 
 def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    # A key that a later release added is absent from the stored run, which behaved as its default does.
-    before, after = {**_flatten(asdict(Config())), **_flatten(stored)}, _flatten(new)
+    before, after = _with_defaults(stored), _flatten(new)
     found = [
         f"{key} ({before.get(key)!r}, now {after.get(key)!r})"
         for key in dict.fromkeys([*before, *after])
@@ -137,6 +144,11 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
         if now["steps"] and was["kernels"]["optimizer"] != now["kernels"]["optimizer"]:
             found.append(f"hardware.optimizer ({was['kernels']['optimizer']}, now {now['kernels']['optimizer']})")
     return found
+
+
+def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that a later release added is absent from the stored run, which behaved as its default does."""
+    return {**_flatten(asdict(Config())), **_flatten(stored)}
 
 
 def _flatten(record: dict[str, Any]) -> dict[str, Any]:

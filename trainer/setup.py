@@ -8,6 +8,7 @@ import logging
 import pkgutil
 import platform
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -102,6 +103,10 @@ class Setup:
             self.config.model, adapter, frozen_dtype=hardware.dtype, device=hardware.device, trainable=trainable
         )
 
+    @cached_property
+    def _weights_identity(self) -> list[str]:
+        return self.ranks.on_main(lambda: [source.identity() for source in self.info.sources])
+
     def describe(self) -> dict[str, Any]:
         """What really runs, for the run's record."""
         hardware, config = self.hardware, self.config
@@ -112,7 +117,7 @@ class Setup:
             "method": "sft" if config.command == "sft" else method_name(config),
             "versions": {"python": platform.python_version(), **{name: _version(name) for name in packages}},
             "hardware": {"device": hardware.name, "precision": hardware.precision, "ranks": self.ranks.size},
-            "weights": self.ranks.on_main(lambda: [source.identity() for source in self.info.sources]),
+            "weights": self._weights_identity,
             "path": "fast" if self.fast else "plain",
             "kernels": {
                 "prefill": hardware.attention,

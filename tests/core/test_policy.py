@@ -1,9 +1,11 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.parts import gradients, learner_and_sampler, plain_logp, random_completions
+from tests.parts import PATHS, gradients, learner_and_sampler, plain_logp, random_completions
 from trainer.batching import collate, split_passes
 from trainer.fast import blocked, head
 from trainer.fast.packing import pack, packed_size
@@ -35,11 +37,14 @@ def assert_matches_transformers(learner, temperature=0.7):
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_5", "gemma3n", "gpt2"])
-def test_scores_and_gradients_equal_plain_transformers(tiny, kind, adapter, monkeypatch):
+@pytest.mark.parametrize(("kind", "native"), PATHS)
+def test_scores_and_gradients_equal_plain_transformers(tiny, kind, native, adapter, monkeypatch):
     monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # three slices, the last one short
     monkeypatch.setattr(blocked, "BLOCK", 5)
-    learner, _ = learner_and_sampler(tiny(kind), f"adapter={adapter}", "rollout.temperature=0.7")
+    learner, _ = learner_and_sampler(
+        tiny(kind), f"adapter={adapter}", f"hardware.native={native}", "rollout.temperature=0.7"
+    )
+    assert learner.policy.hardware.native == native
     assert learner.policy.fast == (kind in ("llama", "qwen2", "qwen3"))
     assert_matches_transformers(learner)
 
@@ -54,6 +59,9 @@ def test_scores_and_gradients_equal_plain_transformers(tiny, kind, adapter, monk
         ("llama", {}, ["hardware.gradient_checkpointing=true", "adapter=lora"]),
         ("gpt2", {}, ["hardware.gradient_checkpointing=true", "adapter=lora"]),
         ("gemma3n", {}, ["hardware.gradient_checkpointing=true"]),
+        ("llama", {}, ["hardware.gradient_checkpointing=true"]),
+        ("llama", {}, ["hardware.gradient_checkpointing=true", "adapter=lora", "hardware.native=false"]),
+        ("qwen2", {"intermediate_size": 37}, []),
         ("qwen2", {}, ["model.fast=false"]),
         ("qwen2", {}, ["hardware.attention=sdpa"]),
     ],
@@ -77,13 +85,27 @@ def test_a_model_outside_the_fast_path_says_so(tiny, caplog):
     assert_matches_transformers(learner)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_lora_dropout_draws_the_masks_that_peft_does(tiny):
+    learner, _ = learner_and_sampler(tiny(), "adapter=lora", "adapter.dropout=0.5")
+    policy, completion = learner.policy, Completion((1, 2, 3), [4, 5, 6, 7])
+    policy.dropout = True
+    torch.manual_seed(0)
+    ours = policy.score([completion], collate([completion], CPU)).logp
+    torch.manual_seed(0)
+    logp = policy.base(torch.tensor([[1, 2, 3, 4, 5, 6]])).logits[0, 2:].log_softmax(1)
+    torch.testing.assert_close(ours, logp[range(4), completion.ids], atol=1e-4, rtol=0)
+    assert (ours - learner.log_probabilities([completion])[completion]).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize(("precision", "native"), [("bf16", True), ("bf16", False), ("fp16", False)])
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, adapter):
+def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, native, adapter):
     completions = random_completions()
     batch = collate(completions, CPU)
     full, _ = learner_and_sampler(tiny("qwen2"), f"adapter={adapter}")
-    half, _ = learner_and_sampler(tiny("qwen2"), f"adapter={adapter}", f"hardware.precision={precision}")
+    half, _ = learner_and_sampler(
+        tiny("qwen2"), f"adapter={adapter}", f"hardware.precision={precision}", f"hardware.native={native}"
+    )
     assert {parameter.dtype for parameter in half.parameters} == {torch.float32}
     scores = [learner.policy.score(completions, batch).logp for learner in (full, half)]
     assert 0 < (scores[0] - scores[1]).abs().mean() < 0.05
@@ -94,7 +116,8 @@ def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, adap
     assert torch.cosine_similarity(*flat, dim=0) > 0.995
 
 
-def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, monkeypatch):
+@pytest.mark.parametrize("native", [True, False])
+def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, native, monkeypatch):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -104,7 +127,7 @@ def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, monkeypatch):
             return output
 
     monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 2**16)
-    learner, _ = learner_and_sampler(tiny("llama", vocab_size=4096))
+    learner, _ = learner_and_sampler(tiny("llama", vocab_size=4096), f"hardware.native={native}")
     completions = random_completions(size=20)
     with Largest() as largest:
         learner.gradient(completions)
@@ -134,3 +157,4 @@ def test_passes_keep_every_completion_whole_and_within_budget(budget):
     passes = split_passes(completions, budget, packed=True)
     assert [completion for part in passes for completion in part] == completions
     assert all(len(part) == 1 or len(pack(part, CPU).ids) <= budget for part in passes)
+    assert all(packed_size(part + later) > budget for part, later in pairwise(passes))

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from rewards.errors import UserError
-from tests.parts import configure, learner_and_sampler, plain_logp
+from tests.parts import PATHS, configure, learner_and_sampler, plain_logp
+from trainer.fast.matmul import PRODUCTS
 from trainer.groups import Reader
 from trainer.model import describe_model
 from trainer.sampler import Request, Sampling, cache
@@ -37,9 +38,11 @@ def ids_of(completions):
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_5", "gemma3n", "gpt2"])
-def test_reported_figures_equal_plain_transformers(tiny, kind, adapter):
-    learner, sampler = learner_and_sampler(tiny(kind), f"adapter={adapter}", "hardware.sample_rows=6")
+@pytest.mark.parametrize(("kind", "native"), PATHS)
+def test_reported_figures_equal_plain_transformers(tiny, kind, native, adapter):
+    learner, sampler = learner_and_sampler(
+        tiny(kind), f"adapter={adapter}", f"hardware.native={native}", "hardware.sample_rows=6"
+    )
     completions = sample(sampler, requests(size=3), temperature=0.8, top_p=0.9, support_size=4)
     assert len({len(completion.ids) for completion in completions}) > 3
     for completion in completions:
@@ -53,6 +56,20 @@ def test_reported_figures_equal_plain_transformers(tiny, kind, adapter):
         assert completion.truncated == (completion.ids[-1] not in STOPS)
         assert not set(completion.ids[:-1]) & set(STOPS)
         assert len(completion.ids) == 20 or not completion.truncated
+
+
+@pytest.mark.parametrize("own_products", [True, False])
+@pytest.mark.parametrize(("kind", "rank"), [("qwen2", 3), ("qwen3", 200)])
+def test_half_precision_stays_close_with_either_products(tiny, kind, rank, own_products):
+    adapter = "adapter=lora", f"adapter.rank={rank}", "adapter.targets=[q_proj,v_proj,down_proj]"
+    learner, sampler = learner_and_sampler(tiny(kind), *adapter, "hardware.precision=bf16")
+    if not own_products:  # as on a CPU with AMX
+        sampler.decoder.products = PRODUCTS
+    completions = sample(sampler, requests())
+    model = learner.policy.base.float()
+    with torch.no_grad():
+        gaps = [c.sampler_logp - plain_logp(model, c)[range(len(c.ids)), c.ids] for c in completions]
+    assert 0 < torch.cat(gaps).abs().mean() < 0.03
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
@@ -71,14 +88,20 @@ def test_draws_do_not_depend_on_the_batch_or_the_path(tiny):
     _, sampler = learner_and_sampler(tiny())
     expected = ids_of(sample(sampler, wanted))
     assert ids_of(sample(sampler, wanted[::-1]))[::-1] == expected
-    for overrides in ("hardware.sample_rows=1", "hardware.sample_rows=4", "hardware.cache_gb=3e-4", "model.fast=false"):
+    for overrides in (
+        "hardware.sample_rows=1",
+        "hardware.sample_rows=4",
+        "hardware.cache_gb=3e-4",
+        "model.fast=false",
+        "hardware.native=false",
+    ):
         assert ids_of(sample(learner_and_sampler(tiny(), overrides)[1], wanted)) == expected
 
 
 @pytest.mark.parametrize("rows", [3, 11, 64])
 def test_the_gpu_schedule_of_bursts_and_buckets_gives_the_same_samples(tiny, rows, monkeypatch):
     wanted = requests(size=9, limit=23)
-    _, sampler = learner_and_sampler(tiny("qwen3"), f"hardware.sample_rows={rows}")
+    _, sampler = learner_and_sampler(tiny("qwen3"), f"hardware.sample_rows={rows}", "hardware.native=false")
     expected = ids_of(sample(sampler, wanted))
     sampler.burst, sampler.bucketed = 8, True
     monkeypatch.setattr(cache, "_attend", cache._attend_by_products)
@@ -114,7 +137,7 @@ def test_the_decode_step_is_static_and_never_reads_the_device(tiny, monkeypatch)
             self.calls.append((func, [x.shape if isinstance(x, torch.Tensor) else x for x in leaves]))
             return func(*args, **(kwargs or {}))
 
-    _, sampler = learner_and_sampler(tiny("qwen3"))
+    _, sampler = learner_and_sampler(tiny("qwen3"), "hardware.native=false")
     sampler.refresh()
     sampling = Sampling(270, temperature=0.7, top_p=0.9, top_k=50, support_size=3)
     shape = Shape(rows=4, tokens=8, slots=2)

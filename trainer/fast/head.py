@@ -61,7 +61,7 @@ class ChunkedHead(torch.autograd.Function):
         hidden, weight, ids, normaliser = ctx.saved_tensors
         gradient = gradient / ctx.temperature
         pull = -gradient.sum(1, keepdim=True)
-        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        to_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for part in _slices(hidden, weight):
             rows = weight[part].to(hidden.dtype)
@@ -69,7 +69,7 @@ class ChunkedHead(torch.autograd.Function):
             logits = ctx.products.product_fp32(hidden, rows)
             to_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, pull, columns, gradient * inside)
             to_logits = to_logits.to(hidden.dtype)
-            to_hidden += ctx.products.input_gradient(to_logits, rows)
+            ctx.products.add_input_gradient(to_hidden, to_logits, rows)
             if to_weight is not None:
                 to_weight[part] = ctx.products.weight_gradient(to_logits, hidden)
         return to_hidden.to(hidden.dtype), to_weight, None, None, None, None

@@ -87,8 +87,8 @@ class Products:
     def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
         return product_fp32(x, weight)
 
-    def input_gradient(self, output_gradient: Tensor, weight: Tensor) -> Tensor:
-        return output_gradient @ weight
+    def add_input_gradient(self, total: Tensor, output_gradient: Tensor, weight: Tensor) -> None:
+        total += output_gradient @ weight
 
     def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
         return weight_gradient(output_gradient, x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import logging
 import os
 import shlex
 import subprocess
@@ -16,6 +17,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
@@ -64,16 +67,17 @@ def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int)
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *(f"-D{k}={v}" for k, v in shape.items())]
     # The macros name the compiler, the shape and the CPU's instructions, so machines can share a home folder.
     macros = "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines()))
-    sources = sorted(FOLDER.glob("*.cpp"))
     digest = hashlib.sha256(f"{command}{macros}".encode())
-    for source in [*sources, *sorted(FOLDER.glob("*.h"))]:
+    for source in sorted([*FOLDER.glob("*.cpp"), *FOLDER.glob("*.h")]):
         digest.update(source.read_bytes())
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tether", f"{digest.hexdigest()[:24]}.so")
     if not path.exists():
+        log.info("Building the CPU kernels into %s, once for each shape of model", path.parent)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # ranks may build at the same time
             built = Path(scratch, path.name)
-            _run([*command, "-shared", "-fPIC", *map(str, sources), "-o", str(built)])
+            together = [word for source in sorted(FOLDER.glob("*.cpp")) for word in ("-include", str(source))]
+            _run([*command, "-shared", "-fPIC", *together, "-x", "c++", "-", "-o", str(built)])
             built.replace(path)
     return Library(path, dtype)
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from trainer.fast.matmul import Products
 from trainer.native.library import Library, structs
 
+AS_REAL, AS_FP32, ADDED = range(3)  # `Output` in kernels.h
+
 
 class Packed(NamedTuple):
     """The right operand of a product."""
@@ -35,14 +37,15 @@ class NativeProducts(Products):
     def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
         return self.multiply(x, self._packed(weight), torch.float32)
 
-    def input_gradient(self, output_gradient: Tensor, weight: Tensor) -> Tensor:
-        return self.multiply(output_gradient, self.pack([weight]), torch.float32)
+    def add_input_gradient(self, total: Tensor, output_gradient: Tensor, weight: Tensor) -> None:
+        assert total.is_contiguous() and total.dtype == torch.float32
+        self._multiply_into(total, ADDED, output_gradient, self.pack([weight]))
 
     def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
         left, right = self.pack([output_gradient]), self.pack([x])
         assert left.depth == right.depth
         result = torch.empty(left.columns, right.columns, dtype=torch.float32)
-        self.library("multiply", left.panels, 1, right.panels, result, 1, *result.shape, right.panels.shape[1])
+        self.library("multiply", left.panels, 1, right.panels, result, AS_FP32, *result.shape, right.panels.shape[1])
         return result
 
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
@@ -62,13 +65,14 @@ class NativeProducts(Products):
         return Packed(panels, depth, columns)
 
     def multiply(self, x: Tensor, right: Packed, dtype: torch.dtype) -> Tensor:
-        rows, depth = x.shape
-        assert depth == right.depth
-        x = self.library.dense(F.pad(x, (0, 1)) if depth % self.pair else x)
-        result = torch.empty(rows, right.columns, dtype=dtype)
-        sizes = rows, right.columns, right.panels.shape[1]
-        self.library("multiply", x, 0, right.panels, result, int(dtype == torch.float32), *sizes)
+        result = torch.empty(x.shape[0], right.columns, dtype=dtype)
+        self._multiply_into(result, AS_FP32 if dtype == torch.float32 else AS_REAL, x, right)
         return result
+
+    def _multiply_into(self, result: Tensor, output: int, x: Tensor, right: Packed) -> None:
+        assert x.shape[1] == right.depth and result.shape == (x.shape[0], right.columns)
+        x = self.library.dense(F.pad(x, (0, 1)) if right.depth % self.pair else x)
+        self.library("multiply", x, 0, right.panels, result, output, *result.shape, right.panels.shape[1])
 
     def _packed(self, weight: Tensor | Packed) -> Packed:
         return weight if isinstance(weight, Packed) else self.pack([weight], transposed=True)

@@ -35,13 +35,13 @@ class NativeCache(Cache):
         if self.table is None:
             self.table = structs(map(_describe, layers, self.own, self.prompts))
             packs = [part for layer in layers for p in _projections(layer) for part in (p.weight, *(p.factors or ()))]
-            size = self.own.shape[2], max(max(pack.columns, pack.depth) for pack in packs) + 1
-            self.scratch = torch.empty(size, dtype=torch.float32), *torch.empty(3, *size, dtype=self.dtype)
+            self.widest = max(max(pack.columns, pack.depth) for pack in packs) + 1  # an odd rank is padded
         library = self.decoder.library
+        scratch = x.new_empty(len(x), self.widest), *torch.empty(3, len(x), self.widest, dtype=self.dtype)
         x, cos, signed_sin = (library.dense(part, torch.float32) for part in (x.clone(), *rotation))
         library(
             "decode_layers",
-            *(self.table, len(layers), x, *x.shape, float(self.decoder.eps), cos, signed_sin, *self.scratch),
+            *(self.table, len(layers), x, *x.shape, float(self.decoder.eps), cos, signed_sin, *scratch),
             *(*_room(self.own), *_room(self.prompts), reach.prompt_lengths, reach.slots, reach.counts),
         )
         return x

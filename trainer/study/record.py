@@ -35,7 +35,7 @@ def _folder(setup: Setup) -> RunFolder:
 def is_done(setup: Setup) -> bool:
     """Whether this very study has finished in its folder, as when a sweep is repeated."""
     folder = _folder(setup)
-    return bool(folder.results().get("finished")) and folder.stored_record() == folder.record
+    return bool(folder.results().get("finished")) and folder.holds_same_config()
 
 
 @contextmanager
