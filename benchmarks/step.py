@@ -28,7 +28,7 @@ PEERS: dict[bool, list[tuple[str, dict[str, object]]]] = {
     True: [("trl", {"per_device_train_batch_size": 8, **TUNED})],
     False: [
         ("generate", TUNED),
-        ("generate_batch", {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256, **TUNED}),
+        ("generate_batch", {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 64, **TUNED}),
     ],
 }
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, help="a folder of JSONL files to use in place of the Hub's sets")
     parser.add_argument("--precision", default="auto", help="of every engine; auto is the machine's fastest")
-    parser.add_argument("--steps", type=int, default=2, help="of training; the first of several is a warm-up")
+    parser.add_argument("--steps", type=int, default=3, help="of training; the first of several is a warm-up")
     parser.add_argument("--new-tokens", type=int, help="shorten the completions, for a quick look")
     parser.add_argument(
         "--peer",

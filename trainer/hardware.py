@@ -40,6 +40,10 @@ class Hardware:
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
 
+    @property
+    def suits_native(self) -> bool:
+        return self.device.type == "cpu" and self.precision != "fp16" and not self.compile
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
 

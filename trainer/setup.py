@@ -54,15 +54,15 @@ class Setup:
 
     def _builds_kernels(self) -> bool:
         hardware = self.hardware
-        suits = self.fast and hardware.device.type == "cpu" and hardware.precision != "fp16" and not hardware.compile
-        if not (suits and self.config.hardware.native):
+        if not (self.fast and self.config.hardware.native and hardware.suits_native):
             return False
         try:
             load_library(hardware.dtype, *attention_shape(self.info.config))
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the second: a user without a home folder
             log.warning(
-                "Using torch's slower CPU kernels, as Tether's own could not be built (%s). Install g++ or name a "
-                "compiler with OpenMP in CXX, or set hardware.native=false",
+                "Using torch's slower CPU kernels, as Tether's own could not be built (%s). They need g++ or "
+                "another compiler with OpenMP in CXX, and a writable ~/.cache or XDG_CACHE_HOME. "
+                "hardware.native=false skips them",
                 error,
             )
             return False

@@ -32,7 +32,7 @@ from trainer.types import Batch, Completion, Scores
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-PASS_TOKENS = {"cpu": 2560, "cuda": 4096}  # a longer pass is hardly faster on a CPU, and takes more memory
+PASS_TOKENS = {"cpu": 1536, "native": 2560, "cuda": 4096}  # the C++ kernels keep 40% less of each token
 
 
 @dataclass
@@ -58,7 +58,8 @@ class Learner:
         self.parameters = [parameter for _, parameter in trainable(policy.model)]
         self.optimizers = build_optimizers(policy.model, config.optim, policy.hardware.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=policy.hardware.precision == "fp16")
-        self.pass_tokens = config.train.micro_batch_tokens or PASS_TOKENS[self.device.type]
+        usual = PASS_TOKENS["native" if policy.hardware.native else self.device.type]
+        self.asked_tokens = self.pass_tokens = config.train.micro_batch_tokens or usual  # the second may be halved
         self.max_new_tokens = config.rollout.max_new_tokens  # for the `budget` average
         self.beta = config.kl.beta
         self.failures = 0  # non-finite updates in a row

@@ -1,7 +1,9 @@
 """Each C++ kernel against float64 torch, at sizes that leave ragged tiles, on each instruction set this CPU has."""
 
+import copy
 import platform
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +11,17 @@ import torch
 import torch.nn.functional as F
 
 from tests.parts import learner_and_sampler, random_completions
+from trainer.fast.decoder import Decoder
 from trainer.fast.packing import pack
 from trainer.hardware import Hardware
 from trainer.native import library
 from trainer.native.decoder import NativeDecoder
 from trainer.native.products import NativeProducts
-from trainer.sampler.cache import Reach
+from trainer.policy import Policy
+from trainer.sampler import Request, Sampling
+from trainer.sampler.cache import Reach, bias
 from trainer.sampler.native import NativeCache
+from trainer.sampler.weights import SamplingWeights
 from trainer.types import Completion
 
 CPU = torch.device("cpu")
@@ -114,7 +120,7 @@ def test_decode_attention_reads_only_what_each_row_has(decoder):
         for place, length in enumerate(owners):
             store[1, :, place, :, :length].normal_()
     q, k, v = projected(decoder, len(slots))
-    output = cache.attend(1, Reach(None, counts, None, None, None, slots, None, lengths), q, k, v)
+    output = cache.attend(1, Reach(None, counts, None, bias(lengths, 136), None, slots, None), q, k, v)
     for row, (slot, count) in enumerate(zip(slots, counts, strict=True)):
         assert torch.equal(cache.own[1, :, row, :, count], torch.stack([k[row], v[row]]))
         both = torch.cat([cache.prompts[1, :, slot, :, : lengths[slot]], cache.own[1, :, row, :, : count + 1]], dim=2)
@@ -207,6 +213,32 @@ def test_without_a_compiler_the_run_says_so_and_takes_torchs_kernels(tiny, monke
     learner, _ = learner_and_sampler(tiny())
     assert said in caplog.text and "hardware.native=false" in caplog.text
     assert not learner.policy.hardware.native and learner.update(random_completions(), 1e-3).stepped
+
+
+def test_a_policy_can_be_copied_and_given_another_precision(tiny):
+    learner, _ = learner_and_sampler(tiny())
+    policy, completions = learner.policy, random_completions()
+    expected = list(learner.log_probabilities(completions).values())
+    twin = copy.deepcopy(policy)
+    half = Policy(copy.deepcopy(policy.model), replace(policy.hardware, precision="fp16"), fast=True)
+    learner.update(completions, 0.1)
+    for other, limit in ((twin, 0), (half, 0.05)):
+        scores = list(learner.log_probabilities(completions, other).values())
+        torch.testing.assert_close(scores, expected, atol=limit, rtol=0)
+
+
+def test_a_sampler_may_mix_torchs_parts_with_native_ones(tiny):
+    _, sampler = learner_and_sampler(tiny())
+
+    def sample():
+        return [c.ids for _, c in sampler.generate([Request((1, 2, 3), seed, 9) for seed in range(3)], Sampling(270))]
+
+    sampler.refresh()
+    expected = sample()
+    sampler.weights = SamplingWeights(sampler.model, torch.float32)
+    assert sample() == expected
+    sampler.decoder = Decoder(sampler.model, sampler.hardware)
+    assert sample() == expected
 
 
 def test_a_build_is_kept_until_the_source_or_the_shape_changes(tmp_path, monkeypatch):

@@ -85,6 +85,16 @@ def test_a_model_outside_the_fast_path_says_so(tiny, caplog):
     assert_matches_transformers(learner)
 
 
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+def test_freezing_one_of_a_fused_projections_weights_spares_the_others(tiny, adapter, native):
+    learner, _ = learner_and_sampler(
+        tiny(), "rollout.temperature=0.7", f"adapter={adapter}", f"hardware.native={native}"
+    )
+    learner.policy.base.model.layers[0].self_attn.q_proj.requires_grad_(False)
+    assert_matches_transformers(learner)
+
+
 def test_lora_dropout_draws_the_masks_that_peft_does(tiny):
     learner, _ = learner_and_sampler(tiny(), "adapter=lora", "adapter.dropout=0.5")
     policy, completion = learner.policy, Completion((1, 2, 3), [4, 5, 6, 7])

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 from dataclasses import dataclass
@@ -233,6 +234,18 @@ def test_a_used_folder_and_several_ranks_are_refused(study, tiny, tmp_path, monk
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="command=diagnose runs in one process"):
         parts.run(tiny(), tmp_path, *STUDY)
+
+
+def test_a_study_from_before_a_key_existed_is_still_the_same_study(study, tiny):
+    path = study / "config.yaml"
+    text, events = path.read_text(), (study / "events.jsonl").read_text()
+    older, removed = re.subn(r" +native: true\n", "", text)
+    assert removed == 2
+    path.write_text(older)
+    try:
+        assert (parts.run(tiny(), study, *STUDY) / "events.jsonl").read_text() == events
+    finally:
+        path.write_text(text)
 
 
 def after_update(monkeypatch, number, action):

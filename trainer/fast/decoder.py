@@ -72,11 +72,13 @@ class Layer:
 class Decoder:
     """The arithmetic, with no weights of its own. The residual stream is fp32, and products are in `dtype`."""
 
+    native = False
+
     def __init__(self, model: Any, hardware: Hardware) -> None:
         config = model.config
         self.heads, self.kv_heads, self.head_size = attention_shape(config)
         self.eps: float = config.rms_norm_eps
-        self.dtype, self.attention, self.native = hardware.dtype, hardware.attention, hardware.native
+        self.dtype, self.attention = hardware.dtype, hardware.attention
         self.products, self.softmax = PRODUCTS, SOFTMAX
         self.frequencies = model.model.rotary_emb.inv_freq.float()
         self.amplitude: float = model.model.rotary_emb.attention_scaling

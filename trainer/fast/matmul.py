@@ -62,7 +62,7 @@ class FusedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.trains = ctx.needs_input_grad[1]
+        ctx.trains = any(ctx.needs_input_grad[1:])
         ctx.save_for_backward(x if ctx.trains else None, *weights)
         return product(x, stacked(weights, x.dtype))
 

@@ -25,7 +25,8 @@ static void each_tile(const Size* keys, const int32_t* query_starts, const int32
             Size end = query_starts[stretch + 1], total = key_starts[stretch + 1] - key_starts[stretch];
             for (Size first = query_starts[stretch]; first < end; first += TOKENS) {
                 Size tokens = smaller(TOKENS, end - first), later = end - first - tokens;
-                if (turn++ % parts == part) work(head, part, Span{first, tokens, total - later, keys + key_starts[stretch]});
+                Span span{first, tokens, total - later, keys + key_starts[stretch]};
+                if (turn++ % parts == part) work(head, part, span);
             }
         }
     }

@@ -11,6 +11,8 @@ from torch import Tensor
 from trainer.fast.packing import Layout
 from trainer.native.library import Library
 
+MOST_PARTS = 8  # each has its own copy of the keys' and values' gradient
+
 
 class NativeAttention(torch.autograd.Function):
     @staticmethod
@@ -36,5 +38,5 @@ def _inputs(library: Library, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -
 
 
 def _parts(k: Tensor) -> int:
-    """How many workers share a key head, so that every thread gets at least two turns."""
-    return math.ceil(2 * torch.get_num_threads() / k.shape[1])
+    """How many workers share a key head, so that every thread gets two turns."""
+    return min(math.ceil(2 * torch.get_num_threads() / k.shape[1]), MOST_PARTS)

@@ -20,10 +20,12 @@ NORM_PARTS = 16  # partial sums of the gain's gradient
 
 
 def build_decoder(model: Any, hardware: Hardware) -> Decoder:
-    return (NativeDecoder if hardware.native else Decoder)(model, hardware)
+    return (NativeDecoder if hardware.native and hardware.suits_native else Decoder)(model, hardware)
 
 
 class NativeDecoder(Decoder):
+    native = True
+
     def __init__(self, model: Any, hardware: Hardware) -> None:
         super().__init__(model, hardware)
         self.library = load_library(self.dtype, self.heads, self.kv_heads, self.head_size)

@@ -18,10 +18,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trainer.disk import sync
+
 log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
+LINK = ("-shared", "-fPIC", "-fno-semantic-interposition")
 Argument = Tensor | int | float | bytes | None
 
 
@@ -29,7 +32,10 @@ class Library:
     """Kernels take bare addresses, so what goes into one passes through `dense` or `strided` first."""
 
     def __init__(self, path: Path, dtype: torch.dtype) -> None:
-        self.functions, self.dtype = ctypes.CDLL(str(path)), dtype
+        self.path, self.dtype, self.functions = path, dtype, ctypes.CDLL(str(path))
+
+    def __reduce__(self) -> tuple[type[Library], tuple[Path, torch.dtype]]:
+        return Library, (self.path, self.dtype)  # so that a model can be copied
 
     def __call__(self, name: str, *arguments: Argument) -> None:
         getattr(self.functions, name)(*map(_as_c, arguments))
@@ -77,7 +83,8 @@ def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # ranks may build at the same time
             built = Path(scratch, path.name)
             together = [word for source in sorted(FOLDER.glob("*.cpp")) for word in ("-include", str(source))]
-            _run([*command, "-shared", "-fPIC", *together, "-x", "c++", "-", "-o", str(built)])
+            _run([*command, *LINK, *together, "-x", "c++", "-", "-o", str(built)])
+            sync(built)  # loading a file that a power cut left short would crash the process
             built.replace(path)
     return Library(path, dtype)
 

@@ -64,7 +64,8 @@ template <class Number> static void pack_upright(Stack<Number> stack, Word* pane
             if (second && at + STRIP <= stack.width) {
                 SIMD EACH(i, STRIP) to[i] = word(first[at + i], second[at + i]);
             } else {
-                EACH(i, STRIP) to[i] = at + i < stack.width ? word(first[at + i], second ? second[at + i] : Number(0)) : 0;
+                auto padded = [&](const Number* row, Size i) { return row && i < stack.width ? row[i] : Number(0); };
+                EACH(i, STRIP) to[i] = word(padded(first, at + i), padded(second, at + i));
             }
         }
     }
@@ -87,12 +88,13 @@ extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void*
         Size top = number * block, height = smaller(block, rows - top), strips = divide_up(height, ROWS);
         Size width = smaller(STRIP, columns - panel * STRIP);
         alignas(64) float sums[ROWS][STRIP];
-        Strip strip{a, a_packed ? 1 : depth, a_packed ? STRIP : 1, panels + panel * depth * STRIP, STRIP, depth, *sums, STRIP};
+        const Word* b = panels + panel * depth * STRIP;
+        Strip strip{a, a_packed ? 1 : depth, a_packed ? STRIP : 1, b, STRIP, depth, *sums, STRIP};
         strip.pace = smaller(64, divide_up(STRIP * sizeof(Word), strips));
         EACH(index, strips) {
             Size first = height * index / strips, count = height * (index + 1) / strips - first;
             strip.a = a + top * depth + first * strip.down;
-            strip.ahead = (const char*)strip.b + panel_bytes + index * strip.pace * depth;
+            strip.ahead = (const char*)b + panel_bytes + index * strip.pace * depth;
             multiply_strip(strip, count);
             EACH(row, count) {
                 Size at = (top + first + row) * columns + panel * STRIP;

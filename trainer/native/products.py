@@ -89,7 +89,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, products: NativeProducts, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.products, ctx.count = products, len(weights)
         ctx.remake, *sources = getattr(x, "recipe", (lambda x: x, x))
-        ctx.save_for_backward(*weights, *(sources if ctx.needs_input_grad[2] else ()))
+        ctx.save_for_backward(*weights, *(sources if any(ctx.needs_input_grad[2:]) else ()))
         return products.multiply(x, products.pack(weights, transposed=True), x.dtype)
 
     @staticmethod

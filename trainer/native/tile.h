@@ -12,11 +12,12 @@ static const float SCALE = 1 / sqrtf(HEAD);
 
 // c = a b, or += with `add`. b and c have `columns` columns, a multiple of STRIP.
 static void multiply_small(float* c, const Word* a, Size down, Size across, const Word* b, Size rows, Size columns,
-                     Size depth, bool add = false) {
+                           Size depth, bool add = false) {
     for (Size row = 0; row < rows; row += ROWS)
-        for (Size column = 0; column < columns; column += STRIP)
-            multiply_strip({a + row * down, down, across, b + column, columns, depth, c + row * columns + column, columns, add},
-                           rows - row);
+        for (Size column = 0; column < columns; column += STRIP) {
+            float* to = c + row * columns + column;
+            multiply_strip({a + row * down, down, across, b + column, columns, depth, to, columns, add}, rows - row);
+        }
 }
 
 INLINE Word head_word(const Real* head, Size k) { return word(head[k * PAIR], head[k * PAIR + PAIR - 1]); }

@@ -23,7 +23,7 @@ from trainer.rollout import Collector
 from trainer.sampler import Request
 from trainer.tasks import Task
 from trainer.types import Completion
-from trainer.update import PASS_TOKENS, Learner
+from trainer.update import Learner
 
 GIB = 2**30
 NEARLY_FULL = 0.95
@@ -31,7 +31,7 @@ NEARLY_FULL = 0.95
 
 def check_memory(name: str, learner: Learner, work: Callable[[], Any], what: str) -> Check:
     peak, total = _peak_memory(learner.device, work)
-    asked, used = learner.config.train.micro_batch_tokens or PASS_TOKENS[learner.device.type], learner.pass_tokens
+    asked, used = learner.asked_tokens, learner.pass_tokens
     detail = f"{peak / GIB:.2f} of {total / GIB:.1f} GiB with {what}"
     remedy = f"it fitted only at train.micro_batch_tokens={used}" if used < asked else "that leaves little room"
     good = used == asked and peak <= NEARLY_FULL * total

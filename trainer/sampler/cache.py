@@ -28,7 +28,6 @@ class Reach(NamedTuple):
     readers: Tensor  # [slots, lanes] the row in each lane; any row will do for an empty lane
     slots: Tensor  # [rows]
     lanes: Tensor  # [rows]
-    prompt_lengths: Tensor | None = None  # [slots] for a kernel that reads no bias
 
 
 def cache_dtype(dtype: torch.dtype, device: torch.device, native: bool = False) -> torch.dtype:

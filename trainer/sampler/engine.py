@@ -50,7 +50,7 @@ class FastSampler:
         prompt_tokens = _round_up(max(map(len, readers)), 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
         group = max(readers.values())
-        number_bytes = cache_dtype(self.hardware.dtype, self.hardware.device, self.hardware.native).itemsize
+        number_bytes = cache_dtype(self.hardware.dtype, self.hardware.device, self.decoder.native).itemsize
         token_bytes = len(self.model.model.layers) * 2 * self.decoder.kv_heads * self.decoder.head_size * number_bytes
         prompt_share = min(1.0, SPARE_SLOTS / group)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.fast.decoder import Layer, Rotation
 from trainer.native.decoder import NativeDecoder
 from trainer.native.library import structs
-from trainer.native.products import NativeProducts, Packed
+from trainer.native.products import Packed
 from trainer.sampler.cache import Cache, Reach
 
 
@@ -25,12 +25,12 @@ class NativeCache(Cache):
             "decode",
             *(*library.strided(q), *library.strided(k), *library.strided(v)),
             *(self.own[layer], *_room(self.own), self.prompts[layer], *_room(self.prompts)),
-            *(reach.prompt_lengths, reach.slots, reach.counts, len(q), output),
+            *(*_places(reach), len(q), output),
         )
         return output
 
     def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, reach: Reach) -> Tensor:
-        if not isinstance(self.decoder.products, NativeProducts):  # torch's are the faster on this CPU
+        if not isinstance(getattr(layers[0].qkv, "weight", None), Packed):  # torch's products are faster on this CPU
             return super().decode(layers, x, rotation, reach)
         if self.table is None:
             self.table = structs(map(_describe, layers, self.own, self.prompts))
@@ -42,9 +42,15 @@ class NativeCache(Cache):
         library(
             "decode_layers",
             *(self.table, len(layers), x, *x.shape, float(self.decoder.eps), cos, signed_sin, *scratch),
-            *(*_room(self.own), *_room(self.prompts), reach.prompt_lengths, reach.slots, reach.counts),
+            *(*_room(self.own), *_room(self.prompts), *_places(reach)),
         )
         return x
+
+
+def _places(reach: Reach) -> tuple[Tensor, Tensor, Tensor]:
+    """Each slot's prompt length, and each row's slot and count."""
+    lengths = (reach.prompt_bias == 0).sum((1, 2, 3))
+    return lengths, reach.slots.contiguous(), reach.counts.contiguous()
 
 
 def _room(store: Tensor) -> tuple[int, int]:

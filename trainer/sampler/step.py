@@ -92,7 +92,6 @@ class Stepper:
             self.readers[: shape.slots],
             slots,
             lanes,
-            self.prompt_lengths,
         )
         x = self.weights.embeddings[tokens].float()
         rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
