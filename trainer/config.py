@@ -127,7 +127,7 @@ class TrainConfig:
     steps: int | None = None  # null: the curriculum's total, else one pass over the data
     epochs: int = 1
     minibatches: int | None = None  # null: 4, or one a prompt when a step has fewer
-    micro_batch_tokens: int | None = None  # null: 1,536 on a CPU (2,560 with the C++ kernels), 4,096 on a GPU
+    micro_batch_tokens: int | None = None  # null: 4,096 on a GPU, and 1,536 to 4,608 on a CPU
     max_seconds: float | None = None  # of training, in this invocation
     deadline: float | None = None  # Unix time by which the run must have evaluated, saved and ended
     max_nonfinite: int = 3  # updates in a row

@@ -32,7 +32,8 @@ from trainer.types import Batch, Completion, Scores
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-PASS_TOKENS = {"cpu": 1536, "native": 2560, "cuda": 4096}  # the C++ kernels keep 40% less of each token
+PASS_TOKENS = {"cpu": 1536, "cuda": 4096}
+NATIVE_PASS_TOKENS = {"fp32": 2304, "bf16": 4608}  # the C++ kernels keep about half as much of each token
 
 
 @dataclass
@@ -58,7 +59,9 @@ class Learner:
         self.parameters = [parameter for _, parameter in trainable(policy.model)]
         self.optimizers = build_optimizers(policy.model, config.optim, policy.hardware.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=policy.hardware.precision == "fp16")
-        usual = PASS_TOKENS["native" if policy.hardware.native else self.device.type]
+        usual = PASS_TOKENS[self.device.type]
+        if policy.hardware.native:
+            usual = NATIVE_PASS_TOKENS.get(policy.hardware.precision, usual)
         self.asked_tokens = self.pass_tokens = config.train.micro_batch_tokens or usual  # the second may be halved
         self.max_new_tokens = config.rollout.max_new_tokens  # for the `budget` average
         self.beta = config.kl.beta

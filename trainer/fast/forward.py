@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -30,7 +31,7 @@ class PackedForward:
 
     def __call__(self, layout: Layout, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         body = self.model.model
-        x = body.embed_tokens(layout.ids).float()
+        x = self._embed(layout.ids).float()
         rotation = self.decoder.rotation(layout.positions)
         attend = partial(self.decoder.attend, layout)
         for module in body.layers:
@@ -39,6 +40,13 @@ class PackedForward:
         return ChunkedHead.apply(
             hidden, self.model.lm_head.weight, ids, temperature, self.decoder.softmax, self.decoder.products
         )
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        table = self.model.model.embed_tokens
+        if self.decoder.native and table.weight is self.model.lm_head.weight:
+            # A sparse gradient is added into the head's dense one, which spares a second table of that size.
+            return F.embedding(ids, table.weight, table.padding_idx, sparse=True)
+        return table(ids)
 
     def _layer(self, module: Any, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         def run(x: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
             mix_chunk(tile.output, key, first, count, to_scores);
             EACH(side, 2) {
                 const float* from = (const float*)(side ? weights : to_scores);
-                SIMD EACH(n, count * WIDTH / PAIR) shares[n] = rough_word(from[n * PAIR], from[n * PAIR + PAIR - 1]);
+                EACH(n, count * WIDTH / STRIP) pack_strip(from + n * STRIP, shares + n * STRIP / PAIR);
                 multiply_small(*added, shares, WIDTH / PAIR, 1, *rows[side], count, PADDED, depth);
                 EACH(j, count) {
                     Size token = part * query_starts[stretches] + span.keys[first + j];

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.fast.packing import Layout
 from trainer.native.library import Library
+from trainer.native.memory import empty
 
 MOST_PARTS = 8  # each has its own copy of the keys' and values' gradient
 
@@ -17,7 +18,7 @@ MOST_PARTS = 8  # each has its own copy of the keys' and values' gradient
 class NativeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output, log_mass = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+        output, log_mass = empty(q.shape, q.dtype), empty(q.shape[:2], torch.float32)
         library("attend", *_inputs(library, layout, q, k, v), _parts(k), output, log_mass)
         ctx.library, ctx.layout = library, layout
         ctx.save_for_backward(q, k, v.contiguous(), output, log_mass)  # as a view, v would keep all of qkv
@@ -26,7 +27,7 @@ class NativeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         library, (q, k, v, output, log_mass) = ctx.library, ctx.saved_tensors
-        to_q, to_kv = q.new_empty(q.shape), log_mass.new_zeros(_parts(k), len(k), 2, *k.shape[1:])
+        to_q, to_kv = empty(q.shape, q.dtype), log_mass.new_zeros(_parts(k), len(k), 2, *k.shape[1:])
         inputs = _inputs(library, ctx.layout, q, k, v)
         library("attend_backward", *inputs, len(to_kv), output, log_mass, library.dense(gradient), to_q, to_kv)
         return None, None, to_q, *to_kv.sum(0).to(k.dtype).unbind(1)

@@ -13,6 +13,7 @@ from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
 from trainer.native.attention import NativeAttention
 from trainer.native.library import Library, load_library
+from trainer.native.memory import empty
 from trainer.native.products import NativeProducts, with_recipe
 from trainer.native.softmax import NativeSoftmax
 
@@ -61,19 +62,19 @@ class NativeDecoder(Decoder):
 
 def _norm(library: Library, x: Tensor, weight: Tensor, eps: float, rounded: Tensor | None = None) -> Tensor:
     x, weight = library.dense(x, torch.float32), library.dense(weight, torch.float32)
-    y = torch.empty(x.shape, dtype=library.dtype)
+    y = empty(x.shape, library.dtype)
     library("norm", x, weight, y, rounded, *x.shape, float(eps))
     return y
 
 
 def _norm_again(library: Library, rounded: Tensor, weight: Tensor, eps: float) -> Tensor:
-    y = torch.empty_like(rounded)
+    y = empty(rounded.shape, rounded.dtype)
     library("norm_again", rounded, weight.contiguous(), y, *y.shape, float(eps))
     return y
 
 
 def _rotate(library: Library, x: Tensor, cos: Tensor, signed_sin: Tensor, direction: float = 1.0) -> Tensor:
-    y = x.new_empty(x.shape)
+    y = empty(x.shape, x.dtype)
     angles = library.dense(cos, torch.float32), library.dense(signed_sin, torch.float32)
     library("rotate", *library.strided(x), *angles, y, x.shape[0], x.shape[1], direction)
     return y
@@ -81,7 +82,7 @@ def _rotate(library: Library, x: Tensor, cos: Tensor, signed_sin: Tensor, direct
 
 def _gate(library: Library, gate_up: Tensor) -> Tensor:
     rows, both = gate_up.shape
-    y = gate_up.new_empty(rows, both // 2)
+    y = empty((rows, both // 2), gate_up.dtype)
     library("gate", library.dense(gate_up), y, rows, both // 2)
     return y
 
@@ -92,7 +93,7 @@ class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, x: Tensor, y: Tensor) -> Tensor:
         assert x.shape == y.shape
-        ctx.dtype, total = y.dtype, x.new_empty(x.shape)
+        ctx.dtype, total = y.dtype, empty(x.shape, x.dtype)
         library("add", library.dense(x, torch.float32), library.dense(y), total, x.numel())
         return total
 
@@ -107,7 +108,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         ctx.library, ctx.eps = library, float(eps)
-        rounded = torch.empty(x.shape, dtype=library.dtype)
+        rounded = empty(x.shape, library.dtype)
         ctx.save_for_backward(rounded, weight)
         ctx.mark_non_differentiable(rounded)
         ctx.set_materialize_grads(False)
@@ -116,7 +117,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
         x, weight = (saved.contiguous() for saved in ctx.saved_tensors)
-        to_x, to_weight = weight.new_empty(x.shape), weight.new_zeros(NORM_PARTS, len(weight))
+        to_x, to_weight = empty(x.shape, weight.dtype), weight.new_zeros(NORM_PARTS, len(weight))
         gradient = ctx.library.dense(gradient)
         ctx.library("norm_backward", x, weight, gradient, to_x, to_weight, *x.shape, NORM_PARTS, ctx.eps)
         return None, to_x, to_weight.sum(0), None
@@ -144,6 +145,6 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gate_up = ctx.saved_tensors[0].contiguous()
-        result = torch.empty_like(gate_up)
+        result = empty(gate_up.shape, gate_up.dtype)
         ctx.library("gate_backward", gate_up, ctx.library.dense(gradient), result, *gradient.shape)
         return None, result

@@ -76,35 +76,60 @@ extern "C" void pack(const Matrix* matrices, Size rows, Size width, Size from_fp
     from_fp32 ? run(Stack<float>{matrices, rows, width}) : run(Stack<Real>{matrices, rows, width});
 }
 
+// Calls work(item). A thread goes through its own stretch in order, so it knows what to fetch ahead, and then helps
+// the others, so a core that is slowed by a neighbour holds nobody up.
+template <class Work> static void share_out(Size items, Work work) {
+    struct alignas(64) Stretch {
+        Size next, end;
+    };
+    const Size threads = omp_get_max_threads();
+    Stretch* stretches = new Stretch[threads];
+    EACH(i, threads) stretches[i] = {items * i / threads, items * (i + 1) / threads};
+#pragma omp parallel
+    EACH(i, threads) {
+        Stretch& stretch = stretches[(omp_get_thread_num() + i) % threads];
+        while (__atomic_load_n(&stretch.next, __ATOMIC_RELAXED) < stretch.end)
+            if (Size item = __atomic_fetch_add(&stretch.next, 1, __ATOMIC_RELAXED); item < stretch.end) work(item);
+    }
+    delete[] stretches;
+}
+
 // `a` is row-major, or with `a_packed` the panels of its transpose. A block of its rows stays in the L2 cache while
 // the panels stream past, each fetched during the work on the one before. That is what speeds up decoding's few rows.
 extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void* c, Output output, Size rows,
                          Size columns, Size depth) {
-    const Size BLOCK_BYTES = 1 << 18, panel_bytes = depth * STRIP * sizeof(Word);
-    Size block = a_packed ? STRIP : divide_up(divide_up(BLOCK_BYTES, depth * sizeof(Word)), 32) * 32;
-    Size panel_count = divide_up(columns, STRIP), turn = divide_up(panel_count, omp_get_max_threads());
-#pragma omp parallel for collapse(2) schedule(dynamic, turn)
-    EACH(number, divide_up(rows, block)) EACH(panel, panel_count) {
-        Size top = number * block, height = smaller(block, rows - top), strips = divide_up(height, ROWS);
+    const Size BLOCK_BYTES = 1 << 18, panel_count = divide_up(columns, STRIP);
+    const Size block = a_packed ? STRIP : divide_up(divide_up(BLOCK_BYTES, depth * sizeof(Word)), 32) * 32;
+    const Size number_bytes = output == AS_REAL ? sizeof(Real) : sizeof(float);
+    share_out(divide_up(rows, block) * panel_count, [=](Size item) {
+        Size top = item / panel_count * block, panel = item % panel_count;
+        Size height = smaller(block, rows - top), strips = divide_up(height, ROWS);
         Size width = smaller(STRIP, columns - panel * STRIP);
         alignas(64) float sums[ROWS][STRIP];
-        const Word* b = panels + panel * depth * STRIP;
+        const Word *b = panels + panel * depth * STRIP, *next = panels + (panel + 1) % panel_count * depth * STRIP;
         Strip strip{a, a_packed ? 1 : depth, a_packed ? STRIP : 1, b, STRIP, depth, *sums, STRIP};
         strip.pace = smaller(64, divide_up(STRIP * sizeof(Word), strips));
-        EACH(index, strips) {
-            Size first = height * index / strips, count = height * (index + 1) / strips - first;
+        for (Size index = 0, first = 0, count; index < strips; index++, first += count) {
+            count = smaller(ROWS, divide_up(height - first, strips - index));
+            char* to = (char*)c + ((top + first) * columns + panel * STRIP) * number_bytes;
+            EACH(row, count) for (Size byte = 0; byte < STRIP * number_bytes; byte += 64) {
+                __builtin_prefetch(to + row * columns * number_bytes + byte, 1);
+            }
             strip.a = a + top * depth + first * strip.down;
-            strip.ahead = (const char*)b + panel_bytes + index * strip.pace * depth;
+            strip.ahead = (const char*)next + index * strip.pace * depth;
             multiply_strip(strip, count);
             EACH(row, count) {
-                Size at = (top + first + row) * columns + panel * STRIP;
+                Real* rounded = (Real*)to + row * columns;
+                float* exact = (float*)to + row * columns;
                 auto store = [&](Size length) {
-                    if (output == AS_REAL) SIMD EACH(i, length) ((Real*)c)[at + i] = narrow(sums[row][i]);
-                    if (output == AS_FP32) SIMD EACH(i, length) ((float*)c)[at + i] = sums[row][i];
-                    if (output == ADDED) SIMD EACH(i, length) ((float*)c)[at + i] += sums[row][i];
+                    if (output == AS_REAL) SIMD EACH(i, length) rounded[i] = narrow(sums[row][i]);
+                    if (output == AS_FP32) SIMD EACH(i, length) exact[i] = sums[row][i];
+                    if (output == ADDED) SIMD EACH(i, length) exact[i] += sums[row][i];
                 };
-                width == STRIP ? store(STRIP) : store(width);
+                if (width < STRIP) store(width);
+                else if (output == AS_REAL) narrow_strip(sums[row], rounded);
+                else store(STRIP);
             }
         }
-    }
+    });
 }

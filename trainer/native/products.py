@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.fast.matmul import Products
 from trainer.native.library import Library, structs
+from trainer.native.memory import empty
 
 AS_REAL, AS_FP32, ADDED = range(3)  # `Output` in kernels.h
 
@@ -44,7 +45,7 @@ class NativeProducts(Products):
     def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
         left, right = self.pack([output_gradient]), self.pack([x])
         assert left.depth == right.depth
-        result = torch.empty(left.columns, right.columns, dtype=torch.float32)
+        result = empty((left.columns, right.columns), torch.float32)
         self.library("multiply", left.panels, 1, right.panels, result, AS_FP32, *result.shape, right.panels.shape[1])
         return result
 
@@ -57,15 +58,13 @@ class NativeProducts(Products):
         matrices = [self.library.dense(matrix, torch.float32 if fp32 else None) for matrix in matrices]
         rows, (width,) = sum(matrix.shape[0] for matrix in matrices), {matrix.shape[1] for matrix in matrices}
         depth, columns = (width, rows) if transposed else (rows, width)
-        panels = torch.empty(
-            -(-columns // self.panel_width), -(-depth // self.pair), self.panel_width, dtype=torch.int32
-        )
+        panels = empty((-(-columns // self.panel_width), -(-depth // self.pair), self.panel_width), torch.int32)
         table = structs((matrix.data_ptr(), matrix.shape[0]) for matrix in matrices)
         self.library("pack", table, rows, width, int(fp32), int(transposed), panels)
         return Packed(panels, depth, columns)
 
     def multiply(self, x: Tensor, right: Packed, dtype: torch.dtype) -> Tensor:
-        result = torch.empty(x.shape[0], right.columns, dtype=dtype)
+        result = empty((x.shape[0], right.columns), dtype)
         self._multiply_into(result, AS_FP32 if dtype == torch.float32 else AS_REAL, x, right)
         return result
 

@@ -33,6 +33,11 @@ INLINE Vector add_product(Vector sum, Word a, const Word* b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + a), "v"(*(const Words*)b));  // <immintrin.h> builds slowly
     return sum;
 }
+INLINE void narrow_strip(const float* from, Real* to) {
+    Vector both;
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(both) : "v"(((Vector*)from)[1]), "v"(((Vector*)from)[0]));
+    memcpy(to, &both, sizeof both);
+}
 #else
 constexpr int PAIR = 1;
 using Word = float;
@@ -40,7 +45,13 @@ INLINE Word word(uint16_t first, uint16_t) { return widen(first); }
 INLINE Word word(float first, float) { return first; }
 INLINE Word rough_word(float first, float) { return first; }
 INLINE Vector add_product(Vector sum, Word a, const Word* b) { return sum + a * *(const Vector*)b; }
+INLINE void narrow_strip(const float* from, Real* to) { SIMD EACH(i, STRIP) to[i] = narrow(from[i]); }
 #endif
+
+INLINE void pack_strip(const float* from, Word* to) {
+    if (PAIR == 2) narrow_strip(from, (Real*)to);
+    else memcpy(to, from, STRIP * sizeof(float));
+}
 
 constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
 
@@ -56,22 +67,29 @@ struct Strip {
     Size pace = 0;
 };
 
-// c = a b, for up to ROWS rows and STRIP columns.
+// c = a b, for up to ROWS rows, STRIP columns and a depth of at least 1.
 template <int COUNT = ROWS> void multiply_strip(const Strip& strip, Size rows) {
     if constexpr (COUNT > 1)
         if (rows < COUNT) return multiply_strip<COUNT - 1>(strip, rows);
     const Strip s = strip;
     const char* ahead = (const char*)(s.ahead ? s.ahead : s.b);
-    Vector sums[COUNT][2];
-    UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) {
-        sums[row][half] = s.add ? *(Vector*)(s.c + row * s.c_stride + half * LANES) : Vector{};
-    }
-    EACH(k, s.depth) {
-        __builtin_prefetch(ahead + k * s.pace, 0, 2);
+    // A long fp32 sum drops its small terms, such as a vocabulary's tail. In bf16 they are below the rounding anyway.
+    const Size run = BF16 ? s.depth : 256;
+    for (Size first = 0; first < s.depth; first += run) {
+        Vector sums[COUNT][2];
+        UNROLL EACH(row, COUNT) sums[row][0] = sums[row][1] = Vector{};
+        Size k = first, last = smaller(first + run, s.depth);
+#pragma GCC unroll 2
+        do {
+            __builtin_prefetch(ahead + k * s.pace, 0, 2);
+            UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) {
+                Word a = s.a[row * s.down + k * s.across];
+                sums[row][half] = add_product(sums[row][half], a, s.b + k * s.b_stride + half * LANES);
+            }
+        } while (++k < last);
         UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) {
-            Word a = s.a[row * s.down + k * s.across];
-            sums[row][half] = add_product(sums[row][half], a, s.b + k * s.b_stride + half * LANES);
+            Vector* c = (Vector*)(s.c + row * s.c_stride + half * LANES);
+            *c = s.add || first ? *c + sums[row][half] : sums[row][half];
         }
     }
-    UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) *(Vector*)(s.c + row * s.c_stride + half * LANES) = sums[row][half];
 }
