@@ -89,14 +89,6 @@ def random_completions(seed=0, prompts=(7, 1, 12), size=3, support=0):
     return completions
 
 
-def plain_logp(model, completion, temperature=1.0):
-    """The oracle: one unpadded sequence through transformers. Gives [tokens, vocabulary]."""
-    ids = torch.tensor([[*completion.prompt, *completion.ids]], device=model.device)
-    logits = model(ids, use_cache=False).logits[0, len(completion.prompt) - 1 : -1]
-    # In fp32, torch's log_softmax drops enough of a real vocabulary's tail to move gradients by 1e-4.
-    return (logits.double() / temperature).log_softmax(-1).float()
-
-
 def gradients(module):
     return {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
 

@@ -16,10 +16,9 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from evaluation.report import write_report
 from evaluation.results import FORMAT_VERSION, write_json
-from rewards.errors import UserError
 from trainer.checkpoint import Progress, latest_checkpoint, load_checkpoint, save_checkpoint, trained_weights
 from trainer.console import step_line
-from trainer.hardware import is_out_of_memory
+from trainer.faults import explain_faults
 from trainer.model import export_model
 from trainer.publish import check_push, push_model
 from trainer.run_folder import RunFolder
@@ -40,7 +39,8 @@ DISK_BYTES_A_SECOND = 100e6  # a slow network volume; assumed until a save has b
 def open_run(setup: Setup, steps: int, **facts: Any) -> Iterator[Run]:
     """Hold the run folder. A stop inside the block ends it cleanly, after a checkpoint."""
     run = Run(setup, steps, facts)
-    with _explained(run.path), ExitStack() as stack:
+    mend = f"any checkpoints in {run.path} are intact, so mend it and run again"
+    with explain_faults(mend, "several GPUs with hardware.strategy=fsdp2"), ExitStack() as stack:
         stack.callback(run.folder.release)
         stack.enter_context(logging_redirect_tqdm())
         setup.ranks.on_main(run.folder.claim)
@@ -61,24 +61,6 @@ def open_run(setup: Setup, steps: int, **facts: Any) -> Iterator[Run]:
             run.save()
             raise
     setup.ranks.close()
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    """Faults of the machine, as one line with the remedy."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise UserError(f"{error}; any checkpoints in {folder} are intact, so mend it and run again") from error
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(
-            "out of memory for the weights and the optimiser's state; use adapter=lora, "
-            "hardware.optimizer=paged_8bit, or several GPUs with hardware.strategy=fsdp2"
-        ) from error
 
 
 class Run:

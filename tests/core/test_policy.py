@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.parts import PATHS, gradients, learner_and_sampler, plain_logp, random_completions
+from tests.oracle import plain_logp
+from tests.parts import PATHS, gradients, learner_and_sampler, random_completions
 from trainer.batching import collate, split_passes
 from trainer.fast import blocked, head
 from trainer.fast.packing import pack, packed_size

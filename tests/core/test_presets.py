@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.parts import SMALL_EVAL, metrics, plain_logp, results, run, run_arguments
+from tests.oracle import plain_logp
+from tests.parts import SMALL_EVAL, metrics, results, run, run_arguments
 from trainer.config import AdapterConfig, ModelConfig
 from trainer.model import load_model
 from trainer.policy import Policy

@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from tests.parts import configure, plain_logp
+from tests.oracle import plain_logp
+from tests.parts import configure
 from trainer.batching import collate
 from trainer.prompts import Prompter
 from trainer.sampler import Request, Sampling

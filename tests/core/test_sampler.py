@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from rewards.errors import UserError
-from tests.parts import PATHS, configure, learner_and_sampler, plain_logp
+from tests.oracle import plain_logp
+from tests.parts import PATHS, configure, learner_and_sampler
 from trainer.fast.matmul import PRODUCTS
 from trainer.groups import Reader
 from trainer.model import describe_model

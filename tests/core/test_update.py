@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from rewards.errors import UserError
-from tests.parts import gradients, learner_and_sampler, plain_logp, random_completions
+from tests.oracle import plain_logp
+from tests.parts import gradients, learner_and_sampler, random_completions
 from trainer.policy import Policy
 
 METHODS = ["quatro", "gspo", "dppo", "grpo", "dr_grpo", "dapo", "cispo", "importance_sampling", "score_centering"]

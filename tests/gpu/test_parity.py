@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from tests.oracle import plain_logp
 from trainer.config import Config, HardwareConfig
 from trainer.hardware import FLASH, Hardware, choose_attention
 from trainer.methods import GRPO
@@ -50,17 +51,15 @@ def sample(policy, **config):
     return [done[index] for index in range(len(requests))]
 
 
-def plain_logp(model, completion):
-    ids = torch.tensor([[*completion.prompt, *completion.ids]], device=model.device)
-    logp = model(ids, use_cache=False).logits[0, len(completion.prompt) - 1 : -1].log_softmax(-1)
-    return logp[range(len(logp)), completion.ids]
+def drawn_logp(model, completion):
+    return plain_logp(model, completion)[range(len(completion.ids)), completion.ids]
 
 
 def test_the_sampler_reports_what_transformers_computes(policy, precision):
     graphed, eager = sample(policy), sample(policy, cuda_graphs=False)
     for completions in (graphed, eager):
         with torch.no_grad():
-            gaps = torch.cat([c.sampler_logp - plain_logp(policy.base, c).cpu() for c in completions])
+            gaps = torch.cat([c.sampler_logp - drawn_logp(policy.base, c).cpu() for c in completions])
         assert gaps.abs().mean() < GAP[precision]
     if precision == "fp32":
         assert [c.ids for c in graphed] == [c.ids for c in eager]
@@ -80,7 +79,7 @@ def test_the_update_has_the_gradient_of_transformers(policy, device, precision):
     ours = torch.cat([parameter.grad.flatten() for parameter in learner.parameters]) / learner.scaler.get_scale()
 
     policy.zero_grad()
-    (-sum(c.advantage * plain_logp(policy.base, c).mean() for c in completions) / len(completions)).backward()
+    (-sum(c.advantage * drawn_logp(policy.base, c).mean() for c in completions) / len(completions)).backward()
     plain = torch.cat([parameter.grad.flatten() for parameter in learner.parameters])
     assert (ours - plain).norm() < 2 * GAP[precision] * plain.norm()
     assert learner.update(completions, 1e-4).stepped

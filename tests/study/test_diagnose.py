@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from transformers import AutoModelForCausalLM
 from benchmarks.recount import compare
 from rewards.errors import UserError
 from tests import parts
+from tests.oracle import plain_logp
 from tests.tiny import make_tokenizer
 from trainer.commands import diagnose
 from trainer.methods import DPPO
+from trainer.setup import Setup
 from trainer.stopping import Stopper
 from trainer.study.frozen import load_batch
 from trainer.study.page import token_texts, write_study_page
@@ -125,8 +128,7 @@ def test_sentinels_match_transformers_at_the_start_and_the_end(study, tiny):
     for row in looks[-1]["sentinels"]:
         sentinel = completions[row["completion"]]
         before, after = (
-            parts.plain_logp(model, sentinel)[range(len(sentinel.ids)), sentinel.ids].sum().item()
-            for model in (first, last)
+            plain_logp(model, sentinel)[range(len(sentinel.ids)), sentinel.ids].sum().item() for model in (first, last)
         )
         assert row["initial"]["log_ratio"] == pytest.approx(after - before, abs=1e-3)
         assert row["sampler"]["log_ratio"] == pytest.approx(after - sentinel.sampler_logp.sum().item(), abs=1e-3)
@@ -321,6 +323,17 @@ def test_running_out_of_memory_counts_no_token_twice(study, tiny, tmp_path, monk
         assert np.allclose(
             np.load(other / mine["tensors"])["logp"], np.load(study / theirs["tensors"])["logp"], atol=1e-2
         )
+
+
+@pytest.mark.parametrize(
+    ("fault", "remedy"),
+    [(torch.OutOfMemoryError("out of memory"), "adapter=lora"), (OSError(28, "No space left"), "another output_dir")],
+)
+def test_a_fault_of_the_machine_names_its_remedy(tiny, tmp_path, monkeypatch, fault, remedy):
+    monkeypatch.setattr(Setup, "load_learner", Mock(side_effect=fault))
+    with pytest.raises(UserError, match=remedy) as caught:
+        parts.run(tiny(), tmp_path, *STUDY)
+    assert "fsdp2" not in str(caught.value)  # a study runs in one process
 
 
 def test_the_page_plots_and_colours(study):

@@ -15,6 +15,7 @@ import yaml
 
 from evaluation.results import write_json
 from rewards.errors import UserError
+from trainer.faults import explain_faults
 from trainer.run_folder import OURS, RunFolder
 from trainer.setup import Setup
 from trainer.study.frozen import FORMAT_VERSION, save_arrays
@@ -44,12 +45,9 @@ def open_record(setup: Setup, started: float) -> Iterator[Record]:
     if taken := [name for name in (*OUTPUTS, *OURS) if (folder.path / name).exists()]:
         raise UserError(f"{folder.path} already holds a study or a run ({taken[0]}); set another output_dir")
     try:
-        folder.claim()
-        yield Record(folder.path, folder.record, started)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise UserError(f"{error}; mend it, and run again with another output_dir") from error
+        with explain_faults("mend it, and run again with another output_dir"):
+            folder.claim()
+            yield Record(folder.path, folder.record, started)
     finally:
         folder.release()
 
