@@ -24,7 +24,7 @@ def main() -> None:
 
     transformers.utils.logging.disable_progress_bar()
     prompts, golds, _ = render(WORKLOADS["C"], options.model, options.data)
-    train = Job("tether", options.model, prompts[:2], golds[:2], samples=8, new_tokens=16, settings=BUDGETS)
+    train = Job("tether", options.model, prompts[:2], golds[:2], samples=8, new_tokens=16, steps=4, settings=BUDGETS)
     if options.long_run:
         steps = run_job(replace(train, samples=2, new_tokens=4, steps=options.long_run)).steps
         for start in range(0, len(steps), quarter := -(-len(steps) // 4)):
@@ -39,7 +39,9 @@ def main() -> None:
     }
     # Numbered, so that the copies are as long as the originals and yet share nothing.
     for name, jobs in pairs.items():
-        small, large = (run_job(replace(j, prompts=[f"{n:02}{p}" for n, p in enumerate(j.prompts)])) for j in jobs)
+        short, long = (replace(j, prompts=[f"{n:02}{p}" for n, p in enumerate(j.prompts)]) for j in jobs)
+        small, large = run_job(short), run_job(long)
+        small += run_job(short)  # on both sides, as the machine's speed drifts
         print(
             f"{name}: {small.mean('seconds'):.1f} → {large.mean('seconds'):.1f} s "
             f"({large.mean('seconds') / small.mean('seconds'):.1f} times), "
