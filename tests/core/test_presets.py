@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp
 from tests.parts import SMALL_EVAL, metrics, results, run, run_arguments
 from trainer.config import AdapterConfig, ModelConfig
 from trainer.model import load_model
@@ -58,7 +58,7 @@ def test_a_preset_runs_with_the_log_probabilities_of_the_plain_forward(tiny, tmp
         ModelConfig(str(model)), AdapterConfig(), frozen_dtype=torch.float32, device=CPU, trainable=False
     )
     for completion, logp in first.values():
-        expected = plain_logp(plain, completion)[range(len(logp)), completion.ids]
+        expected = drawn_logp(plain, completion)
         torch.testing.assert_close(logp, expected, atol=1e-4, rtol=0)
 
 

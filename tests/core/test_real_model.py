@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp
 from tests.parts import configure
 from trainer.batching import collate
 from trainer.prompts import Prompter
@@ -41,7 +41,7 @@ def test_log_probabilities_and_gradients_equal_plain_transformers(smollm):
     completions = sample(2, 1)
     batch = collate(completions, torch.device("cpu"))
     ours = policy.score(completions, batch).logp
-    plain = torch.cat([plain_logp(policy.base, c)[range(len(c.ids)), c.ids] for c in completions])
+    plain = torch.cat([drawn_logp(policy.base, c) for c in completions])
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
     torch.testing.assert_close(batch.sampler_logp, plain, atol=1e-4, rtol=0)
     gradients = [torch.autograd.grad(logp.mean(), list(policy.parameters())) for logp in (ours, plain)]

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from rewards.errors import UserError
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp, plain_logp
 from tests.parts import PATHS, configure, learner_and_sampler
 from trainer.fast.matmul import PRODUCTS
 from trainer.groups import Reader
@@ -69,7 +69,7 @@ def test_half_precision_stays_close_with_either_products(tiny, kind, rank, own_p
     completions = sample(sampler, requests())
     model = learner.policy.base.float()
     with torch.no_grad():
-        gaps = [c.sampler_logp - plain_logp(model, c)[range(len(c.ids)), c.ids] for c in completions]
+        gaps = [c.sampler_logp - drawn_logp(model, c) for c in completions]
     assert 0 < torch.cat(gaps).abs().mean() < 0.03
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rewards.errors import UserError
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp
 from tests.parts import gradients, learner_and_sampler, random_completions
 from trainer.policy import Policy
 
@@ -42,7 +42,7 @@ def test_quatro_through_the_loop_equals_its_formula_on_plain_transformers(tiny):
     ours, terms = gradients(learner.policy), []
     learner.policy.zero_grad()
     for completion in completions:
-        logp = plain_logp(learner.policy.base, completion)[range(len(completion.ids)), completion.ids]
+        logp = drawn_logp(learner.policy.base, completion)
         log_ratio = (logp - completion.old_logp).sum()
         terms.append(-log_ratio.exp() * (completion.advantage - log_ratio.detach()))
     loss = torch.stack(terms).mean()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp
 from trainer.config import Config, HardwareConfig
 from trainer.hardware import FLASH, Hardware, choose_attention
 from trainer.methods import GRPO
@@ -49,10 +49,6 @@ def sample(policy, **config):
     sampler.refresh()
     done = dict(sampler.generate(requests, Sampling(500, top_p=0.9, support_size=4)))
     return [done[index] for index in range(len(requests))]
-
-
-def drawn_logp(model, completion):
-    return plain_logp(model, completion)[range(len(completion.ids)), completion.ids]
 
 
 def test_the_sampler_reports_what_transformers_computes(policy, precision):

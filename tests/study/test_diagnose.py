@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.recount import compare
 from rewards.errors import UserError
 from tests import parts
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp
 from tests.tiny import make_tokenizer
 from trainer.commands import diagnose
 from trainer.methods import DPPO
@@ -127,9 +127,7 @@ def test_sentinels_match_transformers_at_the_start_and_the_end(study, tiny):
     assert [row["completion"] // 8 for row in looks[-1]["sentinels"]] == [0, 1]
     for row in looks[-1]["sentinels"]:
         sentinel = completions[row["completion"]]
-        before, after = (
-            plain_logp(model, sentinel)[range(len(sentinel.ids)), sentinel.ids].sum().item() for model in (first, last)
-        )
+        before, after = (drawn_logp(model, sentinel).sum().item() for model in (first, last))
         assert row["initial"]["log_ratio"] == pytest.approx(after - before, abs=1e-3)
         assert row["sampler"]["log_ratio"] == pytest.approx(after - sentinel.sampler_logp.sum().item(), abs=1e-3)
 
