@@ -13,12 +13,12 @@ rollout:
   group_size: 8
   max_new_tokens: 20
 train:
-  steps: 25
+  steps: 36
   minibatches: 2
 reward:
   answer: last_number
 optim:
-  lr: 2.5e-5
+  lr: 1.0e-5 # more is erratic in fp32, where even the smallest update reaches the forward pass
 eval:
   limit: 64
   samples: 4
