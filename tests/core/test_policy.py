@@ -16,8 +16,8 @@ CPU = torch.device("cpu")
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 
 
-def assert_matches_transformers(learner, temperature=0.7):
-    policy, completions = learner.policy, random_completions(prompts=(7, 1, 9, 12), support=3)
+def assert_matches_transformers(learner, temperature=0.7, support=3):
+    policy, completions = learner.policy, random_completions(prompts=(7, 1, 9, 12), support=support)
     batch = collate(completions, CPU)
     ids = torch.cat([batch.tokens[:, None], batch.support_ids], dim=1)
     mix = torch.randn(ids.shape, generator=torch.Generator().manual_seed(1)) / len(ids)
@@ -47,7 +47,9 @@ def test_scores_and_gradients_equal_plain_transformers(tiny, kind, native, adapt
     )
     assert learner.policy.hardware.native == native
     assert learner.policy.fast == (kind in ("llama", "qwen2", "qwen3"))
-    assert_matches_transformers(learner)
+    for support in (3, 0):  # under LoRA they take different heads
+        learner.policy.zero_grad()
+        assert_matches_transformers(learner, support=support)
 
 
 @pytest.mark.parametrize(

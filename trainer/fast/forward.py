@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.fast.attention import check_kernel
 from trainer.fast.decoder import Attend, Layer, Rotation
-from trainer.fast.head import ChunkedHead
+from trainer.fast.head import choose_head
 from trainer.fast.matmul import Linear, Products
 from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
@@ -37,9 +37,8 @@ class PackedForward:
         for module in body.layers:
             x = module.packed(x, rotation, attend)
         hidden = self.decoder.norm(x.index_select(0, layout.scored), body.norm.weight.float())
-        return ChunkedHead.apply(
-            hidden, self.model.lm_head.weight, ids, temperature, self.decoder.softmax, self.decoder.products
-        )
+        inputs = hidden, self.model.lm_head.weight, ids
+        return choose_head(*inputs).apply(*inputs, temperature, self.decoder.softmax, self.decoder.products)
 
     def _embed(self, ids: Tensor) -> Tensor:
         table = self.model.model.embed_tokens

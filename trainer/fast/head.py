@@ -27,6 +27,19 @@ def _locate(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     return ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
 
 
+def _combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The log of each row's total mass [T, 1], and its entropy [T]."""
+    peaks, masses, moments = torch.stack(summaries, dim=2)
+    normaliser = (peaks + masses.log()).logsumexp(1, keepdim=True)
+    shifts = peaks - normaliser
+    return normaliser, -(shifts.exp() * (moments + shifts * masses)).sum(1)
+
+
+def choose_head(hidden: Tensor, weight: Tensor, ids: Tensor) -> type[torch.autograd.Function]:
+    frozen = hidden.requires_grad and not weight.requires_grad
+    return FrozenHead if frozen and ids.shape[1] == 1 else ChunkedHead
+
+
 class ChunkedHead(torch.autograd.Function):
     """(hidden [T, H], weight [V, H], ids [T, K], temperature) → log p of the ids [T, K], entropy [T]."""
 
@@ -47,10 +60,7 @@ class ChunkedHead(torch.autograd.Function):
             columns, inside = _locate(ids, part)
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
-        peaks, masses, moments = torch.stack(summaries, dim=2)
-        normaliser = (peaks + masses.log()).logsumexp(1, keepdim=True)
-        shifts = peaks - normaliser
-        entropy = -(shifts.exp() * (moments + shifts * masses)).sum(1)
+        normaliser, entropy = _combine(summaries)
         ctx.save_for_backward(hidden, weight, ids, normaliser)
         ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
         ctx.mark_non_differentiable(entropy)
@@ -73,3 +83,41 @@ class ChunkedHead(torch.autograd.Function):
             if to_weight is not None:
                 to_weight[part] = ctx.products.weight_gradient(to_logits, hidden)
         return to_hidden.to(hidden.dtype), to_weight, None, None, None, None
+
+
+class FrozenHead(torch.autograd.Function):
+    """The same for one id a token and a weight that is not trained, as under LoRA, in two products and not three.
+
+    The slope of log p(id) is the sum over the other ids v of p(v) (weight[id] - weight[v]) / temperature, which the
+    forward pass can add up. Leaving the id itself out spares a cancellation when it is nearly certain.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax, products: Products
+    ) -> tuple[Tensor, Tensor]:
+        picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
+        others = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # their rows, each times exp(logit - peak)
+        peak, summaries = torch.full_like(picked[:, 0], -torch.inf), []
+        for part in _slices(hidden, weight):
+            rows = weight[part].to(hidden.dtype)
+            logits = products.product_fp32(hidden, rows)
+            columns, inside = _locate(ids, part)
+            picked = torch.where(inside, logits.gather(1, columns), picked)
+            summary, odds = softmax.odds(logits, temperature, floor=peak)
+            odds.scatter_(1, columns, odds.gather(1, columns) * ~inside)
+            others *= (peak - summary[0]).exp()[:, None]
+            products.add_input_gradient(others, odds.to(hidden.dtype), rows)
+            peak = summary[0]
+            summaries.append(summary)
+        normaliser, entropy = _combine(summaries)
+        logp = picked / temperature - normaliser
+        own = weight[ids[:, 0]].to(hidden.dtype) * -logp.expm1()
+        ctx.save_for_backward(own.sub_(others.mul_((peak[:, None] - normaliser).exp())).div_(temperature))
+        ctx.dtype = hidden.dtype
+        ctx.mark_non_differentiable(entropy)
+        return logp, entropy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return (gradient * ctx.saved_tensors[0]).to(ctx.dtype), None, None, None, None, None

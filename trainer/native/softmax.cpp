@@ -5,9 +5,11 @@ struct Summary {
     float peak, mass, moment;  // with d = logit - peak: the sums of exp(d) and of d exp(d)
 };
 
-static Summary summarise_row(const float* logits, Size width, float temperature) {
+// The peak is at least `top`, and both are as the logits are given. keep(i, exp(d)) sees each term of the mass.
+template <class Keep>
+static Summary summarise_row(const float* logits, Size width, float temperature, float top, Keep keep) {
     const Size RUN = 1024;  // a longer fp32 sum would drop the tail
-    float top = -INFINITY, inverse = 1 / temperature;
+    float inverse = 1 / temperature;
 #pragma omp simd reduction(max : top)
     EACH(i, width) top = logits[i] > top ? logits[i] : top;
     double mass = 0, moment = 0;
@@ -18,6 +20,7 @@ static Summary summarise_row(const float* logits, Size width, float temperature)
         EACH(i, count) {
             float below = at_least((logits[start + i] - top) * inverse, 2 * NEGLIGIBLE);
             float odds = exponential(below);
+            keep(start + i, odds);
             masses += odds;
             moments += odds * below;
         }
@@ -27,10 +30,19 @@ static Summary summarise_row(const float* logits, Size width, float temperature)
     return {top, float(mass), float(moment)};
 }
 
-extern "C" void summarise(const float* logits, Summary* summaries, Size rows, Size width, float temperature) {
+static Summary summarise_row(const float* logits, Size width, float temperature) {
+    return summarise_row(logits, width, temperature, -INFINITY, [](Size, float) {});
+}
+
+// `floor` and `odds` are given together or not at all.
+extern "C" void summarise(const float* logits, const float* floor, Summary* summaries, Real* odds, Size rows,
+                          Size width, float temperature) {
 #pragma omp parallel for
     EACH(row, rows) {
-        summaries[row] = summarise_row(logits + row * width, width, temperature);
+        Size at = row * width;
+        auto keep = [=](Size i, float term) { odds[at + i] = narrow(term); };
+        summaries[row] = odds ? summarise_row(logits + at, width, temperature, floor[row] * temperature, keep)
+                              : summarise_row(logits + at, width, temperature);
         summaries[row].peak /= temperature;
     }
 }

@@ -20,10 +20,15 @@ class NativeSoftmax(Softmax):
         return logp, probabilities, entropy
 
     def summary(self, logits: Tensor, temperature: float) -> Tensor:
-        summaries = _fp32((len(logits), 3))
-        self.library(
-            "summarise", self.library.dense(logits, torch.float32), summaries, *logits.shape, float(temperature)
-        )
+        return self._summarise(logits, temperature, None, None)
+
+    def odds(self, logits: Tensor, temperature: float, floor: Tensor) -> tuple[Tensor, Tensor]:
+        odds = torch.empty(logits.shape, dtype=self.library.dtype)
+        return self._summarise(logits, temperature, self.library.dense(floor, torch.float32), odds), odds
+
+    def _summarise(self, logits: Tensor, temperature: float, floor: Tensor | None, odds: Tensor | None) -> Tensor:
+        logits, summaries = self.library.dense(logits, torch.float32), _fp32((len(logits), 3))
+        self.library("summarise", logits, floor, summaries, odds, *logits.shape, float(temperature))
         return summaries.T
 
     def gradient(
