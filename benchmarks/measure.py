@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.workloads import Job
 from trainer.fast.matmul import product
-from trainer.native.library import load_library
+from trainer.native.library import Library
 from trainer.native.products import NativeProducts
 
 GIB = 2**30
@@ -75,16 +75,14 @@ class Limits:
         return f"matmul {self.flops / 1e9:,.0f} GFLOP/s, memory {self.bytes_a_second / 1e9:,.1f} GB/s"
 
 
-def machine_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+def machine_limits(device: torch.device, dtype: torch.dtype, library: Library | None = None) -> Limits:
     """The best of a few large products by any kernel, and of a few reads of a buffer far larger than any cache."""
     side = 8192 if device.type == "cuda" else 2048
     square, buffer = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**27, device=device)
     products = [lambda: square @ square.T, lambda: product(square, square)]
-    if device.type == "cpu" and dtype != torch.float16:
-        library = load_library(dtype, heads=1, key_heads=1, head_size=64)  # products do not depend on these
-        if library.functions.has_products():
-            own = NativeProducts(library)
-            products.append(partial(own.product, square, own.prepack([square], dtype)))
+    if library and library.functions.has_products():
+        own = NativeProducts(library)
+        products.append(partial(own.product, square, own.prepack([square], dtype)))
     fastest = min(seconds(work, device) for work in products * 4)
     return Limits(2 * side**3 / fastest, buffer.nbytes / min(seconds(buffer.sum, device) for _ in range(6)))
 

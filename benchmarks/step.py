@@ -16,8 +16,10 @@ import transformers
 from benchmarks.measure import GIB, Limits, Measured, Work, count_work, machine_limits, run_job
 from benchmarks.workloads import WORKLOADS, Job, render
 from trainer.config import HardwareConfig, ModelConfig
+from trainer.fast.decoder import attention_shape, unsupported
 from trainer.hardware import resolve_hardware
 from trainer.model import describe_model
+from trainer.native.library import load_library
 
 HEADER = (
     "| Workload | Engine | Step s | Sample s | Update s | Tokens | Tokens/s | Peak GiB | Of matmul | Of bandwidth |"
@@ -54,8 +56,10 @@ def main() -> None:
     transformers.utils.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware = resolve_hardware(HardwareConfig(precision=options.precision), device)
-    limits = machine_limits(device, hardware.dtype)
     info = describe_model(ModelConfig(options.model))
+    native = hardware.suits_native and not unsupported(info.config)
+    library = load_library(hardware.dtype, *attention_shape(info.config)) if native else None
+    limits = machine_limits(device, hardware.dtype, library)
     print(f"{options.model} on {hardware.name}, {hardware.precision}, {torch.get_num_threads()} threads; {limits}")
     print(", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl")))
     print(HEADER)
