@@ -1,33 +1,50 @@
-// Causal attention over a packed layout. Keys are read through the layout's indices, so none is gathered.
+// Causal attention over a packed layout. A worker gathers a stretch's keys once, for all of its tiles there.
+#include <vector>
+
 #include "tile.h"
+
+struct Span {  // neighbouring tokens of a stretch, and the inputs that the last of them attends to
+    Size first, tokens, total;
+    const Size* keys;
+    Size reach(Size token) const { return total - tokens + token + 1; }
+    Size place(Size head, Size lane) const { return (first + lane / SHARE) * HEADS + head * SHARE + lane % SHARE; }
+    Span part(Size from, Size most) const {
+        Size count = smaller(most, tokens - from);
+        return {first + from, count, reach(from + count - 1), keys};
+    }
+};
 
 struct Strided {  // [tokens, heads, HEAD], with any distance between tokens
     const Real* numbers;
     Size stride;
     const Real* at(Size token, Size head) const { return numbers + token * stride + head * HEAD; }
+    std::vector<Real> gather(Span span, Size head) const {
+        std::vector<Real> rows(span.total * HEAD);
+        EACH(j, span.total) memcpy(&rows[j * HEAD], at(span.keys[j], head), sizeof(Real[HEAD]));
+        return rows;
+    }
 };
 
-struct Span {  // a tile's tokens, and the inputs that the last of them attends to
-    Size first, tokens, total;
-    const Size* keys;
-    Size reach(Size token) const { return total - tokens + token + 1; }
-    Size place(Size head, Size lane) const { return (first + lane / SHARE) * HEADS + head * SHARE + lane % SHARE; }
-};
-
-// Deals the tiles out to `parts` workers a key head, and calls work(head, part, span).
+// Cuts the tiles into `parts` runs of equal work, and calls work(head, part, span) for each stretch of each run.
 template <class Work>
-static void each_tile(const Size* keys, const int32_t* query_starts, const int32_t* key_starts, Size stretches,
+static void each_span(const Size* keys, const int32_t* query_starts, const int32_t* key_starts, Size stretches,
                       Size parts, Work work) {
+    auto stretch = [&](Size i) -> Span {
+        Size first = query_starts[i], start = key_starts[i];
+        return {first, query_starts[i + 1] - first, key_starts[i + 1] - start, keys + start};
+    };
+    Size whole = 0;
+    EACH(i, stretches) for (Size at = 0; at < stretch(i).tokens; at += TOKENS) whole += stretch(i).reach(at);
 #pragma omp parallel for collapse(2) schedule(dynamic)
     EACH(head, KEY_HEADS) EACH(part, parts) {
-        Size turn = 0;
-        EACH(stretch, stretches) {
-            Size end = query_starts[stretch + 1], total = key_starts[stretch + 1] - key_starts[stretch];
-            for (Size first = query_starts[stretch]; first < end; first += TOKENS) {
-                Size tokens = smaller(TOKENS, end - first), later = end - first - tokens;
-                Span span{first, tokens, total - later, keys + key_starts[stretch]};
-                if (turn++ % parts == part) work(head, part, span);
+        Size done = 0;
+        EACH(i, stretches) {
+            Size from = 0, to = 0;
+            for (Size at = 0; at < stretch(i).tokens; done += stretch(i).reach(at), at += TOKENS) {
+                if (done * parts / whole < part) from = at + TOKENS;
+                if (done * parts / whole <= part) to = at + TOKENS;
             }
+            if (from < to) work(head, part, stretch(i).part(from, to - from));
         }
     }
 }
@@ -36,38 +53,42 @@ extern "C" void attend(const Real* q_, Size q_stride, const Real* k_, Size k_str
                        const Size* keys, const int32_t* query_starts, const int32_t* key_starts, Size stretches,
                        Size parts, Real* output, float* log_mass) {
     Strided q{q_, q_stride}, k{k_, k_stride}, v{v_, v_stride};
-    each_tile(keys, query_starts, key_starts, stretches, parts, [&](Size head, Size, Span span) {
-        Tile tile;
-        EACH(t, span.tokens) tile.seat(t, q.at(span.first + t, head * SHARE), span.reach(t));
-        tile.attend([&](Size j) { return k.at(span.keys[j], head); }, [&](Size j) { return v.at(span.keys[j], head); },
-                    span.total);
-        Lanes share;
-        EACH(i, WIDTH) share[i] = 1 / tile.mass[i];
-        EACH(d, HEAD) SIMD EACH(i, WIDTH) tile.output[d][i] *= share[i];
-        tile.write([&](Size i) { return output + span.place(head, i) * HEAD; }, span.tokens * SHARE);
-        EACH(i, span.tokens * SHARE) log_mass[span.place(head, i)] = tile.peak[i] + logf(tile.mass[i]);
+    each_span(keys, query_starts, key_starts, stretches, parts, [&](Size head, Size, Span run) {
+        const auto own_keys = k.gather(run, head), own_values = v.gather(run, head);
+        for (Size at = 0; at < run.tokens; at += TOKENS) {
+            Span span = run.part(at, TOKENS);
+            Tile tile;
+            EACH(t, span.tokens) tile.seat(t, q.at(span.first + t, head * SHARE), span.reach(t));
+            tile.attend(own_keys.data(), own_values.data(), span.total);
+            Lanes share;
+            EACH(i, WIDTH) share[i] = 1 / tile.mass[i];
+            EACH(d, HEAD) SIMD EACH(i, WIDTH) tile.output[d][i] *= share[i];
+            tile.write([&](Size i) { return output + span.place(head, i) * HEAD; }, span.tokens * SHARE);
+            EACH(i, span.tokens * SHARE) log_mass[span.place(head, i)] = tile.peak[i] + logf(tile.mass[i]);
+        }
     });
 }
 
-// `to_kv` is zeros of [parts, tokens, keys or values, KEY_HEADS, HEAD]: no two workers add to the same numbers.
-extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, Size k_stride, const Real* v_,
-                                Size v_stride, const Size* keys, const int32_t* query_starts, const int32_t* key_starts,
-                                Size stretches, Size parts, const Real* output, const float* log_mass,
-                                const Real* to_output, Real* to_q, float* to_kv) {
-    Strided q{q_, q_stride}, k{k_, k_stride}, v{v_, v_stride};
-    each_tile(keys, query_starts, key_starts, stretches, parts, [&](Size head, Size part, Span span) {
-        constexpr int PADDED = divide_up(HEAD, STRIP) * STRIP;
+constexpr int PADDED = divide_up(HEAD, STRIP) * STRIP;
+
+struct Backward {
+    Strided q;
+    const Real *output, *to_output;
+    const float* log_mass;
+    Real* to_q;
+
+    // Writes the queries' gradient, and adds to the keys' and the values', which are [token][PADDED].
+    void tile(Size head, Span span, const Real* keys, const Real* values, float* to_keys, float* to_values) const {
         Tile tile;  // its output collects the queries' gradient
         Size used = span.tokens * SHARE, depth = divide_up(used, PAIR);
         auto place = [&](Size i) { return span.place(head, i); };
         auto query = [&](Size i) { return q.at(span.first + i / SHARE, head * SHARE + i % SHARE); };
         auto pull = [&](Size i) { return to_output + place(i) * HEAD; };
-        auto key = [&](Size j) { return k.at(span.keys[j], head); };
-        auto value = [&](Size j) { return v.at(span.keys[j], head); };
 
         alignas(64) Word pulls[HEAD_WORDS][WIDTH] = {}, rows[2][WIDTH / PAIR][PADDED] = {};  // rows: queries, pulls
-        alignas(64) Lanes normaliser = {}, mean_pull = {};
+        alignas(64) Lanes normaliser, mean_pull = {};
         EACH(t, span.tokens) tile.seat(t, query(t * SHARE), span.reach(t));
+        EACH(i, WIDTH) normaliser[i] = i < used ? log_mass[place(i)] : -HIDDEN;
         EACH(i, used) {
             const Real *to = pull(i), *from = output + place(i) * HEAD;
             float mean = 0;
@@ -75,7 +96,6 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
             EACH(d, HEAD) mean += widen(to[d]) * widen(from[d]);
             EACH(n, HEAD_WORDS) pulls[n][i] = head_word(to, n);
             mean_pull[i] = mean;
-            normaliser[i] = log_mass[place(i)];
         }
         EACH(side, 2) EACH(n, depth) {  // a lane past the last has weights of 0, so any numbers will do for it
             Size i = n * PAIR, next = smaller(i + PAIR, used) - 1;
@@ -84,28 +104,44 @@ extern "C" void attend_backward(const Real* q_, Size q_stride, const Real* k_, S
         }
 
         alignas(64) Lanes weights[CHUNK], to_scores[CHUNK];
-        alignas(64) Word shares[CHUNK * WIDTH / PAIR];
-        alignas(64) float added[CHUNK][PADDED];
+        alignas(64) Word paired[CHUNK * WIDTH / PAIR];
         for (Size first = 0; first < span.total; first += CHUNK) {
             Size count = smaller(CHUNK, span.total - first);
-            tile.score(weights, key, first, count);
-            dot_chunk(to_scores, value, first, count, pulls);
+            tile.score(weights, keys, first, count);
+            dot_chunk(to_scores, values + first * HEAD, count, pulls);
             EACH(j, count) SIMD EACH(i, WIDTH) {
-                weights[j][i] = exponential(weights[j][i] - normaliser[i]);
+                weights[j][i] = exponential(weights[j][i] * SCALE - normaliser[i]);
                 to_scores[j][i] = weights[j][i] * (to_scores[j][i] - mean_pull[i]) * SCALE;
             }
-            mix_chunk(tile.output, key, first, count, to_scores);
+            mix_chunk(tile.output, keys + first * HEAD, count, to_scores);
             EACH(side, 2) {
-                const float* from = (const float*)(side ? weights : to_scores);
-                EACH(n, count * WIDTH / STRIP) pack_strip(from + n * STRIP, shares + n * STRIP / PAIR);
-                multiply_small(*added, shares, WIDTH / PAIR, 1, *rows[side], count, PADDED, depth);
-                EACH(j, count) {
-                    Size token = part * query_starts[stretches] + span.keys[first + j];
-                    float* sums = to_kv + ((token * 2 + side) * KEY_HEADS + head) * HEAD;
-                    SIMD EACH(d, HEAD) sums[d] += added[j][d];
-                }
+                const float* shares = (const float*)(side ? weights : to_scores);
+                const Word* words = as_words(shares, count * WIDTH, paired);
+                float* sums = (side ? to_values : to_keys) + first * PADDED;
+                multiply_small<WIDTH / PAIR, 1, PADDED>(sums, words, *rows[side], count, depth, true);
             }
         }
         tile.write([&](Size i) { return to_q + place(i) * HEAD; }, used);
+    }
+};
+
+// `to_kv` is zeros of [parts, tokens, keys or values, KEY_HEADS, HEAD]: no two workers add to the same numbers.
+extern "C" void attend_backward(const Real* q, Size q_stride, const Real* k_, Size k_stride, const Real* v_,
+                                Size v_stride, const Size* keys, const int32_t* query_starts, const int32_t* key_starts,
+                                Size stretches, Size parts, const Real* output, const float* log_mass,
+                                const Real* to_output, Real* to_q, float* to_kv) {
+    Strided k{k_, k_stride}, v{v_, v_stride};
+    Backward backward{{q, q_stride}, output, to_output, log_mass, to_q};
+    each_span(keys, query_starts, key_starts, stretches, parts, [&](Size head, Size part, Span run) {
+        const auto own_keys = k.gather(run, head), own_values = v.gather(run, head);
+        std::vector<float> sums(2 * run.total * PADDED);
+        float* sides[] = {&sums[0], &sums[run.total * PADDED]};
+        for (Size at = 0; at < run.tokens; at += TOKENS)
+            backward.tile(head, run.part(at, TOKENS), own_keys.data(), own_values.data(), sides[0], sides[1]);
+        EACH(j, run.total) EACH(side, 2) {
+            Size token = part * query_starts[stretches] + run.keys[j];
+            float* to = to_kv + ((token * 2 + side) * KEY_HEADS + head) * HEAD;
+            SIMD EACH(d, HEAD) to[d] += sides[side][j * PADDED + d];
+        }
     });
 }

@@ -100,8 +100,7 @@ extern "C" void decode(const Real* q, Size q_stride, const Real* k, Size k_strid
         EACH(t, readers.count) tile.seat(t, q + readers.rows[t] * q_stride + head * GROUP, length);
         const Real* prompt_keys = prompts + (readers.slot * KEY_HEADS + head) * slot_tokens * HEAD;
         const Real* prompt_values = prompt_keys + slot_count * KEY_HEADS * slot_tokens * HEAD;
-        tile.attend([&](Size j) { return prompt_keys + j * HEAD; }, [&](Size j) { return prompt_values + j * HEAD; },
-                    length);
+        tile.attend(prompt_keys, prompt_values, length);
         EACH(t, readers.count) {
             Size row = readers.rows[t];
             auto keys_of = [&](Size row) { return own + (row * KEY_HEADS + head) * row_tokens * HEAD; };

@@ -6,7 +6,7 @@
 // False where torch's libraries have instructions that this file does not use, or where it has not been tuned.
 extern "C" int has_products() {
 #if defined(__AVX2__) && !(BF16 && defined(__AMX_BF16__))
-    return sizeof(Word) == PAIR * sizeof(Real);
+    return REALS_ARE_WORDS;
 #else
     return false;
 #endif

@@ -48,9 +48,13 @@ INLINE Vector add_product(Vector sum, Word a, const Word* b) { return sum + a * 
 INLINE void narrow_strip(const float* from, Real* to) { SIMD EACH(i, STRIP) to[i] = narrow(from[i]); }
 #endif
 
-INLINE void pack_strip(const float* from, Word* to) {
-    if (PAIR == 2) narrow_strip(from, (Real*)to);
-    else memcpy(to, from, STRIP * sizeof(float));
+constexpr bool REALS_ARE_WORDS = sizeof(Word) == PAIR * sizeof(Real);  // so a row needs no conversion
+
+// Whole strips of fp32 as words: in place where they are words already, or else rounded into `room`.
+INLINE const Word* as_words(const float* numbers, Size count, Word* room) {
+    if (PAIR == 1) return (const Word*)numbers;
+    for (Size at = 0; at < count; at += STRIP) narrow_strip(numbers + at, (Real*)room + at);
+    return room;
 }
 
 constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }

@@ -1,7 +1,7 @@
 // Attention for a tile: a few tokens' queries of one key head, one query to a vector lane.
 //
 // Scores are held as [key][query], so a softmax runs down the lanes and never across them. Keys come a chunk at a
-// time, and the softmax is rescaled whenever a chunk raises its peak.
+// time, and the softmax is rescaled whenever a chunk raises its peak. Keys and values are [token][HEAD].
 #pragma once
 #include "strip.h"
 
@@ -10,13 +10,15 @@ constexpr int GROUP = SHARE * HEAD, HEADS = KEY_HEADS * SHARE, HEAD_WORDS = HEAD
 constexpr float HIDDEN = -1e30f;
 static const float SCALE = 1 / sqrtf(HEAD);
 
-// c = a b, or += with `add`. b and c have `columns` columns, a multiple of STRIP.
-static void multiply_small(float* c, const Word* a, Size down, Size across, const Word* b, Size rows, Size columns,
-                           Size depth, bool add = false) {
+// c = a b, or += with `add`. b and c have COLUMNS columns, a multiple of STRIP. Strides that the compiler knows
+// matter here, as the sums are short.
+template <Size DOWN, Size ACROSS, Size COLUMNS>
+__attribute__((flatten, noinline)) static void multiply_small(float* c, const Word* a, const Word* b, Size rows,
+                                                              Size depth, bool add) {
     for (Size row = 0; row < rows; row += ROWS)
-        for (Size column = 0; column < columns; column += STRIP) {
-            float* to = c + row * columns + column;
-            multiply_strip({a + row * down, down, across, b + column, columns, depth, to, columns, add}, rows - row);
+        for (Size column = 0; column < COLUMNS; column += STRIP) {
+            float* to = c + row * COLUMNS + column;
+            multiply_strip({a + row * DOWN, DOWN, ACROSS, b + column, COLUMNS, depth, to, COLUMNS, add}, rows - row);
         }
 }
 
@@ -28,38 +30,37 @@ INLINE void fetch_head(const Real* head) {
 
 using Lanes = float[WIDTH];
 
-// dots[j][lane] = source(first + j) . that lane's column of `heads`
-template <class Source>
-static void dot_chunk(Lanes* dots, Source source, Size first, Size count, const Word (*heads)[WIDTH]) {
-    alignas(64) Word chunk[CHUNK][HEAD_WORDS];
-    EACH(j, count) {
-        const Real* from = source(first + j);
-        SIMD EACH(k, HEAD_WORDS) chunk[j][k] = head_word(from, k);
-    }
-    multiply_small(*dots, *chunk, HEAD_WORDS, 1, *heads, count, WIDTH, HEAD_WORDS);
+// dots[j][lane] = chunk[j] . that lane's column of `heads`
+static void dot_chunk(Lanes* dots, const Real* chunk, Size count, const Word (*heads)[WIDTH]) {
+    alignas(64) Word widened[CHUNK * HEAD_WORDS];
+    if (!REALS_ARE_WORDS) SIMD EACH(k, count * HEAD_WORDS) widened[k] = head_word(chunk, k);
+    const Word* words = REALS_ARE_WORDS ? (const Word*)chunk : widened;
+    multiply_small<HEAD_WORDS, 1, WIDTH>(*dots, words, *heads, count, HEAD_WORDS, false);
 }
 
-// sums[d][lane] += the sum over j of weights[j][lane] source(first + j)[d]
-template <class Source> static void mix_chunk(Lanes* sums, Source source, Size first, Size count, Lanes* weights) {
-    alignas(64) Word chunk[CHUNK / PAIR][HEAD], shares[CHUNK / PAIR][WIDTH];
+// sums[d][lane] += the sum over j of weights[j][lane] chunk[j][d]
+static void mix_chunk(Lanes* sums, const Real* chunk, Size count, Lanes* weights) {
+    const auto multiply = multiply_small<1, HEAD, WIDTH>;
+    if (!BF16) return multiply(*sums, (const Word*)chunk, (const Word*)weights, HEAD, count, true);
+    alignas(64) Word words[CHUNK / PAIR][HEAD], shares[CHUNK / PAIR][WIDTH];
     if (count % PAIR) EACH(i, WIDTH) weights[count][i] = 0;
     Size depth = divide_up(count, PAIR);
     EACH(k, depth) {
         Size j = k * PAIR, next = j + PAIR - 1;
-        const Real *one = source(first + j), *other = source(first + smaller(next, count - 1));
-        SIMD EACH(d, HEAD) chunk[k][d] = word(one[d], other[d]);
+        const Real *one = chunk + j * HEAD, *other = chunk + smaller(next, count - 1) * HEAD;
+        SIMD EACH(d, HEAD) words[k][d] = word(one[d], other[d]);
         SIMD EACH(i, WIDTH) shares[k][i] = rough_word(weights[j][i], weights[next][i]);
     }
-    multiply_small(*sums, *chunk, 1, HEAD, *shares, HEAD, WIDTH, depth, true);
+    multiply(*sums, *words, *shares, HEAD, depth, true);
 }
 
 struct alignas(64) Tile {
     Word queries[HEAD_WORDS][WIDTH] = {};
     Lanes output[HEAD] = {};  // not yet divided by the mass
     Lanes peak, mass = {};
-    int32_t reach[WIDTH] = {};  // how many keys each query sees
+    int32_t reach[WIDTH];  // how many keys each query sees: the first the fewest, and an empty lane all
 
-    Tile() { EACH(i, WIDTH) peak[i] = HIDDEN; }
+    Tile() { EACH(i, WIDTH) peak[i] = HIDDEN, reach[i] = INT32_MAX; }
 
     void seat(Size token, const Real* group, Size keys) {
         EACH(s, SHARE) {
@@ -78,27 +79,32 @@ struct alignas(64) Tile {
         }
     }
 
-    template <class Key> void score(Lanes* scores, Key key, Size first, Size count) const {
-        dot_chunk(scores, key, first, count, queries);
-        EACH(j, count) SIMD EACH(i, WIDTH) scores[j][i] = int32_t(first + j) < reach[i] ? scores[j][i] * SCALE : HIDDEN;
+    // Not yet times SCALE.
+    void score(Lanes* scores, const Real* keys, Size first, Size count) const {
+        dot_chunk(scores, keys + first * HEAD, count, queries);
+        for (Size j = count - 1; j >= 0 && first + j >= reach[0]; j--)
+            SIMD EACH(i, WIDTH) scores[j][i] = int32_t(first + j) < reach[i] ? scores[j][i] : HIDDEN;
     }
 
-    // `key(j)` and `value(j)` point at the j-th of `total`.
-    template <class Key, class Value> void attend(Key key, Value value, Size total) {
-        alignas(64) Lanes scores[CHUNK], kept;
+    void attend(const Real* keys, const Real* values, Size total) {
+        alignas(64) Lanes scores[CHUNK], top, kept, added;
         for (Size first = 0; first < total; first += CHUNK) {
             Size count = smaller(CHUNK, total - first);
-            score(scores, key, first, count);
-            EACH(i, WIDTH) kept[i] = peak[i];
-            EACH(j, count) SIMD EACH(i, WIDTH) peak[i] = at_least(peak[i], scores[j][i]);
-            SIMD EACH(i, WIDTH) mass[i] *= kept[i] = exponential(kept[i] - peak[i]);
-            EACH(j, count) {
-                fetch_head(value(first + j));
-                fetch_head(key(smaller(first + CHUNK + j, total - 1)));
-                SIMD EACH(i, WIDTH) mass[i] += scores[j][i] = exponential(scores[j][i] - peak[i]);
+            score(scores, keys, first, count);
+            EACH(i, WIDTH) top[i] = HIDDEN, added[i] = 0;
+            EACH(j, count) SIMD EACH(i, WIDTH) top[i] = at_least(top[i], scores[j][i]);
+            SIMD EACH(i, WIDTH) {
+                top[i] = at_least(top[i] * SCALE, peak[i]);
+                kept[i] = exponential(peak[i] - top[i]);
             }
+            EACH(j, count) {
+                fetch_head(values + (first + j) * HEAD);
+                fetch_head(keys + smaller(first + CHUNK + j, total - 1) * HEAD);
+                SIMD EACH(i, WIDTH) added[i] += scores[j][i] = exponential(scores[j][i] * SCALE - top[i]);
+            }
+            SIMD EACH(i, WIDTH) peak[i] = top[i], mass[i] = mass[i] * kept[i] + added[i];
             EACH(d, HEAD) SIMD EACH(i, WIDTH) output[d][i] *= kept[i];
-            mix_chunk(output, value, first, count, scores);
+            mix_chunk(output, values + first * HEAD, count, scores);
         }
     }
 };
