@@ -5,11 +5,12 @@ import copy
 import functools
 import hashlib
 import itertools
+import logging
 import os
 import re
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -32,6 +33,8 @@ from trainer.checks import check_config
 from trainer.config import Config
 from trainer.overrides import FOLDER_KEYS, INPUT_KEY, flatten, parse_override, set_value, suggest, unknown_key
 
+log = logging.getLogger(__name__)
+
 CONF = Path(__file__).resolve().parent.parent / "conf"  # by place, so that a user's own conf/ cannot shadow it
 GROUPS = ("experiment", "model", "hardware", "method", "data", "eval", "prompt", "optim", "adapter", "curriculum")
 
@@ -41,6 +44,7 @@ class Schema(Config):
     """What a YAML file may hold. `when` maps a choice, such as `method=quatro`, to values that apply only with it."""
 
     when: dict[str, Any] = field(default_factory=dict)
+    former: dict[str, Any] = field(default_factory=dict)  # what a preset once set, for the runs begun with it
 
 
 ConfigStore.instance().store(name="schema", node=Schema)
@@ -108,12 +112,15 @@ def compose_plan(arguments: list[str]) -> Plan:
             first = first or tree
             tree.hydra.job.num, tree.hydra.job.override_dirname = len(jobs), name
             config, folder, subdir = _resolve(tree, options.multirun)
+            name = subdir or name
+            place = folder / name if folder and options.multirun else folder
+            if place and _restore_former(tree, place, given=overrides):
+                config = _resolve(tree, options.multirun)[0]
             check_config(config)
         except UserError as error:
             raise UserError(f"job {' '.join(swept)}: {error}" if swept else str(error)) from None
-        name = subdir or name
-        if folder is not None:
-            config.output_dir = str(folder / name if options.multirun else folder)
+        if place:
+            config.output_dir = str(place)
         folders.add(folder)
         jobs.append(Job(name, [str(item.input_line) for item in chosen], config))
     _check_sweep(jobs, folders)
@@ -187,6 +194,21 @@ def _compose(merge: Callable[..., DictConfig], overrides: list[Override], config
             typed = str(item.input_line).partition("=")[2]
             set_value(tree, item.key_or_group, item.value(), typed=typed, add=item.is_add() or item.is_force_add())
     return tree
+
+
+def _restore_former(tree: DictConfig, folder: Path, given: Container[str]) -> bool:
+    """So that the command that began a run still resumes it after its preset has changed."""
+    former = {key: value for key, value in tree.former.items() if key not in given}
+    if not former or not os.path.isdir(folder):
+        return False
+    from trainer.run_folder import read_record  # it brings numpy, which --help can do without
+
+    if not former.items() <= flatten(read_record(folder)).items():
+        return False
+    log.warning("%s keeps the values it began with: %s", folder, " ".join(f"{k}={v}" for k, v in former.items()))
+    for key, value in former.items():
+        set_value(tree, key, value)
+    return True
 
 
 def _check_choice(group: str, choice: str, config_dirs: Sequence[Path]) -> None:

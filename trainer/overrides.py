@@ -74,7 +74,9 @@ def set_value(config: DictConfig, key: str, value: Any, *, typed: str | None = N
 
 
 def unknown_key(config: DictConfig, key: str) -> str:
-    keys = [name for name in flatten(OmegaConf.to_container(config)) if not name.startswith(("hydra.", "when"))]
+    keys = [
+        name for name in flatten(OmegaConf.to_container(config)) if not name.startswith(("hydra.", "when", "former"))
+    ]
     section, _, last = key.rpartition(".")
     siblings = [name.rpartition(".")[2] for name in keys if name.rpartition(".")[0] == section]
     if section == "method":

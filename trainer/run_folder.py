@@ -111,16 +111,20 @@ class RunFolder:
             os.fsync(file.fileno())  # a checkpoint must never be ahead of the metrics
 
     def stored_record(self) -> dict[str, Any] | None:
-        path = self.path / "config.yaml"
-        try:
-            stored = yaml.safe_load(path.read_text()) if path.exists() else None
-        except yaml.YAMLError:
-            raise UserError(f"{path} is not valid YAML; restore it, or set another output_dir") from None
-        if not isinstance(stored, dict) or "format_version" not in stored:
-            return None
-        if stored["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} has format version {stored['format_version']}; upgrade Tether to read it")
-        return stored
+        return read_record(self.path)
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    path = folder / "config.yaml"
+    try:
+        stored = yaml.safe_load(path.read_text()) if path.exists() else None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not valid YAML; restore it, or set another output_dir") from None
+    if not isinstance(stored, dict) or "format_version" not in stored:
+        return None
+    if stored["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {stored['format_version']}; upgrade Tether to read it")
+    return stored
 
 
 def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:

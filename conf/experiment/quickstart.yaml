@@ -29,3 +29,8 @@ checkpoint:
 when:
   method=quatro:
     method.delta: 0.05
+
+# A run folder that began with these keeps them.
+former:
+  optim.lr: 2.5e-5
+  train.steps: 25

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -278,3 +279,27 @@ def test_hydras_folder_keys_are_honoured():
     jobs = compose_jobs(["-m", "seed=5,6", "hydra.sweep.dir=/runs/${now:%f}", "hydra.sweep.subdir=${hydra.job.num}"])
     assert [Path(job.output_dir).name for job in jobs] == ["0", "1"]
     assert Path(jobs[0].output_dir).parent == Path(jobs[1].output_dir).parent
+
+
+@pytest.mark.parametrize(
+    ("stored", "line", "expected"),
+    [
+        ((2.5e-5, 25), "", (2.5e-5, 25)),
+        ((2.5e-5, 25), "train.steps=50", (2.5e-5, 50)),
+        ((2.5e-5, 25), f"--config-dir {ROOT}/examples experiment=show_working", (2.5e-5, 25)),
+        ((3e-6, 25), "optim.lr=3e-6", (3e-6, 25)),
+        ((2.5e-5, 25), "optim.lr=1e-5", (1e-5, 25)),  # which the run folder then refuses
+        ((1e-5, 25), "", (1e-5, 36)),
+        ((2.5e-5, 36), "optim.lr=2.5e-5", (2.5e-5, 36)),
+    ],
+)
+def test_a_folder_keeps_the_former_values_of_its_preset(stored, line, expected, tmp_path, caplog):
+    record = {"format_version": 1, "optim": {"lr": stored[0]}, "train": {"steps": stored[1]}}
+    (tmp_path / "seed=0").mkdir()
+    (tmp_path / "seed=0/config.yaml").write_text(yaml.safe_dump(record))
+    single = compose(f"experiment=quickstart {line} output_dir='\"{tmp_path}/seed=0\"'")
+    old, new = compose_jobs(shlex.split(f"-m experiment=quickstart {line} seed=0,1 output_dir={tmp_path}"))
+    assert (single.optim.lr, single.train.steps) == (old.optim.lr, old.train.steps) == expected
+    assert ("keeps the values it began with" in caplog.text) == (expected[1] != 36)
+    fresh = compose(f"experiment=quickstart {line}")
+    assert (new.optim, new.train) == (fresh.optim, fresh.train)
