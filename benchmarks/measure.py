@@ -76,7 +76,7 @@ class Limits:
 
 
 def machine_limits(device: torch.device, dtype: torch.dtype, library: Library | None = None) -> Limits:
-    """The best of a few large products by any kernel, and of a few reads of a buffer far larger than any cache."""
+    """The best of a few large products by torch or `library`, and of a few reads of a buffer far beyond any cache."""
     side = 8192 if device.type == "cuda" else 2048
     square, buffer = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**27, device=device)
     products = [lambda: square @ square.T, lambda: product(square, square)]

@@ -1,5 +1,7 @@
 """Both heads against a whole softmax in float64."""
 
+import math
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -60,6 +62,13 @@ def test_a_nearly_certain_token_keeps_its_small_slope_in_bf16(trained, native):
     score(hidden, weight, ids, native=native)[0].sum().backward()
     others = 299 / (299 + torch.tensor(14.0).double().exp())
     torch.testing.assert_close(hidden.grad.diag().double(), (14 * others).expand(16), atol=0, rtol=0.02)
+
+
+def test_fp16_keeps_a_long_thin_tail_under_a_loss_scale():
+    weight = torch.tensor([[18.0, 0]] + [[0, 1]] * 20000)  # each other id has odds of 1.5e-8
+    hidden = torch.tensor([[1.0, 0]], dtype=torch.float16, requires_grad=True)
+    (score(hidden, weight, torch.tensor([[0]]))[0] * 2**14).sum().backward()
+    assert hidden.grad[0, 1].item() / 2**14 == pytest.approx(-20000 / (20000 + math.exp(18)), rel=0.01)
 
 
 @pytest.mark.parametrize(("learns", "trained", "products"), [(False, False, 1), (True, False, 2), (True, True, 4)])

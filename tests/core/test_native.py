@@ -110,6 +110,15 @@ def test_packed_attention(decoder):
     assert_same_function(lambda *qkv: decoder.attend(layout, *qkv), exact, inputs, decoder.dtype)
 
 
+def test_one_key_takes_all_the_weight_however_large_its_score(decoder):
+    layout = pack([Completion((token,), [0]) for token in range(20)], CPU)
+    q, k, v = (x.detach() for x in projected(decoder, 20))
+    output = decoder.attend(layout, q * 1e8, k, v.requires_grad_())
+    output.sum().backward()
+    share = decoder.heads // decoder.kv_heads
+    torch.testing.assert_close((output, v.grad), (v.repeat_interleave(share, dim=1), torch.full_like(v, share)))
+
+
 def test_decode_attention_reads_only_what_each_row_has(decoder):
     draws, lengths = random.Random(0), torch.tensor([131, 0, 64, 9])
     slots = torch.tensor([0] * 13 + [1, 2, 1, 0])

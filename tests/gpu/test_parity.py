@@ -61,9 +61,11 @@ def test_the_sampler_reports_what_transformers_computes(policy, precision):
         assert [c.ids for c in graphed] == [c.ids for c in eager]
 
 
-def test_the_update_has_the_gradient_of_transformers(policy, device, precision):
+@pytest.mark.parametrize("trains_head", [True, False])
+def test_the_update_has_the_gradient_of_transformers(policy, device, precision, trains_head):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Accelerate keeps one device for the life of a process")
+    policy.base.lm_head.requires_grad_(trains_head)
     completions, draws = sample(policy), random.Random(1)
     for completion in completions:
         completion.advantage = draws.gauss()

@@ -1,11 +1,12 @@
 """Log-probabilities and entropy from hidden states, one slice of the vocabulary at a time.
 
-No tokens × vocabulary tensor exists in either direction: the backward pass computes each slice's logits again.
+No tokens × vocabulary tensor exists in either direction: a backward pass that needs logits computes them again.
 Slicing the vocabulary, not the tokens, writes each row of the weight's gradient once.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,9 +23,14 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
 
 
-def _locate(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-    """Each id's column in the slice, and whether it is there at all."""
-    return ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
+def _each_slice(
+    hidden: Tensor, weight: Tensor, ids: Tensor, products: Products
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
+    """A slice, its rows of the weight, its logits, each id's column in it, and whether the id is there at all."""
+    for part in _slices(hidden, weight):
+        rows = weight[part].to(hidden.dtype)
+        columns, inside = ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
+        yield part, rows, products.product_fp32(hidden, rows), columns, inside
 
 
 def _combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -37,7 +43,8 @@ def _combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def choose_head(hidden: Tensor, weight: Tensor, ids: Tensor) -> type[torch.autograd.Function]:
     frozen = hidden.requires_grad and not weight.requires_grad
-    return FrozenHead if frozen and ids.shape[1] == 1 else ChunkedHead
+    # In fp16, small odds underflow without the loss scale, which only the backward pass knows.
+    return FrozenHead if frozen and ids.shape[1] == 1 and hidden.dtype != torch.float16 else ChunkedHead
 
 
 class ChunkedHead(torch.autograd.Function):
@@ -55,9 +62,7 @@ class ChunkedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
         summaries = []
-        for part in _slices(hidden, weight):
-            logits = products.product_fp32(hidden, weight[part].to(hidden.dtype))
-            columns, inside = _locate(ids, part)
+        for _, _, logits, columns, inside in _each_slice(hidden, weight, ids, products):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
         normaliser, entropy = _combine(summaries)
@@ -73,10 +78,7 @@ class ChunkedHead(torch.autograd.Function):
         pull = -gradient.sum(1, keepdim=True)
         to_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for part in _slices(hidden, weight):
-            rows = weight[part].to(hidden.dtype)
-            columns, inside = _locate(ids, part)
-            logits = ctx.products.product_fp32(hidden, rows)
+        for part, rows, logits, columns, inside in _each_slice(hidden, weight, ids, ctx.products):
             to_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, pull, columns, gradient * inside)
             to_logits = to_logits.to(hidden.dtype)
             ctx.products.add_input_gradient(to_hidden, to_logits, rows)
@@ -94,15 +96,18 @@ class FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax, products: Products
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        temperature: float,
+        softmax: Softmax = SOFTMAX,
+        products: Products = PRODUCTS,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
         others = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # their rows, each times exp(logit - peak)
         peak, summaries = torch.full_like(picked[:, 0], -torch.inf), []
-        for part in _slices(hidden, weight):
-            rows = weight[part].to(hidden.dtype)
-            logits = products.product_fp32(hidden, rows)
-            columns, inside = _locate(ids, part)
+        for _, rows, logits, columns, inside in _each_slice(hidden, weight, ids, products):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summary, odds = softmax.odds(logits, temperature, floor=peak)
             odds.scatter_(1, columns, odds.gather(1, columns) * ~inside)

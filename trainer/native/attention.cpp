@@ -25,7 +25,7 @@ struct Strided {  // [tokens, heads, HEAD], with any distance between tokens
     }
 };
 
-// Cuts the tiles into `parts` runs of equal work, and calls work(head, part, span) for each stretch of each run.
+// Cuts the tiles into `parts` runs of like work, and calls work(head, part, span) for each stretch of each run.
 template <class Work>
 static void each_span(const Size* keys, const int32_t* query_starts, const int32_t* key_starts, Size stretches,
                       Size parts, Work work) {
@@ -110,7 +110,7 @@ struct Backward {
             tile.score(weights, keys, first, count);
             dot_chunk(to_scores, values + first * HEAD, count, pulls);
             EACH(j, count) SIMD EACH(i, WIDTH) {
-                weights[j][i] = exponential(weights[j][i] * SCALE - normaliser[i]);
+                weights[j][i] = exponential(weights[j][i] - normaliser[i]);
                 to_scores[j][i] = weights[j][i] * (to_scores[j][i] - mean_pull[i]) * SCALE;
             }
             mix_chunk(tile.output, keys + first * HEAD, count, to_scores);

@@ -79,9 +79,10 @@ struct alignas(64) Tile {
         }
     }
 
-    // Not yet times SCALE.
+    // Scaled here: fused with the subtraction of the peak, the largest score would not cancel exactly.
     void score(Lanes* scores, const Real* keys, Size first, Size count) const {
         dot_chunk(scores, keys + first * HEAD, count, queries);
+        EACH(j, count) SIMD EACH(i, WIDTH) scores[j][i] *= SCALE;
         for (Size j = count - 1; j >= 0 && first + j >= reach[0]; j--)
             SIMD EACH(i, WIDTH) scores[j][i] = int32_t(first + j) < reach[i] ? scores[j][i] : HIDDEN;
     }
@@ -91,16 +92,13 @@ struct alignas(64) Tile {
         for (Size first = 0; first < total; first += CHUNK) {
             Size count = smaller(CHUNK, total - first);
             score(scores, keys, first, count);
-            EACH(i, WIDTH) top[i] = HIDDEN, added[i] = 0;
+            EACH(i, WIDTH) top[i] = peak[i], added[i] = 0;
             EACH(j, count) SIMD EACH(i, WIDTH) top[i] = at_least(top[i], scores[j][i]);
-            SIMD EACH(i, WIDTH) {
-                top[i] = at_least(top[i] * SCALE, peak[i]);
-                kept[i] = exponential(peak[i] - top[i]);
-            }
+            SIMD EACH(i, WIDTH) kept[i] = exponential(peak[i] - top[i]);
             EACH(j, count) {
                 fetch_head(values + (first + j) * HEAD);
                 fetch_head(keys + smaller(first + CHUNK + j, total - 1) * HEAD);
-                SIMD EACH(i, WIDTH) added[i] += scores[j][i] = exponential(scores[j][i] * SCALE - top[i]);
+                SIMD EACH(i, WIDTH) added[i] += scores[j][i] = exponential(scores[j][i] - top[i]);
             }
             SIMD EACH(i, WIDTH) peak[i] = top[i], mass[i] = mass[i] * kept[i] + added[i];
             EACH(d, HEAD) SIMD EACH(i, WIDTH) output[d][i] *= kept[i];
