@@ -83,7 +83,6 @@ template <int COUNT = ROWS> void multiply_strip(const Strip& strip, Size rows) {
         Vector sums[COUNT][2];
         UNROLL EACH(row, COUNT) sums[row][0] = sums[row][1] = Vector{};
         Size k = first, last = smaller(first + run, s.depth);
-#pragma GCC unroll 2
         do {
             __builtin_prefetch(ahead + k * s.pace, 0, 2);
             UNROLL EACH(row, COUNT) UNROLL EACH(half, 2) {
