@@ -18,9 +18,9 @@ import psutil
 import torch
 
 from benchmarks.workloads import Job
-from trainer.fast.matmul import product
-from trainer.native.library import Library
-from trainer.native.products import NativeProducts
+from trainer.kernels.cpu.library import Library
+from trainer.kernels.cpu.products import NativeProducts
+from trainer.kernels.torch.matmul import product
 
 GIB = 2**30
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.fast.packing import packed_size
+from trainer.kernels.packing import packed_size
 from trainer.types import Batch, Completion, Group
 
 DEFAULT_MINIBATCHES = 4

@@ -30,7 +30,7 @@ class Hardware:
     optimizer: str = "fused"
     gradient_checkpointing: bool = False
     compile: bool = False
-    native: bool = False  # the C++ kernels of `trainer.native`
+    native: bool = False  # the C++ kernels of `trainer.kernels.cpu`
 
     @property
     def dtype(self) -> torch.dtype:

@@ -17,12 +17,12 @@ import transformers
 from rewards import Grader
 from rewards.errors import UserError
 from trainer.config import AdapterConfig, Config
-from trainer.fast.decoder import attention_shape, unsupported
 from trainer.groups import GroupSampler, Reader
 from trainer.hardware import resolve_hardware
+from trainer.kernels.cpu.library import load_library
+from trainer.kernels.torch.decoder import attention_shape, unsupported
 from trainer.methods.protocol import AVERAGES, Method, allows_truncated_draws
 from trainer.model import describe_model, load_model
-from trainer.native.library import load_library
 from trainer.policy import Policy
 from trainer.prompts import Prompter
 from trainer.ranks import Ranks

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.fast import head, matmul
-from trainer.fast.matmul import PRODUCTS
-from trainer.fast.softmax import SOFTMAX
-from trainer.native.library import load_library
-from trainer.native.products import NativeProducts
-from trainer.native.softmax import NativeSoftmax
+from trainer.fast import head
+from trainer.kernels.cpu.library import load_library
+from trainer.kernels.cpu.products import NativeProducts
+from trainer.kernels.cpu.softmax import NativeSoftmax
+from trainer.kernels.torch import matmul
+from trainer.kernels.torch.matmul import PRODUCTS
+from trainer.kernels.torch.softmax import SOFTMAX
 
 
 @pytest.fixture(autouse=True)

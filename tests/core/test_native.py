@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from tests.parts import learner_and_sampler, random_completions
-from trainer.fast.decoder import Decoder
-from trainer.fast.packing import pack
 from trainer.hardware import Hardware
-from trainer.native import library
-from trainer.native.decoder import NativeDecoder
-from trainer.native.products import NativeProducts
+from trainer.kernels.cpu import library
+from trainer.kernels.cpu.cache import NativeCache
+from trainer.kernels.cpu.decoder import NativeDecoder
+from trainer.kernels.cpu.products import NativeProducts
+from trainer.kernels.packing import pack
+from trainer.kernels.torch.cache import Reach, bias
+from trainer.kernels.torch.decoder import Decoder
 from trainer.policy import Policy
 from trainer.sampler import Request, Sampling
-from trainer.sampler.cache import Reach, bias
-from trainer.sampler.native import NativeCache
 from trainer.sampler.weights import SamplingWeights
 from trainer.types import Completion
 
@@ -51,7 +51,7 @@ def decoder(request):
     model = SimpleNamespace(config=config, model=SimpleNamespace(rotary_emb=rotary))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "FLAGS", (*library.FLAGS, *without.split()))
-        patch.setattr("trainer.native.decoder.load_library", library.load_library.__wrapped__)
+        patch.setattr("trainer.kernels.cpu.decoder.load_library", library.load_library.__wrapped__)
         return NativeDecoder(model, Hardware(CPU, precision, "blocked", native=True))
 
 

@@ -8,8 +8,9 @@ from torch.utils._pytree import tree_leaves
 from tests.oracle import plain_logp
 from tests.parts import PATHS, gradients, learner_and_sampler, random_completions
 from trainer.batching import collate, split_passes
-from trainer.fast import blocked, head
-from trainer.fast.packing import pack, packed_size
+from trainer.fast import head
+from trainer.kernels.packing import pack, packed_size
+from trainer.kernels.torch import blocked
 from trainer.types import Completion
 
 CPU = torch.device("cpu")

@@ -11,11 +11,12 @@ from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 from rewards.errors import UserError
 from tests.oracle import drawn_logp, plain_logp
 from tests.parts import PATHS, configure, learner_and_sampler
-from trainer.fast.matmul import PRODUCTS
 from trainer.groups import Reader
+from trainer.kernels.torch import cache
+from trainer.kernels.torch.draw import draw, nucleus_floor
+from trainer.kernels.torch.matmul import PRODUCTS
 from trainer.model import describe_model
-from trainer.sampler import Request, Sampling, cache
-from trainer.sampler.draw import draw, nucleus_floor
+from trainer.sampler import Request, Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.step import Shape, Stepper
 
@@ -163,8 +164,8 @@ def test_the_gpus_decode_attention_equals_the_cpus():
 
 
 def test_half_precision_gpu_products_have_valid_signatures():
-    from trainer.fast.matmul import product_fp32, weight_gradient
-    from trainer.sampler.cache import _batched
+    from trainer.kernels.torch.cache import _batched
+    from trainer.kernels.torch.matmul import product_fp32, weight_gradient
 
     with FakeTensorMode():
         a, b = (torch.empty(size, dtype=torch.bfloat16, device="cuda") for size in ((2, 3, 4, 8), (2, 3, 8, 5)))

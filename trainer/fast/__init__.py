@@ -1,1 +1,1 @@
-"""The fast path: one decoder for dense Llama and Qwen models, which both the trainer and the sampler run."""
+"""The fast path of the update: a packed forward pass and a sliced head, for dense Llama and Qwen models."""

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from trainer.fast.attention import check_kernel
-from trainer.fast.decoder import Attend, Layer, Rotation
 from trainer.fast.head import choose_head
-from trainer.fast.matmul import Linear, Products
-from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
-from trainer.native.decoder import build_decoder
+from trainer.kernels.cpu.decoder import build_decoder
+from trainer.kernels.packing import Layout
+from trainer.kernels.torch.attention import check_kernel
+from trainer.kernels.torch.decoder import Attend, Layer, Rotation
+from trainer.kernels.torch.matmul import Linear, Products
 
 
 class PackedForward:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.matmul import PRODUCTS, Products
-from trainer.fast.softmax import SOFTMAX, Softmax
+from trainer.kernels.torch.matmul import PRODUCTS, Products
+from trainer.kernels.torch.softmax import SOFTMAX, Softmax
 
 SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and what keeps a GPU busy
 

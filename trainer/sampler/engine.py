@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainer.config import HardwareConfig
-from trainer.native.decoder import build_decoder
+from trainer.kernels.cpu.decoder import build_decoder
+from trainer.kernels.torch.cache import cache_dtype
+from trainer.kernels.torch.draw import Drawn
 from trainer.policy import Policy
-from trainer.sampler.cache import cache_dtype
-from trainer.sampler.draw import Drawn
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import Row, RowBudget, extend
 from trainer.sampler.step import GraphedSteps, Shape, Stepper

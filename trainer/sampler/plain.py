@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from trainer.config import HardwareConfig
+from trainer.kernels.torch.draw import Drawn, draw
 from trainer.policy import Policy, trainable
-from trainer.sampler.draw import Drawn, draw
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import Row, RowBudget, extend
 from trainer.shards import whole

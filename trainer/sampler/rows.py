@@ -13,7 +13,7 @@ from torch import Tensor
 from rewards.errors import UserError
 from trainer.config import HardwareConfig
 from trainer.hardware import is_out_of_memory
-from trainer.sampler.draw import Drawn
+from trainer.kernels.torch.draw import Drawn
 from trainer.sampler.protocol import Request, Sampling
 from trainer.types import Completion
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.fast.decoder import Decoder
-from trainer.fast.packing import pack
 from trainer.hardware import Hardware
-from trainer.sampler.cache import Cache, Reach, bias
-from trainer.sampler.draw import Drawn, draw
-from trainer.sampler.native import NativeCache
+from trainer.kernels.cpu.cache import NativeCache
+from trainer.kernels.packing import pack
+from trainer.kernels.torch.cache import Cache, Reach, bias
+from trainer.kernels.torch.decoder import Decoder
+from trainer.kernels.torch.draw import Drawn, draw
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights

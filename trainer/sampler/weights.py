@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.decoder import Layer
 from trainer.fast.forward import base_of, lora_factors, lora_of
-from trainer.fast.matmul import PRODUCTS, Linear, Products, stacked
+from trainer.kernels.torch.decoder import Layer
+from trainer.kernels.torch.matmul import PRODUCTS, Linear, Products, stacked
 from trainer.shards import whole
 
 

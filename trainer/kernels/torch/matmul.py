@@ -76,7 +76,7 @@ class FusedLinear(torch.autograd.Function):
 
 
 class Products:
-    """All of the above as one object, which `trainer.native` can replace."""
+    """All of the above as one object, which `trainer.kernels.cpu` can replace."""
 
     def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Any:
         return prepacked(stacked(weights, dtype))

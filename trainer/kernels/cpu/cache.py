@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.decoder import Layer, Rotation
-from trainer.native.decoder import NativeDecoder
-from trainer.native.library import structs
-from trainer.native.products import Packed
-from trainer.sampler.cache import Cache, Reach
+from trainer.kernels.cpu.decoder import NativeDecoder
+from trainer.kernels.cpu.library import structs
+from trainer.kernels.cpu.products import Packed
+from trainer.kernels.torch.cache import Cache, Reach
+from trainer.kernels.torch.decoder import Layer, Rotation
 
 
 class NativeCache(Cache):

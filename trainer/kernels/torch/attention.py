@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewards.errors import UserError
-from trainer.fast.blocked import BlockedAttention
-from trainer.fast.packing import Layout, pack
 from trainer.hardware import Hardware
+from trainer.kernels.packing import Layout, pack
+from trainer.kernels.torch.blocked import BlockedAttention
 from trainer.types import Completion
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.packing import Layout
+from trainer.kernels.packing import Layout
 
 BLOCK = 128  # queries whose scores stay in the cache
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.fast.decoder import Decoder, Layer, Rotation
+from trainer.kernels.torch.decoder import Decoder, Layer, Rotation
 
 HIDDEN = -1e30  # finite, so that an empty prompt slot gets weight 0 and not NaN
 

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.fast.attention import packed_attention
-from trainer.fast.lean import LeanGate, LeanNorm
-from trainer.fast.matmul import PRODUCTS, Linear
-from trainer.fast.packing import Layout
-from trainer.fast.softmax import SOFTMAX
 from trainer.hardware import Hardware
+from trainer.kernels.packing import Layout
+from trainer.kernels.torch.attention import packed_attention
+from trainer.kernels.torch.lean import LeanGate, LeanNorm
+from trainer.kernels.torch.matmul import PRODUCTS, Linear
+from trainer.kernels.torch.softmax import SOFTMAX
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Rotation = tuple[Tensor, Tensor]

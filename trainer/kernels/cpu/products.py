@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.fast.matmul import Products
-from trainer.native.library import Library, structs
-from trainer.native.memory import empty
+from trainer.kernels.cpu.library import Library, structs
+from trainer.kernels.cpu.memory import empty
+from trainer.kernels.torch.matmul import Products
 
 AS_REAL, AS_FP32, ADDED = range(3)  # `Output` in kernels.h
 

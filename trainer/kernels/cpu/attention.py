@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.packing import Layout
-from trainer.native.library import Library
-from trainer.native.memory import empty
+from trainer.kernels.cpu.library import Library
+from trainer.kernels.cpu.memory import empty
+from trainer.kernels.packing import Layout
 
 MOST_PARTS = 8  # each has its own copy of the keys' and values' gradient
 

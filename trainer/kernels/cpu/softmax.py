@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from trainer.fast.softmax import Softmax
-from trainer.native.library import Library
+from trainer.kernels.cpu.library import Library
+from trainer.kernels.torch.softmax import Softmax
 
 
 class NativeSoftmax(Softmax):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.decoder import Decoder
-from trainer.fast.packing import Layout
 from trainer.hardware import Hardware
-from trainer.native.attention import NativeAttention
-from trainer.native.library import Library, load_library
-from trainer.native.memory import empty
-from trainer.native.products import NativeProducts, with_recipe
-from trainer.native.softmax import NativeSoftmax
+from trainer.kernels.cpu.attention import NativeAttention
+from trainer.kernels.cpu.library import Library, load_library
+from trainer.kernels.cpu.memory import empty
+from trainer.kernels.cpu.products import NativeProducts, with_recipe
+from trainer.kernels.cpu.softmax import NativeSoftmax
+from trainer.kernels.packing import Layout
+from trainer.kernels.torch.decoder import Decoder
 
 NORM_PARTS = 16  # partial sums of the gain's gradient
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.fast.softmax import SOFTMAX, Softmax
-from trainer.sampler.protocol import Sampling
+from trainer.kernels.torch.softmax import SOFTMAX, Softmax
+
+if TYPE_CHECKING:
+    from trainer.sampler.protocol import Sampling
 
 BLOCK = 256
 

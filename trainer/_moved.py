@@ -1,0 +1,60 @@
+"""Where released modules and names live now. An old import path gives the new module itself, on first use."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+MODULES = {
+    "trainer.fast.attention": "trainer.kernels.torch.attention",
+    "trainer.fast.blocked": "trainer.kernels.torch.blocked",
+    "trainer.fast.decoder": "trainer.kernels.torch.decoder",
+    "trainer.fast.lean": "trainer.kernels.torch.lean",
+    "trainer.fast.matmul": "trainer.kernels.torch.matmul",
+    "trainer.fast.packing": "trainer.kernels.packing",
+    "trainer.fast.softmax": "trainer.kernels.torch.softmax",
+    "trainer.native": "trainer.kernels.cpu",
+    "trainer.native.attention": "trainer.kernels.cpu.attention",
+    "trainer.native.decoder": "trainer.kernels.cpu.decoder",
+    "trainer.native.library": "trainer.kernels.cpu.library",
+    "trainer.native.memory": "trainer.kernels.cpu.memory",
+    "trainer.native.products": "trainer.kernels.cpu.products",
+    "trainer.native.softmax": "trainer.kernels.cpu.softmax",
+    "trainer.sampler.cache": "trainer.kernels.torch.cache",
+    "trainer.sampler.draw": "trainer.kernels.torch.draw",
+    "trainer.sampler.native": "trainer.kernels.cpu.cache",
+}
+NAMES: dict[str, str] = {}
+
+
+def former_names(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for a module that some of `NAMES` have left."""
+
+    def find(name: str) -> Any:
+        if place := NAMES.get(f"{module}.{name}"):
+            return pkgutil.resolve_name(place)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return find
+
+
+class MovedModules:
+    """An import finder and loader."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MODULES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes a placeholder, and returns whatever `exec_module` leaves under its name."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
+
+
+# First, or `trainer.native.library` would be found in the new folder and run a second time.
+sys.meta_path.insert(0, MovedModules())
