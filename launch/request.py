@@ -31,6 +31,7 @@ PASSED_ON = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB
 CHANGED_TO_RESUME = (
     *("hardware", "hardware.gradient_checkpointing", "hardware.strategy", "hardware.sample_rows", "hardware.cache_gb"),
     *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "curriculum.stop_after"),
+    "hardware.kernels",
 )
 
 

@@ -16,11 +16,11 @@ from trainer.types import Completion
 SMALL = [
     *("hardware=cpu", "data=arithmetic", "eval=none", "prompt=raw", "data.limit=10", "optim.lr=1e-3"),
     *("rollout.prompts=4", "rollout.group_size=4", "rollout.max_new_tokens=12", "train.minibatches=2"),
-    *("train.steps=2", "reward.functions=[tests.parts.letters]"),
+    *("train.steps=2", "reward.functions=[tests.parts.letters]", "hardware.kernels=torch"),
 ]
 SMALL_EVAL = ["eval=arithmetic", "eval.limit=5", "eval.samples=4", "eval.max_new_tokens=8", "reward.answer=last_number"]
-# Each kind of model with and without the C++ kernels, where it can have them.
-PATHS = [(kind, False) for kind in KINDS] + [(kind, True) for kind in ("llama", "qwen2", "qwen3")]
+# Each kind of model with each back end that it can have.
+PATHS = [(kind, "torch") for kind in KINDS] + [(kind, "cpu") for kind in ("llama", "qwen2", "qwen3")]
 
 
 def letters(completions, **_):

@@ -29,7 +29,10 @@ MODULES = {
     "trainer.sampler.draw": "trainer.kernels.torch.draw",
     "trainer.sampler.native": "trainer.kernels.cpu.cache",
 }
-NAMES: dict[str, str] = {}
+NAMES = {
+    "trainer.kernels.cpu.decoder.build_decoder": "trainer.kernels.choice:build_decoder",
+    "trainer.update.NATIVE_PASS_TOKENS": "trainer.kernels.choice:NATIVE_PASS_TOKENS",
+}
 
 
 def former_names(module: str) -> Callable[[str], Any]:

@@ -22,6 +22,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "hardware.device": ("auto", "cpu", "cuda"),
     "hardware.precision": ("auto", "fp32", "bf16", "fp16"),
     "hardware.attention": ("auto", "sdpa", "flash_attention_2", "flash_attention_3"),
+    "hardware.kernels": ("auto", "torch", "cpu", "triton"),
     "hardware.optimizer": ("auto", "fused", "paged_8bit"),
     "hardware.strategy": ("ddp", "fsdp2"),
     "eval.similarity": ("counts", "exact", "tfidf"),
@@ -227,6 +228,8 @@ def _hardware(config: Config) -> Iterator[str]:
             yield f"hardware.attention={hardware.attention} needs a GPU; set hardware.attention=sdpa"
         if hardware.precision == "fp32":
             yield f"hardware.attention={hardware.attention} takes only bf16 and fp16; with fp32 set it to sdpa"
+    if hardware.kernels == "cpu" and not hardware.native:
+        yield "hardware.native=false turns off what hardware.kernels=cpu asks for; leave one of them out"
     if config.command == "evaluate":
         return
     if optim == "dimuon" and adapter == "none":

@@ -24,7 +24,8 @@ class HardwareConfig:
     cache_gb: float | None = None  # the KV cache's budget; null takes a share of the free memory
     cuda_graphs: bool = True
     compile: bool = False
-    native: bool = True  # on a CPU, build and use Tether's C++ kernels
+    native: bool = True  # false keeps kernels=auto from taking the C++ back end on a CPU
+    kernels: str = "auto"  # auto, torch, cpu or triton
 
 
 @dataclass

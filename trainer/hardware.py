@@ -30,7 +30,11 @@ class Hardware:
     optimizer: str = "fused"
     gradient_checkpointing: bool = False
     compile: bool = False
-    native: bool = False  # the C++ kernels of `trainer.kernels.cpu`
+    # The back end, which `trainer.kernels.choice` alone sets and reads: the C++ one, Triton's, or else torch's.
+    native: bool = False
+    triton: bool = False
+    replaced: tuple[str, ...] = ()  # kernels that failed their check
+    sharded: bool = False  # the weights are, so no whole copy of them may be kept through a pass
 
     @property
     def dtype(self) -> torch.dtype:
@@ -67,7 +71,8 @@ def resolve_hardware(config: HardwareConfig, device: torch.device, fp16_safe: bo
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and precision != "fp32" else 0
     on_cpu = device.type == "cpu" and config.attention == "auto"
     attention = "blocked" if on_cpu else choose_attention(config.attention, generation)
-    return Hardware(device, precision, attention, optimizer, config.gradient_checkpointing, config.compile)
+    options = config.gradient_checkpointing, config.compile
+    return Hardware(device, precision, attention, optimizer, *options, sharded=config.strategy == "fsdp2")
 
 
 def _precision(asked: str, device: torch.device, fp16_safe: bool) -> str:

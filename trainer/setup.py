@@ -19,8 +19,8 @@ from rewards.errors import UserError
 from trainer.config import AdapterConfig, Config
 from trainer.groups import GroupSampler, Reader
 from trainer.hardware import resolve_hardware
-from trainer.kernels.cpu.library import load_library
-from trainer.kernels.torch.decoder import attention_shape, unsupported
+from trainer.kernels.choice import choose_kernels, describe_kernels
+from trainer.kernels.torch.decoder import unsupported
 from trainer.methods.protocol import AVERAGES, Method, allows_truncated_draws
 from trainer.model import describe_model, load_model
 from trainer.policy import Policy
@@ -50,23 +50,7 @@ class Setup:
             if self.hardware.attention.startswith("flash"):
                 log.info("The plain path uses transformers' own SDPA attention")
             self.hardware = replace(self.hardware, attention="sdpa")
-        self.hardware = replace(self.hardware, native=self._builds_kernels())
-
-    def _builds_kernels(self) -> bool:
-        hardware = self.hardware
-        if not (self.fast and self.config.hardware.native and hardware.suits_native):
-            return False
-        try:
-            load_library(hardware.dtype, *attention_shape(self.info.config))
-        except (OSError, RuntimeError) as error:  # the second: a user without a home folder
-            log.warning(
-                "Using torch's slower CPU kernels, as Tether's own could not be built (%s). They need g++ or "
-                "another compiler with OpenMP in CXX, and a writable ~/.cache or XDG_CACHE_HOME. "
-                "hardware.native=false skips them",
-                error,
-            )
-            return False
-        return True
+        self.hardware = choose_kernels(config.hardware, self.hardware, self.info.config, self.fast)
 
     def load_learner(self, method: Method, temperature: float, dropout: bool = False) -> tuple[Learner, Sampler]:
         config = self.config
@@ -124,7 +108,7 @@ class Setup:
                 "decode": decode,
                 "update": hardware.attention,
                 "optimizer": hardware.optimizer if config.optim.name == "adamw" else config.optim.name,
-                "native": hardware.native,
+                **describe_kernels(hardware),
             },
         }
 

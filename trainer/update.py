@@ -18,9 +18,11 @@ import torch
 from torch import Tensor
 
 from rewards.errors import UserError
+from trainer._moved import former_names
 from trainer.batching import collate, split_passes
 from trainer.config import Config
 from trainer.hardware import is_out_of_memory
+from trainer.kernels.choice import pass_tokens
 from trainer.kl import kl_estimate, kl_penalty
 from trainer.methods.averages import token_weights
 from trainer.methods.protocol import Method, can_skip, loss_figures, uses_old
@@ -33,7 +35,7 @@ from trainer.types import Batch, Completion, Scores
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 PASS_TOKENS = {"cpu": 1536, "cuda": 4096}
-NATIVE_PASS_TOKENS = {"fp32": 2304, "bf16": 4608}  # the C++ kernels keep about half as much of each token
+__getattr__ = former_names(__name__)
 
 
 @dataclass
@@ -59,9 +61,7 @@ class Learner:
         self.parameters = [parameter for _, parameter in trainable(policy.model)]
         self.optimizers = build_optimizers(policy.model, config.optim, policy.hardware.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=policy.hardware.precision == "fp16")
-        usual = PASS_TOKENS[self.device.type]
-        if policy.hardware.native:
-            usual = NATIVE_PASS_TOKENS.get(policy.hardware.precision, usual)
+        usual = pass_tokens(policy.hardware) or PASS_TOKENS[self.device.type]
         self.asked_tokens = self.pass_tokens = config.train.micro_batch_tokens or usual  # the second may be halved
         self.max_new_tokens = config.rollout.max_new_tokens  # for the `budget` average
         self.beta = config.kl.beta
@@ -105,6 +105,8 @@ class Learner:
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = rate
+                if not optimizer.state:  # else its state would be cut from freed activations' blocks, and pin them
+                    torch.cuda.empty_cache()
                 optimizer.step()
         self._count_failure(outcome)
         self.scaler.update()

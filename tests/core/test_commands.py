@@ -55,7 +55,7 @@ def test_a_run_writes_its_whole_folder(tiny, tmp_path, capsys, caplog):
         assert scored["truncated"] == pytest.approx(sum(sample["truncated"] for sample in samples) / 20)
     record = yaml.safe_load((folder / "config.yaml").read_text())
     assert (record["format_version"], record["run"]["path"], record["run"]["method"]) == (1, "fast", "quatro")
-    assert record["run"]["kernels"]["update"] == "blocked" and record["run"]["kernels"]["native"]
+    assert record["run"]["kernels"]["update"] == "blocked" and record["run"]["kernels"]["backend"] == "torch"
     before, after = (AutoModelForCausalLM.from_pretrained(path) for path in (tiny("qwen2"), folder / "model"))
     assert not torch.equal(before.lm_head.weight, after.lm_head.weight)
     assert (folder / "report.html").stat().st_size > 10_000

@@ -208,7 +208,7 @@ def test_softmax(decoder, temperature):
 )
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_no_kernel_hides_a_nan(tiny, name, precision):
-    learner, _ = learner_and_sampler(tiny(), f"hardware.precision={precision}")
+    learner, _ = learner_and_sampler(tiny(), "hardware.kernels=auto", f"hardware.precision={precision}")
     next(p for full, p in learner.policy.named_parameters() if name in full).data[..., 0].fill_(torch.nan)
     assert not learner.update(random_completions(), 1e-3).finite
 
@@ -218,14 +218,14 @@ def test_no_kernel_hides_a_nan(tiny, name, precision):
 )
 def test_without_a_compiler_the_run_says_so_and_takes_torchs_kernels(tiny, monkeypatch, caplog, compiler, said):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr("trainer.setup.load_library", library.load_library.__wrapped__)
-    learner, _ = learner_and_sampler(tiny())
+    monkeypatch.setattr("trainer.kernels.choice.load_library", library.load_library.__wrapped__)
+    learner, _ = learner_and_sampler(tiny(), "hardware.kernels=auto")
     assert said in caplog.text and "hardware.native=false" in caplog.text
     assert not learner.policy.hardware.native and learner.update(random_completions(), 1e-3).stepped
 
 
 def test_a_policy_can_be_copied_and_given_another_precision(tiny):
-    learner, _ = learner_and_sampler(tiny())
+    learner, _ = learner_and_sampler(tiny(), "hardware.kernels=auto")
     policy, completions = learner.policy, random_completions()
     expected = list(learner.log_probabilities(completions).values())
     twin = copy.deepcopy(policy)
@@ -237,7 +237,7 @@ def test_a_policy_can_be_copied_and_given_another_precision(tiny):
 
 
 def test_a_sampler_may_mix_torchs_parts_with_native_ones(tiny):
-    _, sampler = learner_and_sampler(tiny())
+    _, sampler = learner_and_sampler(tiny(), "hardware.kernels=auto")
 
     def sample():
         return [c.ids for _, c in sampler.generate([Request((1, 2, 3), seed, 9) for seed in range(3)], Sampling(270))]

@@ -9,6 +9,7 @@ from tests.oracle import plain_logp
 from tests.parts import PATHS, gradients, learner_and_sampler, random_completions
 from trainer.batching import collate, split_passes
 from trainer.fast import head
+from trainer.kernels.choice import backend_name
 from trainer.kernels.packing import pack, packed_size
 from trainer.kernels.torch import blocked
 from trainer.types import Completion
@@ -40,14 +41,14 @@ def assert_matches_transformers(learner, temperature=0.7, support=3, oracle_dtyp
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize(("kind", "native"), PATHS)
-def test_scores_and_gradients_equal_plain_transformers(tiny, kind, native, adapter, monkeypatch):
+@pytest.mark.parametrize(("kind", "kernels"), PATHS)
+def test_scores_and_gradients_equal_plain_transformers(tiny, kind, kernels, adapter, monkeypatch):
     monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # three slices, the last one short
     monkeypatch.setattr(blocked, "BLOCK", 5)
     learner, _ = learner_and_sampler(
-        tiny(kind), f"adapter={adapter}", f"hardware.native={native}", "rollout.temperature=0.7"
+        tiny(kind), f"adapter={adapter}", f"hardware.kernels={kernels}", "rollout.temperature=0.7"
     )
-    assert learner.policy.hardware.native == native
+    assert backend_name(learner.policy.hardware) == kernels
     assert learner.policy.fast == (kind in ("llama", "qwen2", "qwen3"))
     assert_matches_transformers(learner)
     learner.policy.zero_grad()
@@ -66,13 +67,14 @@ def test_scores_and_gradients_equal_plain_transformers(tiny, kind, native, adapt
         ("gpt2", {}, ["hardware.gradient_checkpointing=true", "adapter=lora"]),
         ("gemma3n", {}, ["hardware.gradient_checkpointing=true"]),
         ("llama", {}, ["hardware.gradient_checkpointing=true"]),
-        ("llama", {}, ["hardware.gradient_checkpointing=true", "adapter=lora", "hardware.native=false"]),
         ("qwen2", {"intermediate_size": 37}, []),
         ("qwen2", {}, ["model.fast=false"]),
         ("qwen2", {}, ["hardware.attention=sdpa"]),
     ],
 )
-def test_variants_equal_plain_transformers(tiny, kind, changes, overrides):
+@pytest.mark.parametrize("kernels", ["cpu", "torch"])
+def test_variants_equal_plain_transformers(tiny, kind, changes, overrides, kernels):
+    overrides = [*overrides, f"hardware.kernels={kernels}"]
     learner, _ = learner_and_sampler(tiny(kind, **changes), "rollout.temperature=0.7", *overrides)
     assert_matches_transformers(learner)
 
@@ -91,11 +93,11 @@ def test_a_model_outside_the_fast_path_says_so(tiny, caplog):
     assert_matches_transformers(learner)
 
 
-@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("kernels", ["cpu", "torch"])
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-def test_freezing_one_of_a_fused_projections_weights_spares_the_others(tiny, adapter, native):
+def test_freezing_one_of_a_fused_projections_weights_spares_the_others(tiny, adapter, kernels):
     learner, _ = learner_and_sampler(
-        tiny(), "rollout.temperature=0.7", f"adapter={adapter}", f"hardware.native={native}"
+        tiny(), "rollout.temperature=0.7", f"adapter={adapter}", f"hardware.kernels={kernels}"
     )
     learner.policy.base.model.layers[0].self_attn.q_proj.requires_grad_(False)
     assert_matches_transformers(learner)
@@ -113,14 +115,14 @@ def test_lora_dropout_draws_the_masks_that_peft_does(tiny):
     assert (ours - learner.log_probabilities([completion])[completion]).abs().max() > 1e-2
 
 
-@pytest.mark.parametrize(("precision", "native"), [("bf16", True), ("bf16", False), ("fp16", False)])
+@pytest.mark.parametrize(("precision", "kernels"), [("bf16", "cpu"), ("bf16", "torch"), ("fp16", "torch")])
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, native, adapter):
+def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, kernels, adapter):
     completions = random_completions()
     batch = collate(completions, CPU)
     full, _ = learner_and_sampler(tiny("qwen2"), f"adapter={adapter}")
     half, _ = learner_and_sampler(
-        tiny("qwen2"), f"adapter={adapter}", f"hardware.precision={precision}", f"hardware.native={native}"
+        tiny("qwen2"), f"adapter={adapter}", f"hardware.precision={precision}", f"hardware.kernels={kernels}"
     )
     assert {parameter.dtype for parameter in half.parameters} == {torch.float32}
     scores = [learner.policy.score(completions, batch).logp for learner in (full, half)]
@@ -132,8 +134,8 @@ def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, nati
     assert torch.cosine_similarity(*flat, dim=0) > 0.995
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, native, monkeypatch):
+@pytest.mark.parametrize("kernels", ["cpu", "torch"])
+def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, kernels, monkeypatch):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -143,7 +145,7 @@ def test_no_tensor_is_as_large_as_tokens_by_vocabulary(tiny, native, monkeypatch
             return output
 
     monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 2**16)
-    learner, _ = learner_and_sampler(tiny("llama", vocab_size=4096), f"hardware.native={native}")
+    learner, _ = learner_and_sampler(tiny("llama", vocab_size=4096), f"hardware.kernels={kernels}")
     completions = random_completions(size=20)
     with Largest() as largest:
         learner.gradient(completions)

@@ -40,10 +40,10 @@ def ids_of(completions):
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize(("kind", "native"), PATHS)
-def test_reported_figures_equal_plain_transformers(tiny, kind, native, adapter):
+@pytest.mark.parametrize(("kind", "kernels"), PATHS)
+def test_reported_figures_equal_plain_transformers(tiny, kind, kernels, adapter):
     learner, sampler = learner_and_sampler(
-        tiny(kind), f"adapter={adapter}", f"hardware.native={native}", "hardware.sample_rows=6"
+        tiny(kind), f"adapter={adapter}", f"hardware.kernels={kernels}", "hardware.sample_rows=6"
     )
     completions = sample(sampler, requests(size=3), temperature=0.8, top_p=0.9, support_size=4)
     assert len({len(completion.ids) for completion in completions}) > 3
@@ -64,7 +64,7 @@ def test_reported_figures_equal_plain_transformers(tiny, kind, native, adapter):
 @pytest.mark.parametrize(("kind", "rank"), [("qwen2", 3), ("qwen3", 200)])
 def test_half_precision_stays_close_with_either_products(tiny, kind, rank, own_products):
     adapter = "adapter=lora", f"adapter.rank={rank}", "adapter.targets=[q_proj,v_proj,down_proj]"
-    learner, sampler = learner_and_sampler(tiny(kind), *adapter, "hardware.precision=bf16")
+    learner, sampler = learner_and_sampler(tiny(kind), *adapter, "hardware.precision=bf16", "hardware.kernels=cpu")
     if not own_products:  # as on a CPU with AMX
         sampler.decoder.products = PRODUCTS
     completions = sample(sampler, requests())
@@ -95,7 +95,7 @@ def test_draws_do_not_depend_on_the_batch_or_the_path(tiny):
         "hardware.sample_rows=4",
         "hardware.cache_gb=3e-4",
         "model.fast=false",
-        "hardware.native=false",
+        "hardware.kernels=cpu",
     ):
         assert ids_of(sample(learner_and_sampler(tiny(), overrides)[1], wanted)) == expected
 
@@ -103,7 +103,7 @@ def test_draws_do_not_depend_on_the_batch_or_the_path(tiny):
 @pytest.mark.parametrize("rows", [3, 11, 64])
 def test_the_gpu_schedule_of_bursts_and_buckets_gives_the_same_samples(tiny, rows, monkeypatch):
     wanted = requests(size=9, limit=23)
-    _, sampler = learner_and_sampler(tiny("qwen3"), f"hardware.sample_rows={rows}", "hardware.native=false")
+    _, sampler = learner_and_sampler(tiny("qwen3"), f"hardware.sample_rows={rows}")
     expected = ids_of(sample(sampler, wanted))
     sampler.burst, sampler.bucketed = 8, True
     monkeypatch.setattr(cache, "_attend", cache._attend_by_products)
@@ -139,7 +139,7 @@ def test_the_decode_step_is_static_and_never_reads_the_device(tiny, monkeypatch)
             self.calls.append((func, [x.shape if isinstance(x, torch.Tensor) else x for x in leaves]))
             return func(*args, **(kwargs or {}))
 
-    _, sampler = learner_and_sampler(tiny("qwen3"), "hardware.native=false")
+    _, sampler = learner_and_sampler(tiny("qwen3"))
     sampler.refresh()
     sampling = Sampling(270, temperature=0.7, top_p=0.9, top_k=50, support_size=3)
     shape = Shape(rows=4, tokens=8, slots=2)

@@ -239,7 +239,7 @@ def test_a_used_folder_and_several_ranks_are_refused(study, tiny, tmp_path, monk
 def test_a_study_from_before_a_key_existed_is_still_the_same_study(study, tiny):
     path = study / "config.yaml"
     text, events = path.read_text(), (study / "events.jsonl").read_text()
-    older, removed = re.subn(r" +native: true\n", "", text)
+    older, removed = re.subn(r" +native: (true|false)\n", "", text)
     assert removed == 2
     path.write_text(older)
     try:

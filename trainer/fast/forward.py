@@ -7,54 +7,45 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from trainer.fast.head import choose_head
 from trainer.hardware import Hardware
-from trainer.kernels.cpu.decoder import build_decoder
+from trainer.kernels.choice import build_decoder
 from trainer.kernels.packing import Layout
+from trainer.kernels.protocol import Attend, Kernels, Layer, Linear, Rotation
 from trainer.kernels.torch.attention import check_kernel
-from trainer.kernels.torch.decoder import Attend, Layer, Rotation
-from trainer.kernels.torch.matmul import Linear, Products
+from trainer.kernels.torch.matmul import Products
 
 
 class PackedForward:
     def __init__(self, model: Any, hardware: Hardware) -> None:
         check_kernel(hardware)
         self.model, self.hardware = model, hardware
-        self.decoder = build_decoder(model, hardware)
+        self.decoder: Kernels = build_decoder(model, hardware)
         for module in model.model.layers:
             # An attribute of the layer, so that FSDP2 can gather the layer's weights around the call.
             module.packed = partial(self._layer, module)
 
     def __call__(self, layout: Layout, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        body = self.model.model
-        x = self._embed(layout.ids).float()
-        rotation = self.decoder.rotation(layout.positions)
-        attend = partial(self.decoder.attend, layout)
+        body, head, decoder = self.model.model, self.model.lm_head.weight, self.decoder
+        x = decoder.embed(body.embed_tokens, layout.ids, tied=body.embed_tokens.weight is head).float()
+        rotation, attend, pending = decoder.rotation(layout.positions), partial(decoder.attend, layout), None
         for module in body.layers:
-            x = module.packed(x, rotation, attend)
-        hidden = self.decoder.norm(x.index_select(0, layout.scored), body.norm.weight.float())
-        inputs = hidden, self.model.lm_head.weight, ids
-        return choose_head(*inputs).apply(*inputs, temperature, self.decoder.softmax, self.decoder.products)
+            x, pending = module.packed(x, pending, rotation, attend)
+        x = x if pending is None else decoder.add(x, pending)
+        _, hidden = decoder.add_norm(x.index_select(0, layout.scored), None, body.norm.weight.float())
+        return choose_head(hidden, head, ids).apply(hidden, head, ids, temperature, decoder.softmax, decoder.products)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        table = self.model.model.embed_tokens
-        if self.decoder.native and table.weight is self.model.lm_head.weight:
-            # A sparse gradient is added into the head's dense one, which spares a second table of that size.
-            return F.embedding(ids, table.weight, table.padding_idx, sparse=True)
-        return table(ids)
-
-    def _layer(self, module: Any, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        def run(x: Tensor) -> Tensor:
-            fuse = partial(_live_projection, self.decoder.products)
-            return self.decoder.layer(Layer.of(module, fuse, Tensor.float), x, rotation, attend)
-
+    def _layer(
+        self, module: Any, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
+    ) -> tuple[Tensor, Tensor | None]:
+        layer = partial(Layer.of, module, partial(_live_projection, self.decoder.products), Tensor.float)
         if self.hardware.gradient_checkpointing and torch.is_grad_enabled():
-            return checkpoint(run, x, use_reentrant=False)
-        return run(x)
+            # With nothing left pending, only one tensor is kept for each layer.
+            return checkpoint(lambda x: self.decoder.layer(layer(), x, rotation, attend), x, use_reentrant=False), None
+        return self.decoder.block(layer(), x, pending, rotation, attend)
 
 
 def base_of(module: Any) -> Any:

@@ -19,7 +19,7 @@ SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
-    width = max(1, SLICE_LOGITS[hidden.device.type] // len(hidden) // 128) * 128
+    width = max(1, SLICE_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(hidden) // 128) * 128
     return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
 
 
@@ -77,12 +77,15 @@ class ChunkedHead(torch.autograd.Function):
         gradient = gradient / ctx.temperature
         pull = -gradient.sum(1, keepdim=True)
         to_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
-        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        running = ctx.products.running_gradient(weight) if ctx.needs_input_grad[1] else None
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and running is None else None
         for part, rows, logits, columns, inside in _each_slice(hidden, weight, ids, ctx.products):
             to_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, pull, columns, gradient * inside)
             to_logits = to_logits.to(hidden.dtype)
             ctx.products.add_input_gradient(to_hidden, to_logits, rows)
-            if to_weight is not None:
+            if running is not None:
+                ctx.products.add_weight_gradient(running[part], to_logits, hidden)
+            elif to_weight is not None:
                 to_weight[part] = ctx.products.weight_gradient(to_logits, hidden)
         return to_hidden.to(hidden.dtype), to_weight, None, None, None, None
 

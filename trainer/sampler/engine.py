@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainer.config import HardwareConfig
-from trainer.kernels.cpu.decoder import build_decoder
-from trainer.kernels.torch.cache import cache_dtype
+from trainer.kernels.choice import build_decoder
 from trainer.kernels.torch.draw import Drawn
 from trainer.policy import Policy
 from trainer.sampler.protocol import Request, Sampling
@@ -50,7 +49,7 @@ class FastSampler:
         prompt_tokens = _round_up(max(map(len, readers)), 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
         group = max(readers.values())
-        number_bytes = cache_dtype(self.hardware.dtype, self.hardware.device, self.decoder.native).itemsize
+        number_bytes = self.decoder.cache_type.number_type(self.hardware.dtype, self.hardware.device).itemsize
         token_bytes = len(self.model.model.layers) * 2 * self.decoder.kv_heads * self.decoder.head_size * number_bytes
         prompt_share = min(1.0, SPARE_SLOTS / group)
 

@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from trainer.hardware import Hardware
-from trainer.kernels.cpu.cache import NativeCache
 from trainer.kernels.packing import pack
-from trainer.kernels.torch.cache import Cache, Reach, bias
-from trainer.kernels.torch.decoder import Decoder
-from trainer.kernels.torch.draw import Drawn, draw
+from trainer.kernels.protocol import Drawn, Kernels, Seats
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights
@@ -32,7 +29,7 @@ class Shape(NamedTuple):
 class Stepper:
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: Kernels,
         weights: SamplingWeights,
         hardware: Hardware,
         sampling: Sampling,
@@ -42,7 +39,7 @@ class Stepper:
     ) -> None:
         self.decoder, self.weights, self.hardware, self.sampling = decoder, weights, hardware, sampling
         self.size, self.prompt_tokens = size, prompt_tokens
-        device, kind = hardware.device, NativeCache if decoder.native else Cache
+        device, kind = hardware.device, decoder.cache_type
         self.cache = kind(decoder, len(weights.layers), (size.rows, size.tokens), (size.slots, prompt_tokens), device)
         # Inputs live at fixed addresses, which is what lets a CUDA graph be replayed.
         self.state = torch.zeros(5, size.rows, dtype=torch.long, device=device)
@@ -84,20 +81,15 @@ class Stepper:
     def step(self, shape: Shape) -> Drawn:
         """Draw one token for each row, and make it the row's next input."""
         tokens, counts, seeds, slots, lanes = self.state[:, : shape.rows]
-        reach = Reach(
-            torch.arange(shape.rows, device=tokens.device),
-            counts,
-            bias(counts + 1, shape.tokens),
-            bias(self.prompt_lengths[: shape.slots], self.prompt_tokens),
-            self.readers[: shape.slots],
-            slots,
-            lanes,
-        )
+        seats = Seats(counts, slots, lanes, self.readers[: shape.slots], self.prompt_lengths[: shape.slots])
+        reach = self.cache.locate(seats, shape.tokens)
         x = self.weights.embeddings[tokens].float()
         rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
         x = self.cache.decode(self.weights.layers, x, rotation, reach)
-        logits = self.weights.products.product_fp32(self.decoder.norm(x, self.weights.norm), self.weights.head)
-        drawn = draw(logits, seeds, counts, self.sampling, self.decoder.softmax)
+        _, hidden = self.decoder.add_norm(x, None, self.weights.norm)
+        drawn = self.decoder.draw(
+            self.weights.products.product_fp32(hidden, self.weights.head), seeds, counts, self.sampling
+        )
         tokens.copy_(drawn.token)
         counts.add_(1)
         return drawn

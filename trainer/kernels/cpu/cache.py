@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.kernels.cpu.decoder import NativeDecoder
 from trainer.kernels.cpu.library import structs
 from trainer.kernels.cpu.products import Packed
+from trainer.kernels.protocol import Layer, Rotation
 from trainer.kernels.torch.cache import Cache, Reach
-from trainer.kernels.torch.decoder import Layer, Rotation
 
 
 class NativeCache(Cache):
-    decoder: NativeDecoder
+    decoder: Any  # a `NativeDecoder`
     table: bytes | None = None  # a cache serves one copy of the weights, so their addresses are read once
+
+    @classmethod
+    def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        return dtype
 
     def attend(self, layer: int, reach: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         library, output = self.decoder.library, q.new_empty(q.shape)

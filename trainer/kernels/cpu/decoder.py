@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from trainer._moved import former_names
 from trainer.hardware import Hardware
 from trainer.kernels.cpu.attention import NativeAttention
+from trainer.kernels.cpu.cache import NativeCache
 from trainer.kernels.cpu.library import Library, load_library
 from trainer.kernels.cpu.memory import empty
 from trainer.kernels.cpu.products import NativeProducts, with_recipe
@@ -17,15 +20,13 @@ from trainer.kernels.cpu.softmax import NativeSoftmax
 from trainer.kernels.packing import Layout
 from trainer.kernels.torch.decoder import Decoder
 
+__getattr__ = former_names(__name__)
 NORM_PARTS = 16  # partial sums of the gain's gradient
-
-
-def build_decoder(model: Any, hardware: Hardware) -> Decoder:
-    return (NativeDecoder if hardware.native and hardware.suits_native else Decoder)(model, hardware)
 
 
 class NativeDecoder(Decoder):
     native = True
+    cache_type = NativeCache
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
         super().__init__(model, hardware)
@@ -34,6 +35,10 @@ class NativeDecoder(Decoder):
         paired = model.config.hidden_size % 2 == model.config.intermediate_size % 2 == 0  # a word holds two numbers
         if paired and self.library.functions.has_products():
             self.products = NativeProducts(self.library)
+
+    def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
+        # A sparse gradient is added into the head's dense one, which spares a second table of that size.
+        return F.embedding(ids, table.weight, table.padding_idx, sparse=True) if tied else table(ids)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return _Add.apply(self.library, x, y)

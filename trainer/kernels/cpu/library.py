@@ -73,20 +73,33 @@ def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int)
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *(f"-D{k}={v}" for k, v in shape.items())]
     # The macros name the compiler, the shape and the CPU's instructions, so machines can share a home folder.
     macros = "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines()))
-    digest = hashlib.sha256(f"{command}{macros}".encode())
+    digest = hashlib.sha256(f"{command}{macros}with a checksum".encode())
     for source in sorted([*FOLDER.glob("*.cpp"), *FOLDER.glob("*.h")]):
         digest.update(source.read_bytes())
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tether", f"{digest.hexdigest()[:24]}.so")
-    if not path.exists():
+    if not _is_whole(path):
         log.info("Building the CPU kernels into %s, once for each shape of model", path.parent)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # ranks may build at the same time
             built = Path(scratch, path.name)
             together = [word for source in sorted(FOLDER.glob("*.cpp")) for word in ("-include", str(source))]
             _run([*command, *LINK, *together, "-x", "c++", "-", "-o", str(built)])
-            sync(built)  # loading a file that a power cut left short would crash the process
+            with built.open("ab") as file:  # the loader ignores what follows the library
+                file.write(hashlib.sha256(built.read_bytes()).digest())
+            sync(built)
             built.replace(path)
     return Library(path, dtype)
+
+
+def _is_whole(path: Path) -> bool:
+    """A library ends with its own checksum, since loading a damaged one would crash the process."""
+    if not path.exists():
+        return False
+    content, size = path.read_bytes(), hashlib.sha256().digest_size
+    whole = hashlib.sha256(content[:-size]).digest() == content[-size:]
+    if not whole:
+        log.warning("%s is damaged, and is built again", path)
+    return whole
 
 
 def _run(command: list[str]) -> str:

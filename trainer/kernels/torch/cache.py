@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainer.kernels.torch.decoder import Decoder, Layer, Rotation
+from trainer.kernels.protocol import Kernels, Layer, Rotation, Seats, through_layers
 
 HIDDEN = -1e30  # finite, so that an empty prompt slot gets weight 0 and not NaN
 
@@ -32,7 +32,7 @@ class Reach(NamedTuple):
 
 def cache_dtype(dtype: torch.dtype, device: torch.device, native: bool = False) -> torch.dtype:
     """Scores need fp32 (Qwen2's overflow fp16), which torch gives from half-precision keys only on a GPU."""
-    return dtype if device.type == "cuda" or native else torch.float32
+    return dtype if device.type != "cpu" or native else torch.float32
 
 
 def bias(lengths: Tensor, width: int) -> Tensor:
@@ -40,29 +40,52 @@ def bias(lengths: Tensor, width: int) -> Tensor:
 
 
 class Cache:
+    """A `KVCache` with room for every row at its full length, taken when it is made."""
+
+    paged: ClassVar[bool] = False
+
     def __init__(
-        self, decoder: Decoder, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
+        self, decoder: Kernels, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
     ) -> None:
         """`own` is (rows, tokens a row), and `prompts` is (slots, tokens a slot)."""
-        self.decoder, self.dtype = decoder, cache_dtype(decoder.dtype, device, decoder.native)
+        self.decoder, self.dtype = decoder, self.number_type(decoder.dtype, device)
+        self.pages, self.page_tokens = own
         # [layer, keys or values, row or slot, head, token, head size]. Zeros, as a hidden NaN would still spread.
         self.own, self.prompts = (
             torch.zeros(layers, 2, count, decoder.kv_heads, tokens, decoder.head_size, dtype=self.dtype, device=device)
             for count, tokens in (own, prompts)
         )
 
+    @classmethod
+    def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        return cache_dtype(dtype, device)
+
+    def open(self, tokens: int) -> None:
+        """It has its memory already."""
+
+    def close(self) -> None:
+        del self.own, self.prompts
+
+    def reserve(self, lengths: Sequence[int]) -> None:
+        """Every row has its room already."""
+
     def store_prompt(self, layer: int, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
         for store, new in zip(self.prompts[layer], (k, v), strict=True):
             store[slots, :, positions] = new.to(self.dtype)
 
+    def store_row(self, layer: int, row: int, k: Tensor, v: Tensor) -> None:
+        self.own[layer, :, row, :, : len(k)] = torch.stack([k, v]).transpose(1, 2)
+
     def move_row(self, source: int, target: int, tokens: int) -> None:
         self.own[:, :, target, :, :tokens] = self.own[:, :, source, :, :tokens]
 
+    def locate(self, seats: Seats, tokens: int) -> Reach:
+        rows = torch.arange(len(seats.counts), device=seats.counts.device)
+        biases = bias(seats.counts + 1, tokens), bias(seats.prompt_lengths, self.prompts.shape[4])
+        return Reach(rows, seats.counts, *biases, seats.readers, seats.slots, seats.lanes)
+
     def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, reach: Reach) -> Tensor:
-        """Take one token of each row through the layers."""
-        for index, layer in enumerate(layers):
-            x = self.decoder.layer(layer, x, rotation, partial(self.attend, index, reach))
-        return x
+        return through_layers(self.decoder, layers, x, rotation, lambda index: partial(self.attend, index, reach))
 
     def attend(self, layer: int, reach: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, kv_heads, size = k.shape
@@ -83,7 +106,7 @@ class Cache:
 
 def _attend(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over part of the keys, and the log of that part's softmax mass, both in fp32."""
-    return (_attend_by_products if queries.is_cuda else _attend_fused)(queries, keys_values, mask)
+    return (_attend_fused if queries.is_cpu else _attend_by_products)(queries, keys_values, mask)
 
 
 def _attend_fused(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.hardware import Hardware
 from trainer.kernels.packing import Layout
+from trainer.kernels.protocol import Attend, Drawn, KVCache, Layer, Rotation
 from trainer.kernels.torch.attention import packed_attention
+from trainer.kernels.torch.cache import Cache
+from trainer.kernels.torch.draw import draw
 from trainer.kernels.torch.lean import LeanGate, LeanNorm
-from trainer.kernels.torch.matmul import PRODUCTS, Linear
+from trainer.kernels.torch.matmul import PRODUCTS
 from trainer.kernels.torch.softmax import SOFTMAX
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Rotation = tuple[Tensor, Tensor]
+if TYPE_CHECKING:
+    from trainer.sampler.protocol import Sampling
 
 
 def unsupported(config: Any) -> str | None:
@@ -42,37 +43,11 @@ def attention_shape(config: Any) -> tuple[int, int, int]:
     return heads, config.num_key_value_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
-
-    @classmethod
-    def of(cls, module: Any, fuse: Callable[..., Linear], read: Callable[[Tensor], Tensor]) -> Layer:
-        """From a transformers layer. `fuse` turns linear modules into one function, and `read` takes a vector."""
-        attention, mlp = module.self_attn, module.mlp
-        return cls(
-            read(module.input_layernorm.weight),
-            fuse(attention.q_proj, attention.k_proj, attention.v_proj),
-            read(attention.q_norm.weight) if hasattr(attention, "q_norm") else None,
-            read(attention.k_norm.weight) if hasattr(attention, "k_norm") else None,
-            fuse(attention.o_proj),
-            read(module.post_attention_layernorm.weight),
-            fuse(mlp.gate_proj, mlp.up_proj),
-            fuse(mlp.down_proj),
-        )
-
-
 class Decoder:
-    """The arithmetic, with no weights of its own. The residual stream is fp32, and products are in `dtype`."""
+    """`Kernels` in plain torch. The layer is written here alone: other back ends replace the operations under it."""
 
     native = False
+    cache_type: type[KVCache] = Cache
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
         config = model.config
@@ -87,15 +62,35 @@ class Decoder:
             for name in ("norm", "rotate", "gate"):
                 setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
 
-    def layer(self, layer: Layer, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        qkv = layer.qkv(self.norm(x, layer.attention_norm)).view(len(x), -1, self.head_size)
+    def block(
+        self, layer: Layer, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
+    ) -> tuple[Tensor, Tensor]:
+        x, hidden = self.add_norm(x, pending, layer.attention_norm)
+        qkv = layer.qkv(hidden).view(len(x), -1, self.head_size)
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
         if layer.q_norm is not None and layer.k_norm is not None:
             scales = torch.cat([layer.q_norm.expand(self.heads, -1), layer.k_norm.expand(self.kv_heads, -1)])
             qk = F.rms_norm(qk.float(), [self.head_size], eps=self.eps) * scales
+        q, k = self.rotate_pair(qk, rotation)
+        x, hidden = self.add_norm(x, layer.out(attend(q, k, v).flatten(1)), layer.mlp_norm)
+        return x, layer.down(self.gate(layer.gate_up(hidden)))
+
+    def layer(self, layer: Layer, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        return self.add(*self.block(layer, x, None, rotation, attend))
+
+    def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
+        return table(ids)
+
+    def add_norm(self, x: Tensor, pending: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        x = x if pending is None else self.add(x, pending)
+        return x, self.norm(x, weight)
+
+    def rotate_pair(self, qk: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         q, k = self.rotate(qk, *rotation).split([self.heads, self.kv_heads], dim=1)
-        x = self.add(x, layer.out(attend(q, k, v).flatten(1)))
-        return self.add(x, layer.down(self.gate(layer.gate_up(self.norm(x, layer.mlp_norm)))))
+        return q, k
+
+    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
+        return draw(logits, seeds, counts, sampling, self.softmax)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -112,7 +107,7 @@ class Decoder:
         return torch.addcmul(x * cos, x.roll(self.head_size // 2, dims=-1), signed_sin).to(self.dtype)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.lean and torch.is_grad_enabled() and not x.is_cuda:  # a GPU has a fused kernel
+        if self.lean and torch.is_grad_enabled() and x.is_cpu:  # a GPU has a fused kernel
             return LeanNorm.apply(x, weight, self.eps, self.dtype)
         return F.rms_norm(x, weight.shape, weight, self.eps).to(self.dtype)
 

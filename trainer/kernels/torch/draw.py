@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.kernels.protocol import Drawn
 from trainer.kernels.torch.softmax import SOFTMAX, Softmax
 
 if TYPE_CHECKING:
     from trainer.sampler.protocol import Sampling
 
 BLOCK = 256
-
-
-class Drawn(NamedTuple):
-    token: Tensor
-    logp: Tensor
-    entropy: Tensor
-    support_ids: Tensor
-    support_logp: Tensor
 
 
 def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling, softmax: Softmax = SOFTMAX) -> Drawn:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Linear = Callable[[Tensor], Tensor]
+from trainer.kernels.protocol import Linear as Linear
 
 
 def uses_onednn(x: Tensor) -> bool:
@@ -30,14 +30,14 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 def product_fp32(x: Tensor, weight: Tensor) -> Tensor:
     """The same in fp32. A GPU hands over its fp32 accumulator, which spares a rounding and a cast."""
-    if x.is_cuda and x.dtype != torch.float32:
+    if not x.is_cpu and x.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return product(x, weight).float()
 
 
 def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
     """output_gradientᵀ @ x, in fp32."""
-    if x.is_cuda:
+    if not x.is_cpu:
         return product_fp32(output_gradient.T, x.T)
     return (output_gradient.T @ x).float()
 
@@ -76,7 +76,7 @@ class FusedLinear(torch.autograd.Function):
 
 
 class Products:
-    """All of the above as one object, which `trainer.kernels.cpu` can replace."""
+    """All of the above as one object, which another back end can replace."""
 
     def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Any:
         return prepacked(stacked(weights, dtype))
@@ -87,11 +87,25 @@ class Products:
     def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
         return product_fp32(x, weight)
 
+    def affine(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        y = self.product(x, weight)
+        return y if bias is None else y.add_(bias)
+
+    def add_product(self, total: Tensor, x: Tensor, weight: Any) -> None:
+        total += self.product(x, weight)
+
     def add_input_gradient(self, total: Tensor, output_gradient: Tensor, weight: Tensor) -> None:
         total += output_gradient @ weight
 
     def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
         return weight_gradient(output_gradient, x)
+
+    def running_gradient(self, weight: Tensor) -> Tensor | None:
+        """The gradient of earlier passes, if this back end adds to it in place and not through autograd."""
+        return None
+
+    def add_weight_gradient(self, total: Tensor, output_gradient: Tensor, x: Tensor) -> None:
+        total += self.weight_gradient(output_gradient, x)
 
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
         return FusedLinear.apply(x, *weights)

@@ -1,0 +1,123 @@
+"""Which back end a run takes. No other module asks."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rewards.errors import UserError
+from trainer.config import HardwareConfig
+from trainer.hardware import Hardware
+from trainer.kernels.cpu.decoder import NativeDecoder
+from trainer.kernels.cpu.library import load_library
+from trainer.kernels.torch.decoder import Decoder, attention_shape
+from trainer.kernels.verify import failing_kernels, stand_in
+
+log = logging.getLogger(__name__)
+
+NATIVE_PASS_TOKENS = {"fp32": 2304, "bf16": 4608}  # the C++ kernels keep about half as much of each token
+
+
+def choose_kernels(config: HardwareConfig, hardware: Hardware, shape: Any, fast: bool = True) -> Hardware:
+    """`hardware` with the back end for a model of this transformers config, checked against torch's."""
+    name, hardware = config.kernels, replace(hardware, native=False, triton=False, replaced=())
+    if not fast:
+        if name not in ("auto", "torch"):
+            log.warning("hardware.kernels=%s has no effect on the plain transformers path", name)
+        return hardware
+    if name == "auto":
+        name = _best(config, hardware, shape)
+    elif obstacle := _obstacle(name, hardware, shape):
+        raise UserError(f"hardware.kernels={name} cannot run: {obstacle}. Mend that, or set hardware.kernels=torch")
+    return _verified(replace(hardware, native=name == "cpu", triton=name == "triton"), shape)
+
+
+def build_decoder(model: Any, hardware: Hardware) -> Decoder:
+    if not hardware.triton:
+        return (NativeDecoder if backend_name(hardware) == "cpu" else Decoder)(model, hardware)
+    from trainer.kernels.triton.decoder import TritonDecoder
+
+    decoder, reference = TritonDecoder(model, hardware), Decoder(model, hardware)
+    for kernel in hardware.replaced:
+        setattr(decoder, kernel, getattr(reference, kernel))
+    return decoder
+
+
+def backend_name(hardware: Hardware) -> str:
+    return "triton" if hardware.triton else "cpu" if hardware.native and hardware.suits_native else "torch"
+
+
+def describe_kernels(hardware: Hardware) -> dict[str, Any]:
+    """For the run's record."""
+    return {"backend": backend_name(hardware), "replaced": list(hardware.replaced), "native": hardware.native}
+
+
+def pass_tokens(hardware: Hardware) -> int | None:
+    """The back end's own default for `train.micro_batch_tokens`, if it has one."""
+    return NATIVE_PASS_TOKENS.get(hardware.precision) if hardware.native else None
+
+
+def _best(config: HardwareConfig, hardware: Hardware, shape: Any) -> str:
+    if hardware.device.type == "cpu":
+        name, wanted = "cpu", config.native and hardware.suits_native
+    else:
+        name, wanted = "triton", not hardware.compile and torch.cuda.get_device_capability(hardware.device)[0] >= 8
+    if not wanted:
+        return "torch"
+    if obstacle := _obstacle(name, hardware, shape):
+        skip = "hardware.kernels=torch" + " or hardware.native=false" * (name == "cpu")
+        log.warning("Using torch's slower kernels, not the %s back end: %s. %s skips it", name, obstacle, skip)
+        return "torch"
+    return name
+
+
+def _obstacle(name: str, hardware: Hardware, shape: Any) -> str | None:
+    if name == "torch":
+        return None
+    if hardware.compile:
+        return "hardware.compile=true compiles torch's kernels in its place"
+    return _cpu_obstacle(hardware, shape) if name == "cpu" else _triton_obstacle(hardware)
+
+
+def _cpu_obstacle(hardware: Hardware, shape: Any) -> str | None:
+    if not hardware.suits_native:
+        return "it needs hardware.device=cpu, in fp32 or bf16"
+    try:
+        load_library(hardware.dtype, *attention_shape(shape))
+    except (OSError, RuntimeError) as error:  # the second: a user without a home folder
+        return (
+            f"its C++ could not be built ({error}). That needs g++ or another compiler with OpenMP in CXX, "
+            "and a writable ~/.cache or XDG_CACHE_HOME"
+        )
+    return None
+
+
+def _triton_obstacle(hardware: Hardware) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if hardware.device.type == "cpu":
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        return None if interpreted else "it needs a GPU, or TRITON_INTERPRET=1 for a slow trial on a CPU"
+    if torch.cuda.get_device_capability(hardware.device)[0] < 8:
+        return "it needs an Ampere GPU or a later one"
+    return None
+
+
+def _verified(hardware: Hardware, shape: Any) -> Hardware:
+    if backend_name(hardware) == "torch" and hardware.attention in ("sdpa", "blocked"):
+        return hardware  # it is the reference
+    model = stand_in(shape, hardware.device)
+    plain = replace(hardware, attention="sdpa", compile=False)
+    faults = failing_kernels(build_decoder(model, replace(hardware, compile=False)), Decoder(model, plain), model)
+    for kernel, fault in faults.items():
+        log.warning("The kernel `%s` failed its check (%s); using torch's slower one in its place", kernel, fault)
+    if faults and hardware.native:  # one call runs a whole decode step there, so no kernel can be left out alone
+        log.warning("The cpu back end is off for this run")
+        return replace(hardware, native=False)
+    attention = "sdpa" if faults.pop("attend", None) else hardware.attention
+    return replace(hardware, attention=attention, replaced=tuple(faults))

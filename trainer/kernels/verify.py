@@ -1,0 +1,139 @@
+"""Try each kernel beside torch's, forwards and backwards, on small inputs of the model's own widths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.kernels.packing import pack
+from trainer.kernels.protocol import Seats
+from trainer.kernels.torch.decoder import Decoder, attention_shape
+from trainer.types import Completion
+
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of each result's norm
+TOKENS, VOCABULARY = 7, 4500
+
+
+def stand_in(config: Any, device: torch.device) -> Any:
+    """As much of a model as a decoder reads, so that no weights need load."""
+    frequencies = 0.9 ** torch.arange(attention_shape(config)[2] // 2, device=device)
+    rotary = SimpleNamespace(inv_freq=frequencies, attention_scaling=1.0)
+    return SimpleNamespace(config=config, device=device, model=SimpleNamespace(rotary_emb=rotary))
+
+
+def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, str]:
+    """The kernels, by attribute, that raise or disagree with the reference, and what went wrong with each."""
+    faults = {}
+    for name in Trial.KERNELS:
+        expected = getattr(Trial(reference, model), name)()
+        try:
+            results = getattr(Trial(ours, model), name)()
+            gaps = [
+                (a.double() - b.double()).norm() / b.double().norm() for a, b in zip(results, expected, strict=True)
+            ]
+            gap = torch.stack(gaps).max().item()
+        except Exception as error:  # a compiler's, a driver's or a missing library's
+            faults[name] = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+            continue
+        if not gap <= TOLERANCE[ours.dtype]:
+            faults[name] = f"it is off by {gap:.2g} of the result's norm"
+    return faults
+
+
+class Trial:
+    """Each method runs one kernel on inputs that are the same for every decoder, and returns all that comes out."""
+
+    KERNELS = ("embed", "add_norm", "rotate_pair", "gate", "products", "attend", "softmax", "draw", "cache_type")
+
+    def __init__(self, decoder: Decoder, model: Any) -> None:
+        self.decoder, self.config, self.device = decoder, model.config, model.device
+        self.generator = torch.Generator().manual_seed(0)
+
+    def embed(self) -> list[Tensor]:
+        table = nn.Embedding.from_pretrained(self._fp32(9, 16), freeze=False, padding_idx=1)
+        return self._twice(lambda _: self.decoder.embed(table, self._ids([3, 1, 3, 8]), False), table.weight)
+
+    def add_norm(self) -> list[Tensor]:
+        width = self.config.hidden_size
+        x, pending, weight = self._fp32(TOKENS, width), self._random(TOKENS, width), self._fp32(width)
+        alone = self._twice(lambda x, weight: self.decoder.add_norm(x, None, weight), x.clone(), weight.clone())
+        return alone + self._twice(self.decoder.add_norm, x, pending, weight)
+
+    def rotate_pair(self) -> list[Tensor]:
+        decoder = self.decoder
+        rotation, turned = decoder.rotation(self._ids(range(TOKENS))), decoder.heads + decoder.kv_heads
+        return self._twice(lambda qkv: decoder.rotate_pair(qkv[:, :turned], rotation), self._qkv(TOKENS))
+
+    def gate(self) -> list[Tensor]:
+        return self._twice(self.decoder.gate, self._random(TOKENS, 2 * self.config.intermediate_size))
+
+    def products(self) -> list[Tensor]:
+        products, x, weights = self.decoder.products, self._random(TOKENS, 48), (self._fp32(32, 48), self._fp32(16, 48))
+        packed, total = products.prepack(weights, x.dtype), self._fp32(TOKENS, 48)
+        biased = products.affine(x, packed, self._random(48))
+        products.add_product(biased, x, packed)
+        products.add_input_gradient(total, x, self._random(48, 48))
+        return [biased, total, products.product_fp32(x, packed), *self._twice(products.linear, x, *weights)]
+
+    def attend(self) -> list[Tensor]:
+        layout = pack([Completion((0,) * 9, [0] * length) for length in (5, 3)], self.device)
+        return self._twice(lambda qkv: self.decoder.attend(layout, *self._split(qkv)), self._qkv(len(layout.ids)))
+
+    def softmax(self) -> list[Tensor]:
+        softmax, logits = self.decoder.softmax, self._fp32(3, VOCABULARY) * 3
+        normaliser, columns = (logits / 0.7).logsumexp(1, keepdim=True), self._ids([[0, VOCABULARY - 1]] * 3)
+        summary, probabilities = softmax.odds(logits.clone(), 0.7, self._fp32(3) + 16)
+        gradient = softmax.gradient(logits.clone(), 0.7, normaliser, self._fp32(3, 1), columns, self._fp32(3, 2))
+        return [*softmax.summary(logits.clone(), 0.7), *summary, probabilities, gradient]
+
+    def draw(self) -> list[Tensor]:
+        logits, seeds, counts = self._fp32(3, VOCABULARY) * 2, self._ids([1, 2**62 + 5, 3]), self._ids([0, 9, 4000])
+        results = []
+        for temperature, top_p, top_k in ((1.0, 1.0, 0), (0.7, 0.6, 20), (0.0, 1.0, 0)):
+            settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+            sampling: Any = SimpleNamespace(vocabulary=VOCABULARY - 300, support_size=2, **settings)
+            token, *rest = self.decoder.draw(logits, seeds, counts, sampling)
+            results += [nn.functional.one_hot(token, VOCABULARY), *rest]
+        return results
+
+    def cache_type(self) -> list[Tensor]:
+        counts, prompts = [600, 0, 64], [70, 0]
+        cache = self.decoder.cache_type(self.decoder, 2, (3, 608), (2, 72), self.device)
+        cache.open(3 * 608)
+        cache.reserve([count + 2 for count in counts])
+        cache.store_prompt(1, self._ids([0] * 70), self._ids(range(70)), *self._split(self._qkv(70))[1:])
+        for row, count in enumerate(counts):
+            cache.store_row(1, row, *self._split(self._qkv(count))[1:])
+        seats = Seats(*map(self._ids, (counts, [0, 1, 0], [1, 0, 0], [[2, 0], [1, 0]], prompts)))
+        steps = [seats, seats._replace(counts=seats.counts + 1)]  # the second reads what the first wrote
+        return [row for at in steps for row in cache.attend(1, cache.locate(at, 608), *self._split(self._qkv(3)))]
+
+    def _twice(self, function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
+        """Outputs and gradients after two passes, as the second adds to the first's."""
+        for x in inputs:
+            x.requires_grad_()
+        for _ in range(2):
+            with torch.enable_grad():
+                result = function(*inputs)
+                outputs = [result] if isinstance(result, Tensor) else list(result)
+                sum((y.float() * self._fp32(*y.shape)).sum() for y in outputs).backward()  # type: ignore[attr-defined]
+        return [*(y.detach() for y in outputs), *(x.grad for x in inputs)]  # type: ignore[misc]
+
+    def _qkv(self, tokens: int) -> Tensor:
+        return self._random(tokens, self.decoder.heads + 2 * self.decoder.kv_heads, self.decoder.head_size)
+
+    def _split(self, qkv: Tensor) -> Sequence[Tensor]:
+        return qkv.split([self.decoder.heads, self.decoder.kv_heads, self.decoder.kv_heads], dim=1)
+
+    def _fp32(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device)
+
+    def _random(self, *shape: int) -> Tensor:
+        return self._fp32(*shape).to(self.decoder.dtype)
+
+    def _ids(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self.device)
