@@ -11,13 +11,19 @@ from trainer.config import Config
 
 DISTRIBUTION = "tether-rl"
 ROOT = Path(__file__).resolve().parent.parent  # a checkout, or site-packages
+JOB_PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": "x86_64"}
+FOLLOWS_TORCH = ("triton",)  # a CUDA build of torch names its own version, which need not be the one here
 
 
 def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
     extras = {"wandb"} if wandb or any(config.wandb.mode in ("online", "offline") for config in configs) else set()
     if any(config.hardware.optimizer == "paged_8bit" or config.adapter.name == "qlora" for config in configs):
         extras.add("bitsandbytes")
-    return [_pinned(Requirement(line)) for line in _declared(extras)]
+    if any(getattr(config.rollout, "sampler", None) == "vllm" for config in configs):
+        extras.add("vllm")
+    # vLLM dictates the versions of torch and others, so those here hold only if it is installed beside them.
+    tried = "vllm" not in extras or _installed("vllm")
+    return [_pinned(requirement) if tried else str(requirement) for requirement in _declared(extras)]
 
 
 def own_version() -> str:
@@ -32,23 +38,32 @@ def _checkout_project() -> dict | None:
     return project if project.get("name") == DISTRIBUTION else None
 
 
-def _declared(extras: set[str]) -> list[str]:
+def _declared(extras: set[str]) -> list[Requirement]:
+    """Those that apply on the job's machine, whatever this one is, without their markers."""
     if project := _checkout_project():
         optional = project["optional-dependencies"]
-        return [*project["dependencies"], *(line for extra in sorted(extras) for line in optional[extra])]
-    return [
-        line.partition(";")[0]
-        for line in metadata.requires(DISTRIBUTION) or []
-        if (marker := Requirement(line).marker) is None or any(marker.evaluate({"extra": extra}) for extra in extras)
+        lines = [*project["dependencies"], *(line for extra in sorted(extras) for line in optional[extra])]
+    else:
+        lines = metadata.requires(DISTRIBUTION) or []
+    applying = [
+        line.partition(";")[0].strip()
+        for line in lines
+        if (marker := Requirement(line).marker) is None
+        or any(marker.evaluate({**JOB_PLATFORM, "extra": extra}) for extra in ("", *extras))
     ]
+    return [Requirement(line) for line in dict.fromkeys(applying)]
+
+
+def _installed(name: str) -> Version | None:
+    try:
+        return Version(metadata.version(name))
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _pinned(requirement: Requirement) -> str:
-    try:
-        version = Version(metadata.version(requirement.name))
-    except metadata.PackageNotFoundError:
-        return str(requirement)
-    if version.is_prerelease:  # a nightly or a source build is on no index
+    version = None if requirement.name in FOLLOWS_TORCH else _installed(requirement.name)
+    if version is None or version.is_prerelease:  # a nightly or a source build is on no index
         return str(requirement)
     extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
     return f"{requirement.name}{extras}=={version.public}"  # without +cpu: the job wants the index's CUDA build
