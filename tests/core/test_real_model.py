@@ -13,7 +13,7 @@ from trainer.types import Problem
 
 @pytest.fixture(scope="module")
 def smollm():
-    config = configure("HuggingFaceTB/SmolLM2-135M-Instruct", "unused", "prompt=chat")
+    config = configure("HuggingFaceTB/SmolLM2-135M-Instruct", "unused", "prompt=chat", "hardware.kernels=auto")
     setup = Setup(config)
     learner, sampler = setup.load_learner(build_method(config), 1.0)
     prompter = Prompter(config.prompt, setup.info.tokenizer)

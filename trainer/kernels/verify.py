@@ -31,11 +31,8 @@ def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, 
     for name in Trial.KERNELS:
         expected = getattr(Trial(reference, model), name)()
         try:
-            results = getattr(Trial(ours, model), name)()
-            gaps = [
-                (a.double() - b.double()).norm() / b.double().norm() for a, b in zip(results, expected, strict=True)
-            ]
-            gap = torch.stack(gaps).max().item()
+            pairs = zip(getattr(Trial(ours, model), name)(), expected, strict=True)
+            gap = torch.stack([(a.double() - b.double()).norm() / b.double().norm() for a, b in pairs]).max().item()
         except Exception as error:  # a compiler's, a driver's or a missing library's
             faults[name] = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
             continue
@@ -120,8 +117,8 @@ class Trial:
             with torch.enable_grad():
                 result = function(*inputs)
                 outputs = [result] if isinstance(result, Tensor) else list(result)
-                sum((y.float() * self._fp32(*y.shape)).sum() for y in outputs).backward()  # type: ignore[attr-defined]
-        return [*(y.detach() for y in outputs), *(x.grad for x in inputs)]  # type: ignore[misc]
+                torch.stack([(y.float() * self._fp32(*y.shape)).sum() for y in outputs]).sum().backward()
+        return [*(y.detach() for y in outputs), *(x.grad for x in inputs if x.grad is not None)]
 
     def _qkv(self, tokens: int) -> Tensor:
         return self._random(tokens, self.decoder.heads + 2 * self.decoder.kv_heads, self.decoder.head_size)

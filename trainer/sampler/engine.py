@@ -4,121 +4,135 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from trainer.config import HardwareConfig
 from trainer.kernels.choice import build_decoder
-from trainer.kernels.torch.draw import Drawn
+from trainer.kernels.protocol import Drawn, Kernels
 from trainer.policy import Policy
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import Row, RowBudget, extend
+from trainer.sampler.seating import Seating
 from trainer.sampler.step import GraphedSteps, Shape, Stepper
 from trainer.sampler.weights import SamplingWeights
 from trainer.types import Completion
 
 SPARE_SLOTS = 3  # a prompt keeps its slot until its longest completion ends, so slots outnumber whole groups
 PREFILL_TOKENS = {"cpu": 1536, "cuda": 8192}
-GPU_BURST = 8  # steps between two looks at the tokens; each look makes the GPU wait for the host
+GPU_BURST = 16  # steps between two looks at the tokens; each look makes the GPU wait for the host
 TOKEN_BUCKET = 128
+PAGED_SHARE = 0.25  # of its full length, which a row in a paged cache is expected to hold
+PROMPT_BUCKET = 512
+KEPT_STEPPERS = 4  # with their graphs: training's and evaluation's, for shorter and for longer prompts
+RESIDENT_SHARE = 0.1  # of a GPU's memory; weights up to this size stay through the update, and so do their graphs
+
+Step = Callable[[Shape], Drawn]
 
 
 class FastSampler:
     def __init__(self, policy: Policy, config: HardwareConfig) -> None:
         self.model, self.hardware = policy.base, policy.hardware
-        self.decoder = build_decoder(self.model, self.hardware)
-        self.budget = RowBudget(config, self.hardware.device, self.model.config.vocab_size)
+        self.decoder: Kernels = build_decoder(self.model, self.hardware)
+        device = self.hardware.device
+        self.budget = RowBudget(config, device, self.model.config.vocab_size)
         self.weights: SamplingWeights | None = None
-        on_gpu = self.hardware.device.type == "cuda"
+        on_gpu = device.type == "cuda"
         self.burst = GPU_BURST if on_gpu else 1
         self.bucketed = self.graphed = on_gpu and config.cuda_graphs
+        self.prefill_tokens = PREFILL_TOKENS["cpu" if device.type == "cpu" else "cuda"]
+        # A graph holds addresses, so it lasts only while the weights stay where they are.
+        self.keeps_graphs = self.graphed and self.decoder.cache_type.paged and self._weights_may_stay()
+        self._resident: SamplingWeights | None = None
+        self._kept: dict[tuple[Any, ...], tuple[Stepper, Step]] = {}
 
     def refresh(self) -> None:
-        self.release()
-        self.weights = SamplingWeights(self.model, self.hardware.dtype, self.decoder.products)
+        self.weights = None
+        fresh = SamplingWeights(self.model, self.hardware.dtype, self.decoder.products)
+        self.weights = self._resident.take(fresh) if self._resident else fresh
+        self._resident = self.weights if self.keeps_graphs else None
 
     def release(self) -> None:
         self.weights = None
+        # Left in torch's allocator, the cache's block would be split for the optimiser's state, which would pin it.
+        torch.cuda.empty_cache()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
         if not requests:
             return
-        readers = Counter(request.prompt for request in requests)
+        decoder, readers = self.decoder, Counter(request.prompt for request in requests)
         # Multiples of 8 keep a GPU's products on their aligned kernels.
-        prompt_tokens = _round_up(max(map(len, readers)), 8)
+        prompt_tokens = _round_up(max(map(len, readers)), PROMPT_BUCKET if self.keeps_graphs else 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
         group = max(readers.values())
-        number_bytes = self.decoder.cache_type.number_type(self.hardware.dtype, self.hardware.device).itemsize
-        token_bytes = len(self.model.model.layers) * 2 * self.decoder.kv_heads * self.decoder.head_size * number_bytes
-        prompt_share = min(1.0, SPARE_SLOTS / group)
+        number_bytes = decoder.cache_type.number_type(self.hardware.dtype, self.hardware.device).itemsize
+        token_bytes = len(self.model.model.layers) * 2 * decoder.kv_heads * decoder.head_size * number_bytes
+        row_tokens = tokens * (PAGED_SHARE if decoder.cache_type.paged else 1)
 
         def decode(indices: list[int], rows: int) -> Iterator[Row]:
-            assert self.weights, "refresh() comes before generate()"
+            prompts = len(readers)
+            if self.keeps_graphs:  # round the sizes, so that the next call finds the same ones
+                short_of_memory = 64 < rows < min(len(indices), self.budget.limit)
+                rows = _bucket(rows) if rows == len(indices) else rows // 64 * 64 if short_of_memory else rows
+                prompts = _bucket(prompts)
             lanes = min(group, rows)
-            size = Shape(rows, tokens, min(len(readers), rows, SPARE_SLOTS * math.ceil(rows / lanes)))
-            stepper = Stepper(self.decoder, self.weights, self.hardware, sampling, size, lanes, prompt_tokens)
-            return self._decode(stepper, deque(indices), requests)
+            size = Shape(rows, tokens, min(prompts, rows, SPARE_SLOTS * math.ceil(rows / lanes)))
+            stepper, step = self._stepper(sampling, size, lanes, prompt_tokens)
+            try:
+                stepper.cache.open(int(self.budget.cache_bytes(rows) / token_bytes) - size.slots * prompt_tokens)
+                waiting = deque(Row(index, requests[index]) for index in indices)
+                yield from self._decode(stepper, step, Seating(stepper, waiting, self.burst, self.prefill_tokens))
+            finally:
+                stepper.cache.close()
 
-        yield from self.budget.run(requests, token_bytes * (tokens + prompt_share * prompt_tokens), decode)
+        row_bytes = token_bytes * (row_tokens + min(1.0, SPARE_SLOTS / group) * prompt_tokens)
+        yield from self.budget.run(requests, row_bytes, decode)
 
     @torch.inference_mode()
-    def _decode(self, stepper: Stepper, waiting: deque[int], requests: Sequence[Request]) -> Iterator[Row]:
-        step = GraphedSteps(stepper) if self.graphed else stepper.step
-        rows: list[Row] = []
-        slots: dict[tuple[int, ...], int] = {}  # the prompts now in the cache
-        while (waiting or rows) and not stepper.sampling.interrupted():
-            if waiting and len(rows) < stepper.size.rows:
-                self._admit(stepper, rows, slots, waiting, requests)
+    def _decode(self, stepper: Stepper, step: Step, seating: Seating) -> Iterator[Row]:
+        finished: list[Row] = []
+        while (seating.waiting or seating.rows) and not stepper.sampling.interrupted():
+            rows = seating.arrange()
             stepper.load(rows)
             shape = self._shape(rows, stepper.size)
-            for drawn in [step(shape) for _ in range(self.burst)]:
-                extend(rows, Drawn(*(part.cpu() for part in drawn)), stepper.sampling)
-            for place in reversed(range(len(rows))):
-                if rows[place].finished:
-                    yield rows[place]
-                    last = rows.pop()
-                    if place < len(rows):  # the last row fills the gap, so live rows stay side by side
-                        stepper.cache.move_row(len(rows), place, len(last.ids))
-                        rows[place] = last
+            steps = [step(shape) for _ in range(self.burst)]
+            yield from finished  # the caller reads and grades them while a GPU works through the burst
+            extend(
+                rows, Drawn(*(torch.stack(part, dim=1).cpu() for part in zip(*steps, strict=True))), stepper.sampling
+            )
+            finished = seating.remove_finished()
+        yield from finished
 
-    def _admit(
-        self,
-        stepper: Stepper,
-        rows: list[Row],
-        slots: dict[tuple[int, ...], int],
-        waiting: deque[int],
-        requests: Sequence[Request],
-    ) -> None:
-        """Seat waiting requests in order, while there is a row for each and a slot for its prompt."""
-        taken = {(row.slot, row.lane) for row in rows}
-        new: dict[int, tuple[int, ...]] = {}
-        while waiting and len(rows) < stepper.size.rows:
-            request = requests[waiting[0]]
-            if request.prompt not in slots:
-                free = set(range(stepper.size.slots)) - {slot for slot, _ in taken}
-                if not free:
-                    break
-                slot = min(free)
-                for evicted in [prompt for prompt, held in slots.items() if held == slot]:
-                    del slots[evicted]
-                if sum(map(len, new.values())) + len(request.prompt) > PREFILL_TOKENS[self.hardware.device.type]:
-                    stepper.prefill(new)
-                    new = {}
-                slots[request.prompt], new[slot] = slot, request.prompt
-            slot = slots[request.prompt]
-            lane = next(lane for lane in range(stepper.size.rows) if (slot, lane) not in taken)
-            taken.add((slot, lane))
-            rows.append(Row(waiting.popleft(), request, slot=slot, lane=lane))
-        stepper.prefill(new)
+    def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> tuple[Stepper, Step]:
+        assert self.weights, "refresh() comes before generate()"
+        draws = sampling.vocabulary, sampling.temperature, sampling.top_p, sampling.top_k, sampling.support_size
+        if (key := (size, lanes, prompt_tokens, *draws)) in self._kept:
+            stepper, step = self._kept.pop(key)
+            stepper.sampling = sampling
+        else:
+            stepper = Stepper(self.decoder, self.weights, self.hardware, sampling, size, lanes, prompt_tokens)
+            step = GraphedSteps(stepper) if self.graphed else stepper.step
+        if self.keeps_graphs:
+            self._kept = dict([*self._kept.items(), (key, (stepper, step))][-KEPT_STEPPERS:])
+        return stepper, step
 
     def _shape(self, rows: list[Row], size: Shape) -> Shape:
-        tokens = max(len(row.ids) for row in rows) + self.burst
+        paged = self.decoder.cache_type.paged  # then attention finds each row's length by itself
+        tokens = size.tokens if paged else max(len(row.ids) for row in rows) + self.burst
         if not self.bucketed:
             return Shape(len(rows), tokens, max(row.slot for row in rows) + 1)
-        # Few shapes mean few graphs to capture: 8, 16, 32, 64, then every 64 rows.
-        bucket = _round_up(len(rows), 64) if len(rows) > 32 else max(8, 1 << (len(rows) - 1).bit_length())
-        return Shape(min(bucket, size.rows), min(_round_up(tokens, TOKEN_BUCKET), size.tokens), size.slots)
+        return Shape(min(_bucket(len(rows)), size.rows), min(_round_up(tokens, TOKEN_BUCKET), size.tokens), size.slots)
+
+    def _weights_may_stay(self) -> bool:
+        size = sum(parameter.numel() for parameter in self.model.parameters()) * self.hardware.dtype.itemsize
+        return size <= RESIDENT_SHARE * torch.cuda.get_device_properties(self.hardware.device).total_memory
+
+
+def _bucket(rows: int) -> int:
+    """Few shapes mean few graphs to capture: 8, 16, 32, 64, then every 64 rows."""
+    return _round_up(rows, 64) if rows > 32 else max(8, 1 << (rows - 1).bit_length())
 
 
 def _round_up(value: int, multiple: int) -> int:

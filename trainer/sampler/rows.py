@@ -13,7 +13,7 @@ from torch import Tensor
 from rewards.errors import UserError
 from trainer.config import HardwareConfig
 from trainer.hardware import is_out_of_memory
-from trainer.kernels.torch.draw import Drawn
+from trainer.kernels.protocol import Drawn
 from trainer.sampler.protocol import Request, Sampling
 from trainer.types import Completion
 
@@ -48,22 +48,34 @@ class Row:
             )
         completion = Completion(self.request.prompt, self.ids, not self.stopped, torch.tensor(self.logp), self.entropy)
         if self.support:
-            completion.support_ids, completion.support_logp = map(torch.stack, zip(*self.support, strict=True))
+            completion.support_ids, completion.support_logp = map(torch.cat, zip(*self.support, strict=True))
         return completion
 
 
 def extend(rows: Sequence[Row], drawn: Drawn, sampling: Sampling) -> None:
-    """Add one step's draws, already on the CPU. Finished rows and padding draw too, and are ignored."""
-    steps = zip(rows, drawn.token.tolist(), drawn.logp.tolist(), drawn.entropy.tolist(), strict=False)
-    for place, (row, token, logp, entropy) in enumerate(steps):
+    """Add draws that are on the CPU: [rows] of one step, or [rows, steps]. Those after a row's end are ignored."""
+    if drawn.token.ndim == 1:
+        drawn = Drawn(*(part[:, None] for part in drawn))
+    stops, ends = frozenset(sampling.stop_ids), sampling.ends
+    bursts = zip(rows, drawn.token.tolist(), drawn.logp.tolist(), drawn.entropy.tolist(), strict=False)
+    for place, (row, tokens, logp, entropy) in enumerate(bursts):
         if row.finished:
             continue
-        row.ids.append(token)
-        row.logp.append(logp)
-        row.entropy += entropy
+        before = len(row.ids)
+        tokens = tokens[: row.request.max_new_tokens - before]
+        if ends is None and stops.isdisjoint(tokens):
+            row.ids += tokens
+        else:
+            for token in tokens:
+                row.ids.append(token)
+                if token in stops or (ends is not None and ends(row.ids)):
+                    row.stopped = True
+                    break
+        count = len(row.ids) - before
+        row.logp += logp[:count]
+        row.entropy = sum(entropy[:count], row.entropy)
         if sampling.support_size:
-            row.support.append((drawn.support_ids[place], drawn.support_logp[place]))
-        row.stopped = token in sampling.stop_ids or (sampling.ends is not None and sampling.ends(row.ids))
+            row.support.append((drawn.support_ids[place, :count], drawn.support_logp[place, :count]))
 
 
 class RowBudget:
@@ -73,6 +85,7 @@ class RowBudget:
         self.config, self.device = config, device
         self.limit = config.sample_rows
         self.logit_bytes = vocabulary * 4 * LOGIT_COPIES
+        self.available, self.trust = 0.0, 1.0  # bytes, and the share of them that has not proved too much
 
     def run(
         self, requests: Sequence[Request], row_bytes: float, decode: Callable[[list[int], int], Iterator[Row]]
@@ -80,7 +93,8 @@ class RowBudget:
         """Call `decode(indices of requests, rows)`, and again with half the rows if memory runs out."""
         left = dict.fromkeys(range(len(requests)))
         while left:
-            rows = max(1, min(self.limit, len(left), int(self._bytes() / (row_bytes + self.logit_bytes))))
+            self.available = self._bytes()
+            rows = max(1, min(self.limit, len(left), int(self.available / (row_bytes + self.logit_bytes))))
             try:
                 for row in decode(list(left), rows):
                     del left[row.index]
@@ -91,8 +105,12 @@ class RowBudget:
                     raise
                 if rows == 1:
                     raise UserError("out of memory sampling a single completion; lower max_new_tokens") from error
-            self.limit = rows // 2
+            self.limit, self.trust = rows // 2, self.trust / 2
             log.warning("Out of memory: going on with hardware.sample_rows=%d", self.limit)
+
+    def cache_bytes(self, rows: int) -> float:
+        """What the draws of this many rows leave for a cache that takes as much as it is given."""
+        return self.trust * (self.available - rows * self.logit_bytes)
 
     def _bytes(self) -> float:
         if self.config.cache_gb is not None or self.device.type == "cpu":

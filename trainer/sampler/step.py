@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trainer.hardware import Hardware
-from trainer.kernels.packing import pack
-from trainer.kernels.protocol import Drawn, Kernels, Seats
+from trainer.kernels.packing import Layout, pack
+from trainer.kernels.protocol import Drawn, Kernels, Seats, through_layers
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights
@@ -56,16 +56,22 @@ class Stepper:
             return
         layout = pack(list(stretches.values()), self.hardware.device)
         slots = torch.tensor([slot for slot, s in stretches.items() for _ in s.prompt], device=self.hardware.device)
-        positions = layout.positions[layout.keys]
+        keys, positions = layout.keys, layout.positions[layout.keys]
+        self._forward(layout, lambda layer, k, v: self.cache.store_prompt(layer, slots, positions, k[keys], v[keys]))
 
+    def restore(self, place: int, row: Row) -> None:
+        """Compute the keys of the tokens that a row drew before it had to wait."""
+        own = slice(len(row.request.prompt) - 1, None)
+        layout = pack([Completion(row.request.prompt, row.ids)], self.hardware.device)
+        self._forward(layout, lambda layer, k, v: self.cache.store_row(layer, place, k[own], v[own]))
+
+    def _forward(self, layout: Layout, store: Callable[[int, Tensor, Tensor], None]) -> None:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.cache.store_prompt(layer, slots, positions, k[layout.keys], v[layout.keys])
+            store(layer, k, v)
             return self.decoder.attend(layout, q, k, v)
 
-        x = self.weights.embeddings[layout.ids].float()
-        rotation = self.decoder.rotation(layout.positions)
-        for index, layer in enumerate(self.weights.layers):
-            x = self.decoder.layer(layer, x, rotation, partial(attend, index))
+        x, rotation = self.weights.embeddings[layout.ids].float(), self.decoder.rotation(layout.positions)
+        through_layers(self.decoder, self.weights.layers, x, rotation, lambda index: partial(attend, index))
 
     def load(self, rows: Sequence[Row]) -> None:
         """Tell the device who sits where. Rows past these are padding, and start again from zero."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trainer.fast.forward import base_of, lora_factors, lora_of
-from trainer.kernels.torch.decoder import Layer
-from trainer.kernels.torch.matmul import PRODUCTS, Linear, Products, stacked
+from trainer.kernels.protocol import Layer, Linear
+from trainer.kernels.torch.matmul import PRODUCTS, Products, stacked
 from trainer.shards import whole
 
 
@@ -22,12 +23,9 @@ class Projection:
     factors: tuple[Any, Any] | None  # LoRA's A and B, packed too
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self.products.product
-        y = product(x, self.weight)
-        if self.bias is not None:
-            y += self.bias
+        y = self.products.affine(x, self.weight, self.bias)
         if self.factors:
-            y += product(product(x, self.factors[0]), self.factors[1])
+            self.products.add_product(y, self.products.product(x, self.factors[0]), self.factors[1])
         return y
 
 
@@ -41,6 +39,18 @@ class SamplingWeights:
         self.norm = _vector(body.norm.weight)
         tied = model.lm_head.weight is body.embed_tokens.weight
         self.head = products.prepack([self.embeddings if tied else whole(model.lm_head.weight)], dtype)
+
+    def take(self, fresh: SamplingWeights) -> SamplingWeights:
+        """Copy the values of `fresh`, and stay at the addresses that CUDA graphs have captured."""
+        for own, new in zip(self._tensors(), fresh._tensors(), strict=True):
+            if own is not None and not own.is_set_to(new):  # one that needed no cast is the model's own
+                own.copy_(new)
+        return self
+
+    def _tensors(self) -> Iterator[Any]:
+        yield from (self.embeddings, self.norm, self.head)
+        for part in (part for layer in self.layers for part in vars(layer).values()):
+            yield from (part.weight, part.bias, *(part.factors or ())) if isinstance(part, Projection) else [part]
 
     def _projection(self, *modules: Any) -> Linear:
         bases, prepack = [base_of(module) for module in modules], self.products.prepack

@@ -1,0 +1,82 @@
+"""A paged KV cache. A row holds only the pages that it has filled, so far more rows fit than at full length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from trainer.kernels.protocol import Kernels, Layer, Rotation, Seats, through_layers
+from trainer.kernels.triton.attention import PAGE, Pages, attend
+
+
+class PagedCache:
+    """A `KVCache`. Page 0 is no one's, and padding rows write to it. The prompts' pages follow, and then the rows'."""
+
+    paged: ClassVar[bool] = True
+
+    def __init__(
+        self, decoder: Kernels, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
+    ) -> None:
+        self.decoder, self.pages, self.page_tokens = decoder, 0, PAGE
+        self.table = np.zeros((own[0], cdiv(own[1], PAGE)), np.int32)  # the host's copy of `tables.own`
+        self.first = 1 + prompts[0] * cdiv(prompts[1], PAGE)
+        self.tables = Pages(
+            torch.zeros(1, dtype=torch.long, device=device),
+            layers,
+            torch.zeros(self.table.shape, dtype=torch.int32, device=device),
+            torch.arange(1, self.first, dtype=torch.int32, device=device).view(prompts[0], -1),
+        )
+
+    @classmethod
+    def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        return dtype
+
+    def open(self, tokens: int) -> None:
+        decoder, address = self.decoder, self.tables.address
+        self.pages = min(self.table.size, max(self.table.shape[1], tokens // PAGE))
+        shape = self.first + self.pages, self.tables.layers, 2, decoder.kv_heads, PAGE, decoder.head_size
+        self.pool = torch.empty(shape, dtype=decoder.dtype, device=address.device)
+        self.pool[0].zero_()
+        address.fill_(self.pool.data_ptr())
+        self.table.fill(0)
+        self.free = list(range(self.first, self.first + self.pages))
+
+    def close(self) -> None:
+        vars(self).pop("pool", None)
+
+    def reserve(self, lengths: Sequence[int]) -> None:
+        needed = np.zeros(self.table.shape, bool)
+        needed[: len(lengths)] = np.arange(self.table.shape[1]) * PAGE < np.array(lengths)[:, None]
+        spare, missing = ~needed & (self.table > 0), needed & (self.table == 0)
+        self.free += self.table[spare].tolist()
+        self.table[spare] = 0
+        self.table[missing] = [self.free.pop() for _ in range(missing.sum())]
+        self.tables.own.copy_(torch.from_numpy(self.table))
+
+    def store_prompt(self, layer: int, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        self._store(layer, self.tables.prompts[slots, positions // PAGE], positions, k, v)
+
+    def store_row(self, layer: int, row: int, k: Tensor, v: Tensor) -> None:
+        positions = torch.arange(len(k), device=k.device)
+        self._store(layer, self.tables.own[row, positions // PAGE], positions, k, v)
+
+    def move_row(self, source: int, target: int, tokens: int) -> None:
+        self.table[[source, target]] = self.table[[target, source]]  # no key moves
+
+    def locate(self, seats: Seats, tokens: int) -> Seats:
+        return seats
+
+    def attend(self, layer: int, reach: Seats, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(self.tables, layer, reach, q, k, v)
+
+    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, reach: Seats) -> Tensor:
+        return through_layers(self.decoder, layers, x, rotation, lambda index: partial(self.attend, index, reach))
+
+    def _store(self, layer: int, pages: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        self.pool[:, layer][pages, :, :, positions % PAGE] = torch.stack([k, v], dim=1)

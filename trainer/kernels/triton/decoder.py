@@ -1,0 +1,54 @@
+"""The decoder with fused kernels: Liger's where they fit, and Tether's own for the rest."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.hardware import Hardware
+from trainer.kernels.protocol import Drawn, Rotation
+from trainer.kernels.torch.decoder import Decoder
+from trainer.kernels.triton.cache import PagedCache
+from trainer.kernels.triton.draw import draw
+from trainer.kernels.triton.norm import AddNorm
+from trainer.kernels.triton.products import InPlaceEmbedding, InPlaceProducts
+from trainer.kernels.triton.softmax import TritonSoftmax
+
+if TYPE_CHECKING:
+    from trainer.sampler.protocol import Sampling
+
+
+class TritonDecoder(Decoder):
+    """Liger is imported inside each kernel, so that without it only those two are replaced."""
+
+    cache_type = PagedCache
+
+    def __init__(self, model: Any, hardware: Hardware) -> None:
+        super().__init__(model, hardware)
+        self.products, self.softmax = InPlaceProducts(hardware.sharded), TritonSoftmax(self.dtype)
+
+    def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
+        if self.products.running_gradient(table.weight) is None:
+            return table(ids)
+        return InPlaceEmbedding.apply(table.weight, ids, table.padding_idx)
+
+    def add_norm(self, x: Tensor, pending: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return AddNorm.apply(x, pending, weight, self.eps, self.dtype)
+
+    def rotate_pair(self, qk: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        from liger_kernel.ops.rope import LigerStridedRopeFunction
+
+        cos, sin = (table[:, 0, self.head_size // 2 :] for table in rotation)  # the halves without a minus sign
+        q, k = LigerStridedRopeFunction.apply(*qk[:, None].split([self.heads, self.kv_heads], dim=2), cos, sin)
+        return q.squeeze(1).to(self.dtype), k.squeeze(1).to(self.dtype)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
+
+        return LigerFusedGateUpSiLUMulFunction.apply(gate_up, False)
+
+    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
+        assert logits.dtype == torch.float32
+        return draw(logits.contiguous(), seeds.contiguous(), counts.contiguous(), sampling)

@@ -1,0 +1,92 @@
+"""cuBLAS's products, called so that each addition happens inside one: biases, LoRA, and the gradients of passes.
+
+From an update's second pass on, a weight's gradient is added to its `.grad` here, and autograd is given none. So
+`backward` works as usual, but hooks on the weights and `torch.autograd.grad` see only a first pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.kernels.torch.matmul import Products, stacked
+
+
+class InPlaceProducts(Products):
+    def __init__(self, sharded: bool) -> None:
+        self.sharded = sharded  # FSDP2 frees a layer's weights and gradients as soon as it can
+
+    def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        return stacked(weights, dtype)
+
+    def affine(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def add_product(self, total: Tensor, x: Tensor, weight: Any) -> None:
+        total.addmm_(x, weight.T)
+
+    def add_input_gradient(self, total: Tensor, output_gradient: Tensor, weight: Tensor) -> None:
+        _add_fp32(total, output_gradient, weight)
+
+    def add_weight_gradient(self, total: Tensor, output_gradient: Tensor, x: Tensor) -> None:
+        _add_fp32(total, output_gradient.T, x)
+
+    def running_gradient(self, weight: Tensor) -> Tensor | None:
+        usable = weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32 and not self.sharded
+        return weight.grad if usable else None
+
+    def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
+        if self.sharded or not any(weight.requires_grad for weight in weights):
+            return super().linear(x, *weights)
+        return _TrainedLinear.apply(self, x, *weights)
+
+
+def _add_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == torch.float32 or a.is_cpu:  # only a GPU has products of mixed types
+        total.addmm_(a.float(), b.float())
+    else:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+
+class _TrainedLinear(torch.autograd.Function):
+    """It keeps the cast weights for the backward pass, which spares reading the fp32 ones again."""
+
+    @staticmethod
+    def forward(ctx: Any, products: InPlaceProducts, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.products, ctx.weights = products, weights  # the parameters themselves, also under checkpointing
+        cast = stacked(weights, x.dtype)
+        ctx.save_for_backward(x, cast)
+        return products.product(x, cast)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        products, (x, cast) = ctx.products, ctx.saved_tensors
+        to_x = gradient @ cast if ctx.needs_input_grad[1] else None
+        totals, sizes = list(map(products.running_gradient, ctx.weights)), list(map(len, ctx.weights))
+        if any(total is None for total in totals):
+            return None, to_x, *products.weight_gradient(gradient, x).split(sizes)
+        for total, part in zip(totals, gradient.split(sizes, dim=1), strict=True):
+            products.add_weight_gradient(total, part, x)
+        return None, to_x, *[None] * len(sizes)
+
+
+class InPlaceEmbedding(torch.autograd.Function):
+    """Adds to the rows that were read, where autograd would make a whole table and add that."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+        ctx.weight, ctx.ids, ctx.padding = weight, ids, padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.padding is not None:
+            gradient = gradient * (ctx.ids != ctx.padding)[:, None]
+        if ctx.weight.grad is None:  # cleared since the forward pass
+            ctx.weight.grad = torch.zeros_like(ctx.weight)
+        ctx.weight.grad.index_put_((ctx.ids,), gradient, accumulate=True)  # sums in a fixed order, unlike index_add_
+        return None, None, None
