@@ -1,5 +1,6 @@
-# Also for an H200. Without the flash-attn-3 extra, the run warns once and uses SDPA.
+# Sized for 80 GB; also for an H200. Where FlashAttention 3 cannot be had, the run warns once and takes the next kernel.
 device: cuda
 precision: bf16
-attention: flash_attention_3
+attention: flash_attention_3 # needs the flash-attn-3 extra
 optimizer: fused
+sample_rows: 1024 # the whole default rollout at once
