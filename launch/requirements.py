@@ -19,6 +19,8 @@ def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
     extras = {"wandb"} if wandb or any(config.wandb.mode in ("online", "offline") for config in configs) else set()
     if any(config.hardware.optimizer == "paged_8bit" or config.adapter.name == "qlora" for config in configs):
         extras.add("bitsandbytes")
+    if any(config.hardware.device != "cpu" and config.hardware.attention != "sdpa" for config in configs):
+        extras |= {"flash-attn-2", "flash-attn-3"}
     if any(getattr(config.rollout, "sampler", None) == "vllm" for config in configs):
         extras.add("vllm")
     # vLLM dictates the versions of torch and others, so those here hold only if it is installed beside them.

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
 from rewards.errors import UserError
 from trainer.config import HardwareConfig
+from trainer.hub_kernels import Unavailable, load_build
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Best first: the module to import, the distribution that holds it, and the GPU generations that it runs on.
+# Best first: the module of a local build, the extra that brings a prebuilt one, and the GPU generations.
 FLASH = {
     "flash_attention_3": ("flash_attn_interface", "flash-attn-3", range(9, 10)),
-    "flash_attention_2": ("flash_attn", "flash-attn", range(8, 100)),
+    "flash_attention_2": ("flash_attn", "flash-attn-2", range(8, 100)),
 }
 
 
@@ -97,21 +101,53 @@ def choose_attention(asked: str, generation: int) -> str:
         return "sdpa"
     names = list(FLASH)
     candidates = names if asked == "auto" else names[names.index(asked) :]
-    usable = [name for name in candidates if generation in FLASH[name][2] and _imports(FLASH[name][0])]
-    chosen = usable[0] if usable else "sdpa_varlen" if generation >= 8 else "sdpa"
+    chosen, faults = "sdpa_varlen" if generation >= 8 else "sdpa", {}
+    for name in candidates:
+        if generation in FLASH[name][2]:
+            try:
+                _require_flash(name)
+            except Unavailable as error:
+                faults[name] = str(error)
+            else:
+                chosen = name
+                break
     if asked not in ("auto", chosen):
-        _, package, generations = FLASH[asked]
-        why = f"pip install {package} to use it" if generation in generations else "it does not run on this device"
+        why = faults.get(asked, "it does not run on this device")
         log.warning("hardware.attention=%s is not available (%s); using %s", asked, why, chosen)
+    elif faults:
+        best, why = next(iter(faults.items()))
+        log.info("Using %s, as %s is not available (%s)", chosen, best, why)
     return chosen
 
 
-def _imports(module: str) -> bool:
+@cache
+def flash_function(name: str) -> Callable[..., Any]:
+    """`flash_attn_varlen_func`, of a local build if there is one, else of the Hub's."""
+    module = FLASH[name][0]
+    return (importlib.import_module(module) if _imports(module) else load_build(name)).flash_attn_varlen_func
+
+
+def _require_flash(name: str) -> None:
+    module, extra, _ = FLASH[name]
+    if _imports(module):
+        return
     try:
-        importlib.import_module(module)
-    except ImportError:
+        if not _imports("kernels"):
+            raise Unavailable(f'run pip install ".[{extra}]" in the clone to use it')
+        load_build(name)
+    except Unavailable as error:
+        if importlib.util.find_spec(module):
+            raise Unavailable(f"the installed {module} does not load, so build it again; or else {error}") from error
+        raise
+
+
+def _imports(module: str) -> bool:
+    """With what is called in it: FlashAttention 4 installs a `flash_attn` that holds nothing of version 2."""
+    try:
+        loaded = importlib.import_module(module)
+    except (ImportError, OSError, RuntimeError):  # the last two: a build for another torch
         return False
-    return True
+    return hasattr(loaded, "install_kernel" if module == "kernels" else "flash_attn_varlen_func")
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -67,3 +67,13 @@ def test_vllm_is_installed_on_request_and_never_beside_a_torch_that_it_has_not_m
     installed["vllm"] = "0.32.0"
     found = wanted(config)
     assert pinned(found["vllm"]) and pinned(found["torch"])
+
+
+@pytest.mark.parametrize(
+    ("device", "attention", "needed"),
+    [("cuda", "flash_attention_3", True), ("auto", "auto", True), ("cuda", "sdpa", False), ("cpu", "auto", False)],
+)
+def test_a_job_that_could_use_flash_attention_gets_it(device, attention, needed):
+    config = Config()
+    config.hardware.device, config.hardware.attention = device, attention
+    assert ("kernels" in wanted(config)) == needed

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rewards.errors import UserError
-from trainer.hardware import Hardware
+from trainer.hardware import Hardware, flash_function
 from trainer.kernels.packing import Layout, pack
 from trainer.kernels.torch.blocked import BlockedAttention
 from trainer.types import Completion
@@ -53,29 +55,31 @@ def _bounds(layout: Layout) -> tuple[Tensor, Tensor, int, int]:
 def _sdpa_varlen(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    output = varlen_attn(q, _repeat_heads(k, q), _repeat_heads(v, q), *_bounds(layout), window_size=(-1, 0))
+    if _takes_groups(varlen_attn):
+        output = varlen_attn(q, k, v, *_bounds(layout), window_size=(-1, 0), enable_gqa=True)
+    else:  # torch 2.11
+        output = varlen_attn(q, _repeat_heads(k, q), _repeat_heads(v, q), *_bounds(layout), window_size=(-1, 0))
     assert isinstance(output, Tensor)
     return output
 
 
-def _flash_2(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
+@cache
+def _takes_groups(function: Callable[..., object]) -> bool:
+    return "enable_gqa" in inspect.signature(function).parameters
 
-    return flash_attn_varlen_func(q, k, v, *_bounds(layout), causal=True)
 
-
-def _flash_3(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    from flash_attn_interface import flash_attn_varlen_func
-
-    return flash_attn_varlen_func(q, k, v, *_bounds(layout), causal=True)
+def _flash(name: str, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    bounds = zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), _bounds(layout), strict=True)
+    output = flash_function(name)(q, k, v, **dict(bounds), causal=True)
+    return output[0] if isinstance(output, tuple) else output  # early builds of version 3 add the log-sum-exp
 
 
 KERNELS: dict[str, Kernel] = {
     "blocked": BlockedAttention.apply,
     "sdpa": _sdpa,
     "sdpa_varlen": _sdpa_varlen,
-    "flash_attention_2": _flash_2,
-    "flash_attention_3": _flash_3,
+    "flash_attention_2": partial(_flash, "flash_attention_2"),
+    "flash_attention_3": partial(_flash, "flash_attention_3"),
 }
 
 
