@@ -78,9 +78,11 @@ def _live_projection(products: Products, *modules: Any) -> Linear:
     bases = [base_of(module) for module in modules]
 
     def project(x: Tensor) -> Tensor:
-        y = products.linear(x, *(base.weight for base in bases))
-        if bases[0].bias is not None:
-            y = y + torch.cat([base.bias for base in bases]).to(y.dtype)
+        weights = [base.weight for base in bases]
+        if bases[0].bias is None:
+            y = products.linear(x, *weights)
+        else:
+            y = products.biased_linear(x, torch.cat([base.bias for base in bases]).to(x.dtype), *weights)
         if any(map(lora_of, modules)):
             y = y + _lora_output(products, modules, x)
         return y

@@ -61,25 +61,25 @@ class ChunkedHead(torch.autograd.Function):
         products: Products = PRODUCTS,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
-        summaries = []
-        for _, _, logits, columns, inside in _each_slice(hidden, weight, ids, products):
+        summaries, kept = [], products.for_pass(weight, hidden.dtype)
+        for _, _, logits, columns, inside in _each_slice(hidden, kept, ids, products):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
         normaliser, entropy = _combine(summaries)
-        ctx.save_for_backward(hidden, weight, ids, normaliser)
+        ctx.save_for_backward(hidden, weight, kept, ids, normaliser)
         ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
         ctx.mark_non_differentiable(entropy)
         return picked / temperature - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, ids, normaliser = ctx.saved_tensors
+        hidden, weight, kept, ids, normaliser = ctx.saved_tensors
         gradient = gradient / ctx.temperature
         pull = -gradient.sum(1, keepdim=True)
         to_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         running = ctx.products.running_gradient(weight) if ctx.needs_input_grad[1] else None
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and running is None else None
-        for part, rows, logits, columns, inside in _each_slice(hidden, weight, ids, ctx.products):
+        for part, rows, logits, columns, inside in _each_slice(hidden, kept, ids, ctx.products):
             to_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, pull, columns, gradient * inside)
             to_logits = to_logits.to(hidden.dtype)
             ctx.products.add_input_gradient(to_hidden, to_logits, rows)

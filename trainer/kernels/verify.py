@@ -74,7 +74,10 @@ class Trial:
         biased = products.affine(x, packed, self._random(48))
         products.add_product(biased, x, packed)
         products.add_input_gradient(total, x, self._random(48, 48))
-        return [biased, total, products.product_fp32(x, packed), *self._twice(products.linear, x, *weights)]
+        results = [biased, total, products.product_fp32(x, packed), *self._twice(products.linear, x, *weights)]
+        return results + self._twice(
+            products.biased_linear, self._random(TOKENS, 48), self._random(48), self._fp32(48, 48)
+        )
 
     def attend(self) -> list[Tensor]:
         layout = pack([Completion((0,) * 9, [0] * length) for length in (5, 3)], self.device)

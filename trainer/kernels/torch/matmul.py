@@ -110,5 +110,12 @@ class Products:
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
         return FusedLinear.apply(x, *weights)
 
+    def biased_linear(self, x: Tensor, bias: Tensor, *weights: Tensor) -> Tensor:
+        return self.linear(x, *weights) + bias
+
+    def for_pass(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight as the head keeps it from the forward pass to the backward pass: cast already, or not yet."""
+        return weight
+
 
 PRODUCTS = Products()

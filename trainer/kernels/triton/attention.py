@@ -192,7 +192,7 @@ def attend(pages: Pages, layer: int, seats: Seats, q: Tensor, k: Tensor, v: Tens
         _attend_chunk[len(lengths), triton.cdiv(lanes * share, queries) * kv_heads, count](
             *(q, pages.address, table, lengths, *who, outputs, masses, q.stride(0), layer, rows, lanes),
             *(table.shape[1], first, parts, queries, *shape, triton.knobs.runtime.interpret),
-            num_warps=8 if queries > 64 else 4,
+            num_warps=8 if queries >= 64 else 4,
             num_stages=1 if wide else 3,
         )
 

@@ -176,7 +176,7 @@ def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: "Sampling") ->
             _raise_floor[(rows,)](logits, floors, *sizes, float(keep), by_count, SEARCH_BLOCK, num_warps=16)
     sums, tokens, results = logits.new_empty(rows, 4, blocks), torch.empty_like(seeds), logits.new_empty(3, rows)
     grid = rows, triton.cdiv(blocks, BLOCKS_A_PROGRAM)
-    _sum_blocks[grid](logits, floors, sums, *sizes, greedy, BLOCK, BLOCKS_A_PROGRAM)
+    _sum_blocks[grid](logits, floors, sums, *sizes, greedy, BLOCK, BLOCKS_A_PROGRAM, num_warps=8)
     padded = triton.next_power_of_2(blocks)
     _race[(rows,)](logits, floors, sums, seeds, counts, tokens, results, *sizes, greedy, BLOCK, padded, num_warps=8)
     logp, entropy, normaliser = results

@@ -40,9 +40,19 @@ class InPlaceProducts(Products):
         return weight.grad if usable else None
 
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
-        if self.sharded or not any(weight.requires_grad for weight in weights):
-            return super().linear(x, *weights)
-        return _TrainedLinear.apply(self, x, *weights)
+        return _TrainedLinear.apply(self, x, None, *weights) if self._keeps(weights) else super().linear(x, *weights)
+
+    def biased_linear(self, x: Tensor, bias: Tensor, *weights: Tensor) -> Tensor:
+        return (
+            _TrainedLinear.apply(self, x, bias, *weights) if self._keeps(weights) else self.linear(x, *weights) + bias
+        )
+
+    def for_pass(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype) if self._keeps([weight]) else weight
+
+    def _keeps(self, weights: Sequence[Tensor]) -> bool:
+        """Whether to keep a cast copy for the backward pass, which spares reading the fp32 weights again."""
+        return not self.sharded and any(weight.requires_grad for weight in weights)
 
 
 def _add_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -53,25 +63,24 @@ def _add_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 class _TrainedLinear(torch.autograd.Function):
-    """It keeps the cast weights for the backward pass, which spares reading the fp32 ones again."""
-
     @staticmethod
-    def forward(ctx: Any, products: InPlaceProducts, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, products: InPlaceProducts, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
         ctx.products, ctx.weights = products, weights  # the parameters themselves, also under checkpointing
         cast = stacked(weights, x.dtype)
         ctx.save_for_backward(x, cast)
-        return products.product(x, cast)
+        return products.affine(x, cast, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         products, (x, cast) = ctx.products, ctx.saved_tensors
         to_x = gradient @ cast if ctx.needs_input_grad[1] else None
+        to_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
         totals, sizes = list(map(products.running_gradient, ctx.weights)), list(map(len, ctx.weights))
         if any(total is None for total in totals):
-            return None, to_x, *products.weight_gradient(gradient, x).split(sizes)
+            return None, to_x, to_bias, *products.weight_gradient(gradient, x).split(sizes)
         for total, part in zip(totals, gradient.split(sizes, dim=1), strict=True):
             products.add_weight_gradient(total, part, x)
-        return None, to_x, *[None] * len(sizes)
+        return None, to_x, to_bias, *[None] * len(sizes)
 
 
 class InPlaceEmbedding(torch.autograd.Function):

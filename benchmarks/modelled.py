@@ -1,0 +1,197 @@
+"""What each back end asks of an H100 at Qwen2.5-Math-1.5B's shape: `python -m benchmarks.modelled`. It needs no GPU.
+
+Launches and bytes are counted by `benchmarks.trace`. Seconds are modelled from them, and are not measurements.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from transformers import Qwen2Config
+
+from benchmarks.trace import Launch, Lengths, Trace, tracing
+from trainer.config import HardwareConfig
+from trainer.hardware import Hardware
+from trainer.kernels.protocol import Drawn
+from trainer.model.load import empty_model
+from trainer.policy import Policy
+from trainer.sampler import FastSampler, Request, Sampling
+from trainer.sampler.engine import GPU_BURST, Step
+from trainer.sampler.rows import GPU_CACHE_SHARE, Row
+from trainer.sampler.step import Shape, Stepper
+from trainer.types import Completion
+
+META = torch.device("meta")
+SHAPE: dict[str, Any] = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
+PROMPTS, GROUP, CAP, MEDIAN, AT_CAP = 128, 8, 3000, 500, 0.03
+FREE_GB = 58  # of an H100's 80, beside the weights, AdamW's state and the sampling copy
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What good kernels reach on an H100: 85% of 3.35 TB/s, and 70% of 989 TFLOP/s."""
+
+    bandwidth: float = 0.85 * 3.35e12
+    flops: float = 0.70 * 989e12
+    launch: float = 1.5e-6  # seconds between two kernels of a graph
+
+    def seconds(self, launches: Counter[Launch], lengths: Lengths) -> float:
+        return sum(
+            count * (max(launch.bytes(lengths) / self.bandwidth, launch.flops / self.flops) + self.launch)
+            for launch, count in launches.items()
+        )
+
+
+def completion_lengths(count: int) -> list[int]:
+    """Evenly spaced quantiles of a log-normal with that median and that share at the cap, in a random order."""
+    normal = NormalDist()
+    spread = math.log(CAP / MEDIAN) / normal.inv_cdf(1 - AT_CAP)
+    lengths = [min(CAP, round(MEDIAN * math.exp(spread * normal.inv_cdf((i + 0.5) / count)))) for i in range(count)]
+    return random.Random(0).sample(lengths, count)
+
+
+def default_requests() -> list[Request]:
+    """Prompts have about 110 tokens, and one in a hundred has over 400."""
+    draws, lengths = random.Random(1), iter(completion_lengths(PROMPTS * GROUP))
+    prompts = [(number,) * round(draws.lognormvariate(math.log(110), 0.55)) for number in range(PROMPTS)]
+    return [Request(prompt, 0, next(lengths)) for prompt in prompts for _ in range(GROUP)]
+
+
+class ModelledSampler(FastSampler):
+    """The real scheduler, with steps that are traced once for each shape and then only added up."""
+
+    def __init__(self, policy: Policy, rows: int, gpu: Gpu) -> None:
+        super().__init__(policy, HardwareConfig(sample_rows=rows, cache_gb=FREE_GB * GPU_CACHE_SHARE * 1e9 / 2**30))
+        self.burst, self.bucketed, self.gpu = GPU_BURST, True, gpu
+        self.seconds, self.most_rows = 0.0, 0
+        self.refresh()
+
+    def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> tuple[Stepper, Step]:
+        assert self.weights
+        stepper = _TracedStepper(self.decoder, self.weights, self.hardware, sampling, size, lanes, prompt_tokens)
+        stepper.owner = self
+        launches = cache(lambda shape: _alike(stepper.trace(shape)))
+
+        def step(shape: Shape) -> Drawn:
+            self.seconds += self.gpu.seconds(launches(shape), stepper.lengths)
+            stepper.lengths = stepper.lengths._replace(own=[tokens + 1 for tokens in stepper.lengths.own])
+            numbers = torch.zeros(shape.rows)
+            return Drawn(numbers.long(), numbers, numbers, *torch.zeros(2, shape.rows, 0))
+
+        return stepper, step
+
+
+class _TracedStepper(Stepper):
+    owner: ModelledSampler
+
+    def trace(self, shape: Shape) -> Trace:
+        with torch.inference_mode(False), torch.no_grad(), tracing() as trace:
+            [part.clone() for part in self.step(shape)]  # as after a graph's replay
+        return trace
+
+    def load(self, rows: Sequence[Row]) -> None:
+        readers = Counter(row.request.prompt for row in rows)
+        self.lengths = Lengths([len(row.ids) for row in rows], [(len(p) - 1, count) for p, count in readers.items()])
+        self.owner.most_rows = max(self.owner.most_rows, len(rows))
+
+    def _forward(self, *arguments: Any) -> None:
+        with torch.inference_mode(False), torch.no_grad(), tracing() as trace:
+            super()._forward(*arguments)
+        self.owner.seconds += self.owner.gpu.seconds(_alike(trace), Lengths())
+
+
+def _alike(trace: Trace) -> Counter[Launch]:
+    """The layers repeat, so price each kind of launch once."""
+    first: dict[tuple[str, float, float], Launch] = {}
+    return Counter(first.setdefault((x.name, x.fixed_bytes, x.flops), x) for x in trace.launches)
+
+
+class Backend:
+    def __init__(self, name: str, layers: int = SHAPE["num_hidden_layers"]) -> None:
+        heads: dict[str, Any] = {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
+        self.config = Qwen2Config(**SHAPE | {"num_hidden_layers": layers}, **heads)
+        self.policy = Policy(empty_model(self.config), Hardware(META, "bf16", triton=name == "triton"), fast=True)
+        self.sampling = Sampling(151665)
+        self.parameters = sum(parameter.numel() for parameter in self.policy.parameters())
+        self.token_bytes = layers * 2 * 2 * 128 * 2
+
+    def least_bytes(self, lengths: Lengths) -> int:
+        """The weights and the live keys."""
+        return 2 * self.parameters + self.token_bytes * (sum(lengths.own) + sum(n for n, _ in lengths.prompts))
+
+    def decode_step(self, own: Sequence[int], seats: int) -> tuple[Trace, Lengths]:
+        """One step of whole groups, in the default rollout's cache for this many rows."""
+        sampler = ModelledSampler(self.policy, seats, Gpu())
+        prompts = [len(request.prompt) for request in default_requests()[::GROUP]]
+        room = Shape(seats, CAP + GPU_BURST, PROMPTS)
+        stepper: Any = sampler._stepper(self.sampling, room, GROUP, max(prompts))[0]
+        rows = [Row(0, Request((0,), 0, CAP), [0] * tokens) for tokens in own]
+        lengths = Lengths(own, [(tokens - 1, GROUP) for tokens in prompts[: len(own) // GROUP]])
+        return stepper.trace(sampler._shape(rows, room)), lengths
+
+    def rollout(self, seats: int, gpu: Gpu) -> tuple[float, int]:
+        """Modelled seconds, and the most rows at once."""
+        sampler = ModelledSampler(self.policy, seats, gpu)
+        assert len(list(sampler.generate(default_requests(), self.sampling))) == PROMPTS * GROUP
+        return sampler.seconds, sampler.most_rows
+
+    def roofline(self, gpu: Gpu) -> float:
+        """With all rows at once: each step reads the live keys, then reads the weights or, if slower, multiplies."""
+        requests, seconds = default_requests(), 0.0
+        for step in range(CAP):
+            live = [request.prompt for request in requests if request.max_new_tokens > step]
+            keys = self.token_bytes * (step * len(live) + sum(map(len, set(live))))
+            seconds += keys / gpu.bandwidth + 2 * self.parameters * max(1 / gpu.bandwidth, len(live) / gpu.flops)
+        return seconds
+
+    def update_pass(self) -> Trace:
+        """4,096 tokens: a prompt and eight completions. It follows another pass, so it adds to the gradients."""
+        completions = [Completion((0,) * 97, [0] * 500) for _ in range(GROUP)]
+        for _ in range(2):
+            with tracing() as trace:
+                logp, _ = self.policy(completions, torch.zeros(4000, 1, dtype=torch.long, device=META))
+                logp.sum().backward()
+        return trace
+
+
+def figures(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
+    def moved(own: Sequence[int]) -> str:
+        trace, lengths = backend.decode_step(own, seats)
+        return f"{trace.bytes(lengths) / 1e9:.1f} GB, {trace.bytes(lengths) / backend.least_bytes(lengths):.2f}×"
+
+    seconds, rows = backend.rollout(seats, gpu)
+    return {
+        "Launches in a decode step": f"{len(backend.decode_step([MEDIAN] * 512, seats)[0].launches):,}",
+        "Bytes in a step of 8 rows, and over the weights and live keys": moved(completion_lengths(8)),
+        "The same for 512 rows, the longest at the cap": moved(completion_lengths(512)),
+        "The same for 512 rows of 100 tokens": moved([100] * 512),
+        "Rows at once": f"{rows:,}",
+        f"The default rollout, modelled; its roofline is {backend.roofline(gpu):.1f} s": f"{seconds:.1f} s",
+        "Bytes in an update pass of 4,096 tokens": f"{backend.update_pass().bytes() / 1e9:.0f} GB",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bandwidth", type=float, default=Gpu.bandwidth, help="bytes a second")
+    parser.add_argument("--flops", type=float, default=Gpu.flops)
+    parser.add_argument("--launch", type=float, default=Gpu.launch, help="seconds that each launch adds")
+    gpu = Gpu(**vars(parser.parse_args()))
+    columns = figures(Backend("torch"), 512, gpu), figures(Backend("triton"), 1024, gpu)
+    print(f"Traced on the meta device, with torch {torch.__version__}; {gpu}")
+    print("| | `torch`, 512 rows | `triton`, 1,024 rows |\n|---|---|---|")
+    for name in columns[0]:
+        print(f"| {name} | {' | '.join(column[name] for column in columns)} |")
+
+
+if __name__ == "__main__":
+    main()

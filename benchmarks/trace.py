@@ -1,0 +1,175 @@
+"""Count the launches, bytes and arithmetic of the GPU's code by running it on the meta device.
+
+A launch moves each of its inputs and outputs once, so nothing stays in a GPU's L2 cache between launches, and nothing
+is read twice within one. Indexing moves only what it picks, and decode attention only the keys that exist.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from trainer.kernels.packing import Layout
+from trainer.kernels.torch.attention import KERNELS
+
+NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view", "lift_fresh"}
+FIRST_UNREAD = {"copy_", "fill_", "zero_", "zeros_like", "full_like", "ones_like", "new_zeros", "new_full"}
+GATHERS = {"index", "index_select", "embedding", "gather"}
+SCATTERS = {"index_put_", "index_add_", "scatter_", "scatter_add_"}
+PRODUCTS = {"mm", "bmm", "addmm", "addmm_"}
+
+
+class Lengths(NamedTuple):
+    """What a decode step finds in the cache, which meta tensors cannot hold."""
+
+    own: Sequence[int] = ()  # for each row
+    prompts: Sequence[tuple[int, int]] = ()  # for each prompt in use: its tokens, and its rows
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    fixed_bytes: float
+    flops: float = 0.0
+    cache_bytes: Callable[[Lengths], float] | None = None
+
+    def bytes(self, lengths: Lengths) -> float:
+        return self.fixed_bytes + (self.cache_bytes(lengths) if self.cache_bytes else 0)
+
+
+@dataclass
+class Trace:
+    launches: list[Launch] = field(default_factory=list)
+
+    def bytes(self, lengths: Lengths | None = None) -> float:
+        return sum(launch.bytes(lengths or Lengths()) for launch in self.launches)
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    """Record torch's operations and Triton's launches. Packed attention is counted as FlashAttention."""
+    trace = Trace()
+
+    def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *args, **kwargs: trace.launches.append(triton_launch(kernel, args, kwargs))
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+        return _FlashAttention.apply(trace, q, k, v, layout)
+
+    def fused_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+        return _FusedNorm.apply(trace, x, weight)
+
+    with (
+        patch.object(KernelInterface, "__getitem__", launcher),
+        patch.dict(KERNELS, sdpa=attention),
+        patch("torch.nn.functional.rms_norm", fused_norm),
+        _Operations(trace),
+    ):
+        yield trace
+
+
+def size(*values: Any) -> int:
+    """The bytes of all tensors among `values`, with a broadcast dimension counted once."""
+    tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    return sum(x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in tensors)
+
+
+def triton_launch(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Launch:
+    name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    if name in ("_attend_chunk", "_merge_and_store"):
+        return _attention_launch(name, given)
+    moved = size(given)
+    if name == "_race":  # it reads one block of a row
+        moved += len(given["logits"]) * given["BLOCK"] * 4 - size(given["logits"])
+    elif name == "_raise_floor":
+        moved += 8 * size(given["logits"])
+    elif name == "_summarise" and given["probabilities"] is not None:
+        moved += size(given["logits"])
+    return Launch(name, moved)
+
+
+def _attention_launch(name: str, given: dict[str, Any]) -> Launch:
+    q, chunk = given["q"], given["CHUNK"]
+    token, part = 2 * given["KV_HEADS"] * given["HEAD"] * q.itemsize, q.shape[1] * (given["HEAD"] + 1) * 4
+
+    def own_parts(lengths: Lengths) -> int:
+        return sum(-(-tokens // chunk) for tokens in lengths.own)
+
+    def prompt_parts(lengths: Lengths) -> int:
+        return sum(-(-tokens // chunk) * rows for tokens, rows in lengths.prompts)
+
+    if name == "_merge_and_store":
+        new = size(q, given["result"]) + 2 * size(given["k"], given["v"])
+        return Launch(name, new, cache_bytes=lambda at: part * (own_parts(at) + prompt_parts(at)))
+    if given["readers"] is None:
+        return Launch(f"{name} own", size(q), cache_bytes=lambda at: token * sum(at.own) + part * own_parts(at))
+    tiles = -(-given["lane_count"] * given["SHARE"] // given["QUERIES"])
+    return Launch(
+        f"{name} prompt",
+        size(q),
+        cache_bytes=lambda at: token * tiles * sum(tokens for tokens, _ in at.prompts) + part * prompt_parts(at),
+    )
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        # A product into a given tensor computes nothing on the meta device, where it may have no kernel.
+        result = kwargs["out"] if name in PRODUCTS and "out" in kwargs else func(*args, **kwargs)
+        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_meta and x.numel()]
+        if func.is_view or name in NO_KERNEL or not outputs:
+            return result
+        read, written = size(args[name in FIRST_UNREAD :]), size(result)
+        if name in GATHERS:
+            read = size(args[1:]) + written
+        elif name in SCATTERS:
+            written = size([x for x in args[1:] if isinstance(x, Tensor) and x.is_floating_point()])
+            read = size(args[1:]) + written * (name.endswith("add_") or args[-1] is True)
+        flops = 2 * result.numel() * args[name.startswith("add")].shape[-1] if name in PRODUCTS else 0
+        self.trace.launches.append(Launch(name, read + written, flops))
+        return result
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, trace: Trace, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+        pairs = sum(n * (keys - n / 2) for n, keys in zip(layout.query_sizes, layout.key_sizes, strict=True))
+        ctx.trace, ctx.inputs, ctx.flops = trace, (q, k, v), 4 * q[0].numel() * pairs
+        trace.launches.append(Launch("flash attention", size(q, k, v, q), ctx.flops))
+        return q.new_empty(q.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # The inputs and their gradients; the output and its gradient; fp32 sums, cleared, added to and read.
+        moved = 2 * size(ctx.inputs) + 2 * size(gradient) + 3 * 4 * sum(x.numel() for x in ctx.inputs)
+        ctx.trace.launches.append(Launch("flash attention backward", moved, 2.5 * ctx.flops))
+        return None, *(x.new_empty(x.shape) for x in ctx.inputs), None
+
+
+class _FusedNorm(torch.autograd.Function):
+    """torch has one RMSNorm kernel on a GPU, and two for its gradient, where the meta device would show its parts."""
+
+    @staticmethod
+    def forward(ctx: Any, trace: Trace, x: Tensor, weight: Tensor | None) -> Tensor:
+        ctx.trace, ctx.weight = trace, weight
+        trace.launches.append(Launch("rms_norm", size(x, x, weight)))
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.trace.launches += [Launch("rms_norm backward", passes * size(gradient)) for passes in (3, 2)]
+        return None, torch.empty_like(gradient), None if ctx.weight is None else torch.empty_like(ctx.weight)
