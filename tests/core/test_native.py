@@ -262,3 +262,16 @@ def test_a_build_is_kept_until_the_source_or_the_shape_changes(tmp_path, monkeyp
     first = answer("HEAD", 8)
     assert first[0] == 8 and len(first[1]) == 1 and answer("HEAD", 8) == first
     assert (answer("HEAD", 16)[0], answer("HEAD + 1", 16)[0]) == (16, 17)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:5000] + b"x" + b[5001:]])
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch, caplog, damage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "FOLDER", tmp_path)
+    (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return HEAD; }')
+    with monkeypatch.context() as patch:  # once loaded, the file would be served from memory
+        patch.setattr(library, "Library", lambda path, dtype: path)
+        path = library.load_library.__wrapped__(torch.float32, 2, 1, 8)
+    path.write_bytes(damage(path.read_bytes()))
+    assert library.load_library.__wrapped__(torch.float32, 2, 1, 8).functions.answer() == 8
+    assert "is damaged" in caplog.text

@@ -1,0 +1,304 @@
+"""Choosing and checking a back end, and the triton one under the sampler, the update and the whole loop."""
+
+import functools
+import importlib
+import re
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import Qwen2Config
+
+from rewards.errors import UserError
+from tests.core import graphs
+from tests.core.test_policy import assert_matches_transformers
+from tests.core.test_sampler import ids_of, requests, sample
+from tests.oracle import drawn_logp
+from tests.parts import (
+    SMALL_EVAL,
+    configure,
+    gradients,
+    learner_and_sampler,
+    metrics,
+    random_completions,
+    results,
+    run,
+    weights,
+)
+from trainer import _moved
+from trainer.config import HardwareConfig
+from trainer.hardware import Hardware
+from trainer.kernels import choice
+from trainer.kernels.choice import backend_name, choose_kernels
+from trainer.kernels.torch import attention
+from trainer.kernels.triton.cache import PagedCache
+from trainer.sampler.step import Stepper
+from trainer.setup import Setup
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="these run Triton's interpreter; tests/gpu runs the GPU"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, about lanes that a mask hides
+]
+TRITON, slow = "hardware.kernels=triton", pytest.mark.slow
+CPU, SHAPE = (
+    torch.device("cpu"),
+    Qwen2Config(hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2),
+)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The check at the start is slow in the interpreter, and would hide a faulty kernel by replacing it."""
+    monkeypatch.setattr(choice, "failing_kernels", lambda *_: {})
+
+
+@pytest.mark.parametrize("old", _moved.MODULES)
+def test_a_released_import_path_gives_the_moved_module_itself(old):
+    assert importlib.import_module(old) is importlib.import_module(_moved.MODULES[old])
+
+
+def test_released_names_that_left_their_module():
+    from trainer.native.decoder import build_decoder
+
+    from trainer.update import NATIVE_PASS_TOKENS
+
+    assert build_decoder is choice.build_decoder and NATIVE_PASS_TOKENS is choice.NATIVE_PASS_TOKENS
+
+
+def test_nothing_outside_the_folder_asks_for_a_back_end():
+    root, asking = Path(choice.__file__).parents[1], r"(decoder|hardware)\.(native|triton)\b|kernels\.(cpu|triton)\b"
+    allowed = "_moved.py", "checks.py", "kernels"  # old import paths, and the keys' own rules
+    files = [path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in allowed]
+    assert files and not [path for path in files if re.search(asking, path.read_text())]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "chosen"),
+    [
+        ([], "cpu"),
+        (["hardware.native=false"], "torch"),
+        (["hardware.precision=fp16"], "torch"),
+        (["model.fast=false"], "torch"),
+        (["hardware.kernels=triton", "hardware.native=false"], "triton"),
+    ],
+)
+def test_the_choice_on_a_cpu(tiny, unchecked, caplog, overrides, chosen):
+    setup = Setup(configure(tiny(), "unused", "hardware.kernels=auto", *overrides))
+    assert setup.describe()["kernels"]["backend"] == chosen and not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("generation", "compile", "installed", "chosen", "warns"),
+    [
+        (9, False, True, "triton", False),
+        (8, False, False, "torch", True),
+        (7, False, True, "torch", False),
+        (9, True, True, "torch", False),
+    ],
+)
+def test_the_choice_on_a_gpu(monkeypatch, caplog, generation, compile, installed, chosen, warns):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    monkeypatch.setattr(choice, "_verified", lambda hardware, _: hardware)
+    if not installed:
+        monkeypatch.setitem(sys.modules, "triton", None)
+    hardware = Hardware(torch.device("cuda"), "fp16", compile=compile)
+    assert backend_name(choose_kernels(HardwareConfig(native=False), hardware, SHAPE)) == chosen
+    assert ("pip install triton" in caplog.text) == warns
+    if chosen == "torch":
+        with pytest.raises(UserError, match="hardware.kernels=triton cannot run"):
+            choose_kernels(HardwareConfig(kernels="triton"), hardware, SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ([TRITON], "needs a GPU, or TRITON_INTERPRET=1"),
+        (["hardware.kernels=cpu", "hardware.precision=fp16"], "in fp32 or bf16"),
+        (["hardware.kernels=cpu", "hardware.compile=true"], "hardware.compile=true"),
+        (["hardware.kernels=cpu", "hardware.native=false"], "leave one of them out"),
+        (["hardware.kernels=cuda"], "choose from auto, torch, cpu, triton"),
+    ],
+)
+def test_a_back_end_that_cannot_run_is_refused_before_weights_load(tiny, monkeypatch, overrides, said):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(UserError, match=said):
+        Setup(configure(tiny(), "unused", *overrides))
+
+
+def test_the_plain_path_says_that_it_has_no_back_end(tiny, caplog):
+    assert backend_name(Setup(configure(tiny("gpt2"), "unused", TRITON)).hardware) == "torch"
+    assert "hardware.kernels=triton has no effect" in caplog.text
+
+
+def spoil(monkeypatch, target, change):
+    module, _, name = target.rpartition(".")
+    owner = importlib.import_module(module)
+    *path, name = name.split(":")
+    owner = functools.reduce(getattr, path, owner)
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: change(original(*args)))
+
+
+FAULTS = {
+    "add_norm": ("norm.AddNorm:backward", lambda results: (results[0] * 1.1, *results[1:])),
+    "softmax": ("softmax.TritonSoftmax:gradient", lambda result: result * torch.nan),
+    "draw": ("decoder.draw", lambda drawn: drawn._replace(token=drawn.token + 1)),
+    "cache_type": ("cache.attend", lambda output: 1 / 0),
+    "products": ("products._add_fp32", lambda _: 1 / 0),
+}
+
+
+@pytest.mark.parametrize(
+    "faulty", [[*FAULTS, "liger"], *(pytest.param([name], marks=slow) for name in [*FAULTS, "liger"])], ids="+".join
+)
+def test_a_kernel_that_fails_its_check_is_replaced_and_the_rest_are_kept(tiny, monkeypatch, caplog, faulty):
+    for name in set(faulty) & set(FAULTS):
+        spoil(monkeypatch, f"trainer.kernels.triton.{FAULTS[name][0]}", FAULTS[name][1])
+    if "liger" in faulty:
+        faulty = [*faulty[:-1], "rotate_pair", "gate"]
+        for module in ("rope", "swiglu"):
+            monkeypatch.setitem(sys.modules, f"liger_kernel.ops.{module}", None)
+    learner, sampler = learner_and_sampler(tiny("qwen2"), TRITON, "rollout.temperature=0.7")
+    assert set(choice.describe_kernels(learner.policy.hardware)["replaced"]) == set(faulty)
+    assert all(f"`{name}` failed its check" in caplog.text for name in faulty)
+    assert_matches_transformers(learner)
+    wanted = requests(size=2, prompts=(9, 3), limit=3)
+    assert ids_of(sample(sampler, wanted)) == ids_of(sample(learner_and_sampler(tiny("qwen2"))[1], wanted))
+
+
+def test_a_faulty_cpp_kernel_turns_its_back_end_off(tiny, monkeypatch, caplog):
+    spoil(monkeypatch, "trainer.kernels.cpu.decoder._gate", lambda result: result * 1.1)
+    assert backend_name(Setup(configure(tiny(), "unused", "hardware.kernels=cpu")).hardware) == "torch"
+    assert "`gate` failed its check" in caplog.text
+
+
+def test_a_flash_attention_that_aligns_its_mask_wrongly_is_replaced(monkeypatch, caplog):
+    def start_aligned(q, k, v, layout):
+        stretches = zip(k.split(layout.key_sizes), v.split(layout.key_sizes), layout.query_sizes, strict=True)
+        k, v = map(torch.cat, zip(*((keys[:n], values[:n]) for keys, values, n in stretches), strict=True))
+        return attention.KERNELS["sdpa"](q, k, v, replace(layout, key_sizes=layout.query_sizes))
+
+    monkeypatch.setitem(attention.KERNELS, "flash_attention_3", start_aligned)
+    hardware = choose_kernels(HardwareConfig(kernels="torch"), Hardware(CPU, "bf16", "flash_attention_3"), SHAPE)
+    assert hardware.attention == "sdpa" and "`attend` failed its check" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("qwen2", []),
+        ("qwen3", ["adapter=lora"]),
+        pytest.param("llama", ["hardware.gradient_checkpointing=true"], marks=slow),
+        pytest.param("qwen2", ["adapter=lora", "hardware.gradient_checkpointing=true"], marks=slow),
+        pytest.param("qwen3", ["hardware.strategy=fsdp2"], marks=slow),
+    ],
+)
+def test_the_update_over_several_passes_has_torchs_gradient(tiny, unchecked, kind, overrides):
+    found = []
+    for kernels in ("triton", "torch"):
+        common = *overrides, f"hardware.kernels={kernels}", "train.micro_batch_tokens=25"
+        learner, _ = learner_and_sampler(tiny(kind), *common)
+        learner.gradient(random_completions(size=2))
+        found.append(gradients(learner.policy))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.06), pytest.param("fp16", 0.01, marks=slow)])
+def test_half_precision_stays_close(tiny, unchecked, precision, limit):
+    learner, sampler = learner_and_sampler(tiny("qwen2"), TRITON, f"hardware.precision={precision}")
+    completions = sample(sampler, requests(size=2, prompts=(9, 3), limit=5))
+    with torch.no_grad():
+        exact = torch.cat([drawn_logp(learner.policy.base, completion) for completion in completions])
+    for logp in ([c.sampler_logp for c in completions], list(learner.log_probabilities(completions).values())):
+        assert 0 < (torch.cat(logp) - exact).abs().mean() < limit
+
+
+def test_rows_that_run_out_of_pages_wait_and_keep_their_tokens(tiny, unchecked, monkeypatch):
+    for module in ("attention", "cache"):
+        monkeypatch.setattr(f"trainer.kernels.triton.{module}.PAGE", 4)  # the interpreter takes any size
+    monkeypatch.setattr("trainer.sampler.seating.HEADROOM", 0)
+    monkeypatch.setattr("trainer.sampler.rows.RowBudget.cache_bytes", lambda *_: 0)  # room for one whole row
+    restored, restore = [], Stepper.restore
+    monkeypatch.setattr(
+        Stepper, "restore", lambda self, at, row: restored.append(len(row.ids)) or restore(self, at, row)
+    )
+    model, wanted = tiny(num_hidden_layers=1), requests(size=2, prompts=(9, 1), limit=10)
+    ours, expected = (
+        sample(learner_and_sampler(model, *overrides)[1], wanted, stop_ids=()) for overrides in ([TRITON], [])
+    )
+    assert restored and min(restored) >= 4 and ids_of(ours) == ids_of(expected)
+    torch.testing.assert_close([c.sampler_logp for c in ours], [c.sampler_logp for c in expected], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "overrides", [[], pytest.param(["adapter=lora", "adapter.targets=[q_proj,up_proj]"], marks=slow)]
+)
+def test_graphs_are_captured_once_and_follow_the_weights_and_the_pages(tiny, unchecked, monkeypatch, overrides):
+    graphs.install(monkeypatch)
+    pools, opened = [], PagedCache.open
+    monkeypatch.setattr(PagedCache, "open", lambda self, tokens: opened(self, tokens) or pools.append(self.pool))
+    model = tiny("qwen2", num_hidden_layers=1)
+    learner, sampler = learner_and_sampler(model, TRITON, "hardware.sample_rows=3", *overrides)
+    sampler.graphed = sampler.bucketed = sampler.keeps_graphs = True
+    sampler.burst = 2
+    for prompts in ((9, 2), (4, 30)):
+        completions = sample(sampler, requests(size=2, prompts=prompts, limit=3), temperature=1.0, support_size=2)
+        sampler.release()
+        pools[-1].fill_(torch.nan)  # kept, so that the next pool is elsewhere
+        with torch.no_grad():
+            for completion in completions:
+                exact = drawn_logp(learner.policy.base, completion)
+                torch.testing.assert_close(completion.sampler_logp, exact, atol=1e-4, rtol=0)
+            for parameter in learner.parameters:
+                parameter.add_(torch.randn_like(parameter) / 10)
+        assert graphs.Graph.captured == 1
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_the_cache_goes_back_to_the_driver_before_the_optimiser_takes_memory(tiny, unchecked, monkeypatch, kernels):
+    learner, sampler = learner_and_sampler(tiny(), f"hardware.kernels={kernels}")
+    blocks, load, emptied = [], Stepper.load, []
+
+    def watched(self, rows):
+        blocks.append(weakref.ref(self.cache.pool if self.cache.paged else self.cache.own))
+        load(self, rows)
+
+    def empty_cache():
+        emptied.append((any(block() is not None for block in blocks), bool(learner.optimizers[0].state)))
+
+    monkeypatch.setattr(Stepper, "load", watched)
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
+    completions = sample(sampler, requests(size=1, prompts=(3,), limit=2))
+    sampler.release()
+    assert blocks and emptied == [(False, False)]
+    for _ in range(2):
+        learner.update([replace(completions[0], advantage=1.0)], 1e-3)
+    assert emptied == [(False, False)] * 2  # and once more for the first update's activations
+
+
+SHORT = ["rollout.prompts=2", "rollout.group_size=2", "rollout.max_new_tokens=4", "train.minibatches=1"]
+LONG = [*SMALL_EVAL, "eval.limit=2", "hardware.sample_rows=11", "train.micro_batch_tokens=200"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("qwen2", [*SHORT, "data.path={problems}"]),
+        pytest.param("qwen2", LONG, marks=slow),
+        pytest.param("qwen3", [*LONG, "adapter=lora", "method=score_centering", "kl.beta=0.1"], marks=slow),
+    ],
+)
+def test_two_steps_give_torchs_samples_and_weights(tiny, tmp_path, kind, overrides):
+    (problems := tmp_path / "problems.csv").write_text("problem,answer\n1+1?,2\n2+2?,4\n")
+    # With a larger eps, AdamW does not blow the rounding in a gradient of 0 up to a whole step.
+    overrides = [*(override.format(problems=problems) for override in overrides), "optim.eps=1e-4"]
+    ours, theirs = (run(tiny(kind), tmp_path / k, *overrides, f"hardware.kernels={k}") for k in ("triton", "torch"))
+    kernels = yaml.safe_load((ours / "config.yaml").read_text())["run"]["kernels"]
+    assert (kernels["backend"], kernels["replaced"]) == ("triton", [])
+    assert [row["batch_sha256"] for row in metrics(ours)] == [row["batch_sha256"] for row in metrics(theirs)]
+    assert len(metrics(ours)) == 2 and all(row["updates"] for row in metrics(ours)) and results(ours) == results(theirs)
+    torch.testing.assert_close(weights(ours), weights(theirs), atol=1e-5, rtol=0)  # a step moves them by 1e-3
