@@ -11,7 +11,7 @@ from typing import Any
 
 from rewards import Grader, Verdict
 from trainer.model import ModelInfo
-from trainer.sampler import Request, Sampler, Sampling
+from trainer.sampler import Request, Sampler, Sampling, StopStrings
 from trainer.seeds import derive_seed
 from trainer.tasks import Task
 from trainer.types import Completion, Group
@@ -22,8 +22,8 @@ class Reader:
 
     def __init__(self, info: ModelInfo, stop_strings: Sequence[str]) -> None:
         self.tokenizer, self.stop_ids, self.stop_strings = info.tokenizer, info.stop_ids, list(stop_strings)
-        # A token holds at least a byte, so this many tokens cover any stop string.
-        self.window = max((len(stop.encode()) for stop in self.stop_strings), default=0) + 1
+        self._ends = StopStrings(stop_strings, self.tokenizer)
+        self.window = self._ends.window
 
     def sampling(self, **settings: Any) -> Sampling:
         return Sampling(len(self.tokenizer), self.stop_ids, ends=self._ends if self.stop_strings else None, **settings)
@@ -37,10 +37,6 @@ class Reader:
         for special in self.tokenizer.all_special_tokens:
             text = text.replace(special, "")
         return text
-
-    def _ends(self, ids: list[int]) -> bool:
-        tail = self.tokenizer.decode(ids[-self.window :])
-        return any(stop in tail for stop in self.stop_strings)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from trainer.sampler.stops import StopStrings
 from trainer.types import Completion
 
 
@@ -26,6 +27,11 @@ class Sampling:
     support_size: int = 0
     ends: Callable[[list[int]], bool] | None = None  # does the last of these ids complete a stop string?
     interrupted: Callable[[], bool] = lambda: False  # true makes `generate` return early
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """The strings behind `ends`, for an engine that looks for them itself. Empty if `ends` is another test."""
+        return self.ends.strings if isinstance(self.ends, StopStrings) else ()
 
 
 class Sampler(Protocol):
