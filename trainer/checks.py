@@ -25,6 +25,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "hardware.kernels": ("auto", "torch", "cpu", "triton"),
     "hardware.optimizer": ("auto", "fused", "paged_8bit"),
     "hardware.strategy": ("ddp", "fsdp2"),
+    "rollout.sampler": ("auto", "builtin", "vllm"),
     "eval.similarity": ("counts", "exact", "tfidf"),
     "prompt.style": ("chat", "few_shot", "raw"),
     "optim.name": ("adamw", "muon", "dimuon"),

@@ -121,6 +121,7 @@ class RolloutConfig:
     stop: list[str] = field(default_factory=list)
     resample: int = 0  # dynamic sampling: the most extra rounds drawn in place of constant groups
     mask_truncated: bool = False
+    sampler: str = "auto"  # builtin or vllm, for evaluation too; auto takes vLLM on a GPU where it can
 
 
 @dataclass

@@ -133,6 +133,7 @@ def _figures(groups: Sequence[Group]) -> dict[str, float | None]:
     completions = [completion for group in groups for completion in group.completions]
     verdicts = [verdict for group in groups for verdict in group.verdicts]
     tokens = sum(len(completion.ids) for completion in completions)
+    entropies = [completion.sampler_entropy for completion in completions]
     parts = {
         name: [value for group in groups for value in group.reward_parts.get(name, ()) if value is not None]
         for name in dict.fromkeys(name for group in groups for name in group.reward_parts)
@@ -143,7 +144,7 @@ def _figures(groups: Sequence[Group]) -> dict[str, float | None]:
         "correct": fmean(verdict.correct for verdict in verdicts),
         "unanswered": fmean(verdict.answer is None for verdict in verdicts),
         "grader_timeouts": sum(verdict.timed_out for verdict in verdicts),
-        "entropy": sum(completion.sampler_entropy for completion in completions) / tokens,
+        "entropy": None if None in entropies else sum(filter(None, entropies)) / tokens,
         "completion_length": tokens / len(completions),
         "truncated": fmean(completion.truncated for completion in completions),
         "constant_groups": fmean(group.constant for group in groups),

@@ -42,6 +42,7 @@ def open_run(setup: Setup, steps: int, **facts: Any) -> Iterator[Run]:
     mend = f"any checkpoints in {run.path} are intact, so mend it and run again"
     with explain_faults(mend, "several GPUs with hardware.strategy=fsdp2"), ExitStack() as stack:
         stack.callback(run.folder.release)
+        stack.callback(setup.close)
         stack.enter_context(logging_redirect_tqdm())
         setup.ranks.on_main(run.folder.claim)
         run.finished = setup.ranks.on_main(run.folder.finished)

@@ -32,6 +32,7 @@ FREE_KEYS = (
     *("data.path", "curriculum.stages.*.data.path", "eval.path", "eval.every", "sft.test_path"),
     *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "train.deadline", "train.max_nonfinite"),
     *("train.log_every", "reward.workers", "reward.timeout", "curriculum.stop_after"),
+    "rollout.sampler",  # the sampler that really ran is compared instead
     *("hardware.*", "checkpoint.*", "wandb.*", "sweep.*", "hub.*", "diagnose.*"),
 )
 
@@ -58,7 +59,7 @@ class RunFolder:
             if taken := [name for name in ("config.yaml", *OURS) if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds {taken[0]} but no Tether run; set another output_dir")
         elif differences := _differences(stored, self.record):
-            if self.metrics() or any(self.path.glob("eval/*/*.json*")) or (self.path / "results.json").exists():
+            if has_progress(self.path):
                 raise UserError(
                     f"{self.path} holds a run that differs in {'; '.join(differences)}. "
                     "Restore these to resume it, or set another output_dir"
@@ -127,6 +128,22 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return stored
 
 
+def has_progress(folder: Path) -> bool:
+    metrics = folder / "metrics.jsonl"
+    stepped = metrics.exists() and "\n" in metrics.read_text()
+    return stepped or any(folder.glob("eval/*/*.json*")) or (folder / "results.json").exists()
+
+
+def kept_sampler(folder: Path) -> str | None:
+    """The sampler that the run in `folder` must go on with, if there is such a run."""
+    stored = read_record(folder)
+    return _sampler(stored["run"]) if stored and has_progress(folder) else None
+
+
+def _sampler(run: dict[str, Any]) -> str:
+    return run.get("sampler", "builtin")  # the first release had no other, and recorded none
+
+
 def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     before, after = _with_defaults(stored), _flatten(new)
     found = [
@@ -137,6 +154,8 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     was, now = stored["run"], new["run"]
     if now["steps"] < was["steps"]:
         found.append(f"train.steps ({was['steps']}, now {now['steps']}; it may only grow)")
+    if _sampler(was) != _sampler(now):
+        found.append(f"rollout.sampler ({_sampler(was)}, now {_sampler(now)}; a run keeps its sampler)")
     if not found:  # else these would only repeat the keys
         found += [
             f"the content of {section} ({section}.path, or the Hub set)"

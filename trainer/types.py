@@ -31,7 +31,7 @@ class Completion:
     ids: list[int]  # the stop token included
     truncated: bool = False
     sampler_logp: Tensor | None = None
-    sampler_entropy: float = 0.0  # summed over the tokens
+    sampler_entropy: float | None = None  # summed over the tokens; a sampler need not give it
     support_ids: Tensor | None = None
     support_logp: Tensor | None = None
     advantage: float = 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def run(config: Config) -> None:
     if checkpoint and (fault := damage(checkpoint)):
         raise UserError(f"diagnose.checkpoint={checkpoint}: {fault}; name a whole checkpoints/step-N folder")
 
-    with open_record(setup, stopper.training_since) as record, stopper:
+    with open_record(setup, stopper.training_since) as record, stopper, closing(setup):
         learner, sampler = setup.load_learner(observer, config.rollout.temperature)
         if checkpoint:
             load_weights(checkpoint, learner.policy.model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,10 +39,11 @@ def run(config: Config) -> None:
     setup, checks = Setup(replace(config, command=command)), Checklist()
     folder = Path(str(config.output_dir))
     checks.facts["run"] = setup.describe()
-    if command == "sft":
-        check_sft(setup, checks)
-    else:
-        check_rl(setup, checks, folder)
+    with closing(setup):
+        if command == "sft":
+            check_sft(setup, checks)
+        else:
+            check_rl(setup, checks, folder)
     checks.conclude(folder, command)
 
 
@@ -108,7 +110,14 @@ def check_fixed_batch(
     with checks.attempt("sampler refresh"):
         checks.add(*parity.check_moved(learner, completions, sample_again))
     with checks.attempt(descent.NAME):  # the completion that the model was least sure of has most to learn
-        checks.add(descent.check_descent(learner, max(completions, key=lambda completion: completion.sampler_entropy)))
+        checks.add(descent.check_descent(learner, max(completions, key=_uncertainty)))
+
+
+def _uncertainty(completion: Completion) -> float:
+    """The summed entropy, or where the sampler gives none its estimate from the tokens drawn."""
+    if completion.sampler_entropy is None and completion.sampler_logp is not None:
+        return -completion.sampler_logp.sum().item()
+    return completion.sampler_entropy or 0.0
 
 
 def check_step(

@@ -1,0 +1,288 @@
+"""The vLLM sampler around a stand-in for the engine, so that none of this needs vLLM."""
+
+import copy
+import logging
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from evaluation.arms import group_seeds
+from evaluation.runs import Run
+from rewards.errors import UserError
+from tests.parts import configure, metrics, results, run
+from tests.vllm_sampler.support import (
+    VLLM,
+    assert_matches_transformers,
+    assert_same_tokens,
+    builtin,
+    move,
+    requests,
+    sample,
+    started,
+    wide,
+)
+from trainer.groups import Reader
+from trainer.hardware import Hardware
+from trainer.sampler import FastSampler, Sampling, vllm
+from trainer.sampler.choice import choose_sampler
+from trainer.sampler.vllm import limits
+from trainer.sampler.vllm.engine import engine_arguments
+from trainer.sampler.vllm.weights import replace_weights
+from trainer.setup import Setup
+from trainer.stopping import StepFailed
+from trainer.update import Learner
+
+SHORT = (*VLLM, "prompt.max_tokens=80", "rollout.prompts=2", "rollout.group_size=2", "rollout.max_new_tokens=4")
+GPU = torch.device("cuda")
+REAL_CHECK = limits._in_installation
+
+
+class StandIn:
+    """`Engine` on a copy of the transformers model. It says that it is on a GPU, and must be awake to work."""
+
+    device, events = GPU, []
+
+    def __init__(self, policy, *_):
+        self.model, self.rows, self.asleep = copy.deepcopy(policy.base).requires_grad_(False), {}, False
+        self.model.load_weights = lambda weights: [self.model.get_parameter(n).copy_(w) for n, w in weights]
+        self.model.lm_head.quant_method = SimpleNamespace(apply=lambda layer, x: layer(x))
+        self.events.append("start")
+
+    def sleep(self):
+        assert not self.asleep and not self.rows
+        self.asleep = True
+        self.events.append("sleep")
+
+    def wake(self):
+        assert self.asleep
+        self.asleep = False
+        self.events.append("wake")
+
+    def load(self, weights, factors):
+        assert not self.asleep and not self.rows
+        self.events.append("load")
+        return replace_weights(self.model, weights)
+
+    def add(self, name, request, draws, seat):
+        self.draws, self.rows[name] = draws, (request, seat, [])
+
+    def step(self):
+        assert not self.asleep
+        rows, outputs = self.rows.values(), []
+        logits = torch.stack([self.model(torch.tensor([[*r.prompt, *ids]])).logits[0, -1] for r, _, ids in rows])
+        seats, counts = np.array([(seat, len(ids)) for _, seat, ids in rows]).T
+        tokens = self.draws.choose(logits, seats, counts).argmax(1).tolist()
+        for (name, (request, _, ids)), token in zip(list(self.rows.items()), tokens, strict=True):
+            ids.append(token)
+            if finished := token in self.draws.sampling.stop_ids or len(ids) == request.max_new_tokens:
+                del self.rows[name]
+            outputs.append((name, ids, finished))
+        return outputs
+
+    def abort(self, names):
+        for name in names:
+            del self.rows[name]
+
+    def settle(self):
+        pass
+
+    def close(self):
+        self.events.append("close")
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    monkeypatch.setattr("trainer.run.write_report", lambda _: None)
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    monkeypatch.setattr(vllm, "Engine", StandIn)
+    monkeypatch.setattr(StandIn, "events", [])
+    monkeypatch.setattr(limits, "_in_installation", lambda _: None)
+
+
+def uninstall(monkeypatch):
+    monkeypatch.setattr(limits, "_in_installation", REAL_CHECK)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+
+
+def record(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("asked", "on_gpu", "kept", "obstacle", "chosen"),
+    [
+        ("auto", True, None, None, "vllm"),
+        ("auto", True, None, "no kernel", "builtin"),
+        ("auto", False, None, None, "builtin"),
+        ("auto", True, "builtin", None, "builtin"),
+        ("auto", False, "vllm", None, "vllm"),
+        ("builtin", True, None, None, "builtin"),
+        ("vllm", False, None, None, "vllm"),
+    ],
+)
+def test_choice(caplog, asked, on_gpu, kept, obstacle, chosen):
+    caplog.set_level(logging.INFO, "trainer")
+    config = configure("a/model", "unused", f"rollout.sampler={asked}")
+    assert choose_sampler(config, on_gpu, kept, lambda: obstacle) == chosen
+    assert ("no kernel" in caplog.text) == bool(obstacle)
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "said"),
+    [
+        ("qwen2", [], "vLLM is not installed; pip install"),
+        ("qwen2", ["adapter=qlora"], "adapter=qlora .* use adapter=lora"),
+        ("qwen2", ["adapter=lora", "adapter.rank=513"], "adapter.rank=513"),
+        ("gemma3n", ["adapter=lora"], "adapter=lora .* gemma3n"),
+        ("qwen3_5", [], "hardware.precision=fp32 .* use bf16"),
+        ("narrow", [], "heads of size 8"),
+    ],
+)
+def test_what_vllm_cannot_serve_is_refused_before_any_weights_load(tiny, monkeypatch, kind, overrides, said):
+    uninstall(monkeypatch)
+    model = tiny() if kind == "narrow" else wide(tiny, kind)
+    with pytest.raises(UserError, match=f"rollout.sampler=vllm .*{said}.* rollout.sampler=builtin"):
+        Setup(configure(model, "unused", *VLLM, *overrides))
+
+
+def test_what_only_a_gpu_refuses(monkeypatch):
+    model, config = SimpleNamespace(model_type="llama", head_dim=64), configure("a/model", "unused", "adapter=lora")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    assert "LoRA kernels" in limits.find_obstacle(config, model, Hardware(GPU, "fp32"))
+    assert "this GPU has 7.0" in limits.find_obstacle(config, model, Hardware(GPU, "fp16"))
+    assert "type olmo" in limits.find_obstacle(config, SimpleNamespace(model_type="olmo"), Hardware(GPU))
+
+
+@pytest.mark.parametrize(("version", "said"), [("0.31.0", "0.31.0 is installed"), ("0.32.0", "hardware.device=cpu")])
+def test_the_wrong_vllm_is_refused(monkeypatch, version, said):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version, __spec__=True))
+    platforms = SimpleNamespace(current_platform=SimpleNamespace(device_type="cuda"))
+    monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
+    assert said in limits._in_installation(torch.device("cpu"))
+
+
+def test_a_gpu_engine_follows_the_hardware_keys_and_leaves_room_for_the_optimiser(tiny, installed, monkeypatch):
+    with started(wide(tiny), "hardware.cache_gb=null", "hardware.sample_rows=7") as (setup, learner, _):
+        policy, config = learner.policy, setup.config.hardware
+    policy.hardware = Hardware(GPU, "bf16")
+    arguments = engine_arguments(policy, config, 2, 100, 5)
+    expected = {"dtype": "bfloat16", "max_num_seqs": 7, "enable_sleep_mode": True, "enforce_eager": False}
+    assert expected.items() <= arguments.items()
+    assert engine_arguments(policy, replace(config, cuda_graphs=False), 2, 100, 5)["enforce_eager"]
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (3 * 2**30, None))
+    training = limits.cache_bytes(config, policy)
+    frozen = limits.cache_bytes(config, policy.requires_grad_(False))
+    assert frozen - training == pytest.approx(0.8 * 8 * sum(p.numel() for p in policy.parameters()), abs=1)
+    assert limits.cache_bytes(replace(config, cache_gb=0.5), policy) == 2**29
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, None))
+    with pytest.raises(UserError, match="before any cache"):
+        limits.cache_bytes(config, policy)
+
+
+def test_the_engine_is_long_enough_for_every_stage_and_the_evaluation():
+    config = configure("a/model", "unused", "prompt.max_tokens=10", "eval=arithmetic", "eval.max_new_tokens=30")
+    assert (limits.longest_sequence(config, None), limits.longest_sequence(config, 25)) == (40, 25)
+    config.curriculum.stages = [limits.Stage(max_prompt_tokens=50), limits.Stage(max_new_tokens=70)]
+    assert limits.longest_sequence(config, None) == 80
+
+
+def test_draws_stops_and_entropy_are_the_builtin_samplers(tiny, installed):
+    with started(wide(tiny), "hardware.sample_rows=4") as (setup, learner, sampler):
+        sampling = Reader(setup.info, [*"aeiou0123456789"]).sampling(temperature=1.5, top_p=0.9, support_size=3)
+        sampler.refresh()
+        next(sampler.generate(requests((2,)), sampling))  # a reader that stops early leaves nothing behind
+        completions = sample(sampler, wanted := requests((1, 9), 4), sampling)
+        assert {completion.truncated for completion in completions} == {True, False}
+        assert_same_tokens(completions, sample(builtin(setup, learner), wanted, sampling))
+        assert_matches_transformers(learner.policy, completions, sampling)
+        assert not list(sampler.generate(wanted, Sampling(270, interrupted=lambda: True)))
+
+
+def test_the_engine_sleeps_through_every_update(tiny, tmp_path, installed, monkeypatch):
+    update = Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *a: StandIn.events.append("update") or update(*a))
+    run(wide(tiny), tmp_path, *SHORT, "train.minibatches=1")
+    assert StandIn.events == ["start", "sleep", *["wake", "load", "sleep", "update"] * 2, "close"]
+    assert (record(tmp_path)["run"]["sampler"], record(tmp_path)["run"]["kernels"]["decode"]) == ("vllm", "vllm")
+
+
+def test_sft_starts_no_engine(tiny, tmp_path, installed):
+    run(wide(tiny), tmp_path, *VLLM, "command=sft", "sft.batch_size=2", "train.steps=1")
+    assert not StandIn.events and record(tmp_path)["run"]["sampler"] == "builtin"
+
+
+def test_a_layer_left_behind_stops_the_run_with_a_checkpoint(tiny, tmp_path, installed, monkeypatch):
+    load = StandIn.load
+
+    def forgetful(engine, weights, factors):
+        late = "load" in engine.events
+        return load(engine, ((n, w) for n, w in weights if not (late and "1.mlp.up_proj" in n)), factors)
+
+    monkeypatch.setattr(StandIn, "load", forgetful)
+    with pytest.raises(StepFailed, match="layers.1.mlp.up_proj.weight was not loaded whole"):
+        run(wide(tiny), tmp_path, *SHORT)
+    assert len(metrics(tmp_path)) == 1 and (tmp_path / "checkpoints" / "step-1").is_dir()
+    assert StandIn.events[-2:] == ["sleep", "close"]
+
+
+def test_a_stale_head_a_wrong_result_and_weights_that_are_not_finite_are_told_apart(tiny, installed):
+    with started(wide(tiny)) as (_, learner, sampler):
+        model = sampler.engine.model
+        with model.model.norm.register_forward_hook(lambda _, __, hidden: hidden * 1.05):
+            pytest.raises(StepFailed, sampler.refresh).match("log-probabilities are .* off")
+        sampler.refresh()
+        head = model.lm_head.weight.clone()
+        model.lm_head.forward = lambda x: x @ head.T
+        move(learner, 1e-7)
+        pytest.raises(StepFailed, sampler.refresh).match("lm_head computes with a copy")
+        learner.parameters[3].data.fill_(torch.nan)
+        pytest.raises(UserError, sampler.refresh).match("non-finite")
+
+
+def test_a_resumed_run_keeps_vllm(tiny, tmp_path, installed, monkeypatch):
+    model = wide(tiny)
+    run(model, tmp_path, *SHORT, "train.steps=1")
+    run(model, tmp_path, *SHORT, "rollout.sampler=auto")
+    assert StandIn.events.count("start") == 2 and record(tmp_path)["run"]["sampler"] == "vllm"
+    with pytest.raises(UserError, match=r"rollout.sampler \(vllm, now builtin"):
+        run(model, tmp_path, *SHORT, "rollout.sampler=builtin", "train.steps=3")
+    uninstall(monkeypatch)
+    run(model, tmp_path, *SHORT)  # finished, so nothing is missed
+    with pytest.raises(UserError, match="began with rollout.sampler=vllm.* not installed"):
+        run(model, tmp_path, *SHORT, "rollout.sampler=auto", "train.steps=3")
+    assert results(tmp_path)["step"] == 2
+
+
+def test_a_folder_of_the_first_release_is_a_builtin_run(tiny, tmp_path, installed, monkeypatch):
+    model = wide(tiny)
+    new = record(run(model, tmp_path, *SHORT, "rollout.sampler=builtin", "train.steps=1"))
+    old = copy.deepcopy(new)
+    del old["rollout"]["sampler"], old["run"]["sampler"]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(old))
+    with pytest.raises(UserError, match=r"rollout.sampler \(builtin, now vllm"):
+        run(model, tmp_path, *SHORT)
+    monkeypatch.setattr("trainer.setup.choose_sampler", lambda config, _, *rest: choose_sampler(config, True, *rest))
+    run(model, tmp_path, *SHORT, "rollout.sampler=auto")
+    assert not StandIn.events and results(tmp_path)["step"] == 2
+
+    runs = [Run(tmp_path, config | {"seed": seed}, {"finished": True}) for seed, config in enumerate((old, new))]
+    assert len(group_seeds(runs)) == 1
+
+
+def test_a_sampler_without_entropy_logs_null(tiny, tmp_path, monkeypatch):
+    generate = FastSampler.generate
+
+    def without(*arguments):
+        return ((index, replace(done, sampler_entropy=None)) for index, done in generate(*arguments))
+
+    monkeypatch.setattr(FastSampler, "generate", without)
+    assert [row["entropy"] for row in metrics(run(tiny(), tmp_path, "train.steps=1"))] == [None]

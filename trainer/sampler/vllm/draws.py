@@ -1,0 +1,65 @@
+"""Tether's draw, made on vLLM's logits.
+
+vLLM's own sampler has other random numbers, no entropy, and log-probabilities that either ignore the temperature or
+are renormalised by top-p. So it is asked for the likeliest token, from logits that allow only the token drawn here.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rewards.errors import UserError
+from trainer.kernels.protocol import Drawn
+from trainer.sampler.protocol import Request, Sampling
+from trainer.types import Completion
+
+NON_FINITE = "the model gave non-finite logits; use a wider hardware.precision, or a lower optim.lr in a new output_dir"
+
+
+class Draws:
+    """What was drawn for the requests in flight. Each has a seat, which is its row in the tables."""
+
+    def __init__(self, sampling: Sampling, draw: Callable[..., Drawn], seats: int, tokens: int) -> None:
+        self.sampling, self.draw, self.shape = sampling, draw, (seats, tokens)
+        self.seeds = np.zeros(seats, np.int64)
+        self.tables: list[np.ndarray] = []  # one for each part of `Drawn`
+        self.pending: deque[tuple[Any, np.ndarray, np.ndarray, list[Tensor]]] = deque()
+
+    def choose(self, logits: Tensor, seats: np.ndarray, counts: np.ndarray) -> Tensor:
+        """`counts` is how many tokens each row has drawn. A row with a negative one is still reading its prompt."""
+        on_gpu = logits.is_cuda
+        inputs = torch.from_numpy(np.stack([self.seeds[seats], counts.clip(0)]))
+        seeds, positions = (inputs.pin_memory() if on_gpu else inputs).to(logits.device, non_blocking=True)
+        drawn = self.draw(logits, seeds, positions, self.sampling)
+        # Nothing here waits for the GPU, so vLLM can schedule the next step while this one runs.
+        parts = [part.to("cpu", non_blocking=True) for part in drawn]
+        self.pending.append((torch.cuda.current_stream().record_event() if on_gpu else None, seats, counts, parts))
+        return logits.zero_().scatter_(1, drawn.token[:, None], 1.0)
+
+    def collect(self) -> None:
+        """Enter the steps that have reached the host, in order: a position that is drawn again keeps its last draw."""
+        while self.pending and (self.pending[0][0] is None or self.pending[0][0].query()):
+            _, seats, counts, parts = self.pending.popleft()
+            arrays = [part.numpy() for part in parts]
+            self.tables = self.tables or [np.empty((*self.shape, *a.shape[1:]), a.dtype) for a in arrays]
+            real = (counts >= 0) & (counts < self.shape[1])
+            for table, array in zip(self.tables, arrays, strict=True):
+                table[seats[real], counts[real]] = array[real]
+
+    def completion(self, seat: int, request: Request, ids: list[int], stopped: bool) -> Completion:
+        parts = [torch.tensor(table[seat, : len(ids)]) for table in self.tables]
+        if not parts or parts[0].tolist() != ids:
+            raise UserError("vLLM returned tokens that Tether did not draw; set rollout.sampler=builtin")
+        _, logp, entropy, support_ids, support_logp = parts
+        if logp.isnan().any():
+            raise UserError(NON_FINITE)
+        completion = Completion(request.prompt, ids, not stopped, logp, sum(entropy.tolist()))
+        if self.sampling.support_size:
+            completion.support_ids, completion.support_logp = support_ids, support_logp
+        return completion

@@ -1,0 +1,33 @@
+"""The logits processor that hands a step to `Draws`, for vLLM's V2 model runner, which GPUs use. vLLM imports it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+
+from trainer.sampler.vllm.draws import Draws
+
+
+class Hook(LogitsProcessor):
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        self.states = req_states
+        self.seats = np.zeros(req_states.max_num_reqs, np.int64)  # by vLLM's slot
+        self.draws: Draws | None = None
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        ours = sampling_params.extra_args  # vLLM's warm-up requests have none
+        if ours:
+            self.draws, self.seats[req_idx] = ours["draws"], ours["seat"]
+        return bool(ours)
+
+    def apply(self, logits: Tensor, ctx: Any) -> Tensor:
+        if self.draws is None:
+            return logits
+        slots = ctx.idx_mapping_np
+        seen = ctx.seq_lens_upper_bound_np[: len(slots)]
+        # After a pre-emption the prefill covers the tokens already drawn as well.
+        counts = np.where(seen < self.states.prefill_len.np[slots], -1, seen - self.states.prompt_len.np[slots])
+        return self.draws.choose(logits, self.seats[slots], counts)

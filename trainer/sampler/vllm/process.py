@@ -1,0 +1,66 @@
+"""vLLM expects a process to itself. This is what keeps it from changing the trainer's."""
+
+from __future__ import annotations
+
+import logging
+import os
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+SETTINGS = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine lives in this process
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # an engine talks to no other
+    "VLLM_CONFIGURE_LOGGING": "0",  # its messages go through our handlers
+}
+
+
+@contextmanager
+def contained(device: torch.device) -> Iterator[None]:
+    """Import or start vLLM inside this. Of what it sets, only its own VLLM_ variables last."""
+    environment = dict(os.environ)
+    python_rng, numpy_rng = random.getstate(), np.random.get_state()
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    precision = torch.get_float32_matmul_precision()
+    os.environ.update(SETTINGS)
+    if not dist.is_initialized():  # vLLM then makes a process group of one
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    logging.getLogger("vllm").setLevel(os.environ.get("VLLM_LOGGING_LEVEL", "ERROR").upper())
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")
+            yield
+    finally:
+        for name in {*os.environ, *environment}:
+            if name.startswith("VLLM_"):
+                continue
+            if name in environment:
+                os.environ[name] = environment[name]
+            else:
+                del os.environ[name]
+        random.setstate(python_rng)
+        np.random.set_state(numpy_rng)
+        torch.set_num_threads = set_threads  # the CPU worker replaces the function
+        if torch.get_num_threads() != threads:
+            set_threads(threads)
+        if torch.get_float32_matmul_precision() != precision:
+            torch.set_float32_matmul_precision(precision)
+
+
+@contextmanager
+def process_group_kept() -> Iterator[None]:
+    """vLLM's shutdown ends the default process group, even where that is the trainer's."""
+    destroy = dist.destroy_process_group
+    dist.destroy_process_group = lambda group=None: None if group is None else destroy(group)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group = destroy
