@@ -19,7 +19,7 @@ from tests.core.test_policy import assert_matches_transformers
 from tests.core.test_sampler import ids_of, requests, sample
 from tests.oracle import drawn_logp
 from tests.parts import (
-    SMALL_EVAL,
+    assert_same_run,
     configure,
     gradients,
     learner_and_sampler,
@@ -280,25 +280,41 @@ def test_the_cache_goes_back_to_the_driver_before_the_optimiser_takes_memory(tin
     assert emptied == [(False, False)] * 2  # and once more for the first update's activations
 
 
-SHORT = ["rollout.prompts=2", "rollout.group_size=2", "rollout.max_new_tokens=4", "train.minibatches=1"]
-LONG = [*SMALL_EVAL, "eval.limit=2", "hardware.sample_rows=11", "train.micro_batch_tokens=200"]
+SHORT = ["rollout.prompts=2", "rollout.group_size=2", "rollout.max_new_tokens=6", "train.minibatches=1"]
+LONG = [  # with waiting rows, several passes and updates, and evaluations under top-p
+    *("rollout.group_size=3", "rollout.max_new_tokens=7", "hardware.sample_rows=7", "train.micro_batch_tokens=30"),
+    *("eval.path={problems}", "eval.limit=1", "eval.samples=2", "eval.max_new_tokens=4"),
+]
 
 
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [
-        ("qwen2", [*SHORT, "data.path={problems}"]),
+        ("qwen2", SHORT),
         pytest.param("qwen2", LONG, marks=slow),
         pytest.param("qwen3", [*LONG, "adapter=lora", "method=score_centering", "kl.beta=0.1"], marks=slow),
     ],
 )
 def test_two_steps_give_torchs_samples_and_weights(tiny, tmp_path, kind, overrides):
-    (problems := tmp_path / "problems.csv").write_text("problem,answer\n1+1?,2\n2+2?,4\n")
+    (problems := tmp_path / "problems.csv").write_text("problem,answer\n1+1?,2\n2+22?,24\n3?,3\n10-6 is?,4\n")
     # With a larger eps, AdamW does not blow the rounding in a gradient of 0 up to a whole step.
-    overrides = [*(override.format(problems=problems) for override in overrides), "optim.eps=1e-4"]
+    overrides = [
+        override.format(problems=problems) for override in [*overrides, "data.path={problems}", "optim.eps=1e-4"]
+    ]
     ours, theirs = (run(tiny(kind), tmp_path / k, *overrides, f"hardware.kernels={k}") for k in ("triton", "torch"))
     kernels = yaml.safe_load((ours / "config.yaml").read_text())["run"]["kernels"]
     assert (kernels["backend"], kernels["replaced"]) == ("triton", [])
     assert [row["batch_sha256"] for row in metrics(ours)] == [row["batch_sha256"] for row in metrics(theirs)]
     assert len(metrics(ours)) == 2 and all(row["updates"] for row in metrics(ours)) and results(ours) == results(theirs)
     torch.testing.assert_close(weights(ours), weights(theirs), atol=1e-5, rtol=0)  # a step moves them by 1e-3
+
+
+@pytest.mark.parametrize("kernels", ["cpu", pytest.param("triton", marks=slow)])
+def test_a_resumed_run_is_exact_with_each_back_end(tiny, tmp_path, unchecked, kernels):
+    (problems := tmp_path / "problems.csv").write_text("problem,answer\n1+1?,2\n3?,3\n")
+    overrides = *SHORT, f"data.path={problems}", f"hardware.kernels={kernels}"
+    whole = run(tiny(), tmp_path / "whole", *overrides, "train.steps=3")
+    for steps in (1, 3):
+        resumed = run(tiny(), tmp_path / "resumed", *overrides, f"train.steps={steps}")
+    assert sum(row["updates"] for row in metrics(whole)) > 1
+    assert_same_run(whole, resumed)

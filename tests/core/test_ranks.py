@@ -23,6 +23,7 @@ CASES = {
     "one_prompt": ("qwen3", ["rollout.prompts=1", "train.minibatches=1", "adapter=lora", "kl.beta=0.1"]),
     "plain": ("gemma3n", ["method=gspo", "kl.beta=0.1", "hardware.gradient_checkpointing=true"]),
     "checkpointed": ("qwen2", ["method=score_centering", "hardware.gradient_checkpointing=true"]),
+    "cpp": ("qwen2", ["hardware.kernels=cpu"]),
     "sft": ("llama", ["command=sft", "sft.batch_size=3", "sft.holdout=1", "adapter=lora", "optim=dimuon"]),
 }
 
@@ -82,6 +83,23 @@ def test_two_ranks_give_the_samples_and_the_update_of_one(tiny, tmp_path, two_ra
                 alone / "eval/step-2/samples.jsonl"
             ).read_text()
             assert "lm_head.weight" not in weights(folder)  # still tied
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_ranks_on_the_triton_back_end_give_the_run_of_one_on_torch(tiny, tmp_path, strategy):
+    (problems := tmp_path / "problems.csv").write_text("problem,answer\n1+1?,2\n2+22?,24\n3?,3\n10-6 is?,4\n")
+    small = (
+        *COMMON,
+        f"data.path={problems}",
+        "rollout.max_new_tokens=6",
+        "train.minibatches=1",
+        "train.micro_batch_tokens=20",
+    )
+    own = "hardware.kernels=triton", f"hardware.strategy={strategy}"
+    done = launch([*TORCHRUN, "-m", "trainer", *arguments(tiny("qwen2"), tmp_path / "two", *small, *own)])
+    assert done.returncode == 0 and "failed its check" not in done.stderr + done.stdout, done.stderr[-6000:]
+    assert_close_runs(tmp_path / "two", run(tiny("qwen2"), tmp_path / "one", *small))
 
 
 def test_loss_scaling_works_on_a_rank_without_a_pass(two_ranks):
