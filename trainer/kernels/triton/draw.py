@@ -115,6 +115,12 @@ def _exponential(seed: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _winner(scores: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    """The first of the best. Among NaNs that is 0, so even a broken row gives a valid id."""
+    return tl.argmax(tl.where(allowed & (scores == scores), scores, -float("inf")), 0)
+
+
+@triton.jit
 def _race(
     logits: tl.tensor,
     floors: tl.tensor,
@@ -146,14 +152,13 @@ def _race(
     seed, counter = tl.load(seeds + row), tl.load(counts + row) * (BLOCK + in_play) + 1
     entries = tl.load(sums + 3 * count, blocks < in_play, 0.0)
     scores = entries if GREEDY else (entries * shrink).to(tl.float64) / _exponential(seed, counter + BLOCK + blocks)
-    block = tl.minimum(tl.argmax(tl.where(blocks < in_play, scores, -float("inf")), 0), in_play - 1)
+    block = _winner(scores, blocks < in_play)
     ids = block * BLOCK + offsets
     x = tl.load(logits + ids, ids < vocabulary, -float("inf"))
     within = (
         x if GREEDY else tl.exp((x - tl.max(x)) / temperature).to(tl.float64) / _exponential(seed, counter + offsets)
     )
-    winner = tl.argmax(tl.where(_drawable(x, ids, vocabulary, floors, row), within, -float("inf")), 0)
-    token = tl.minimum(block * BLOCK + winner, vocabulary - 1)  # also a row of NaN must give a valid id
+    token = block * BLOCK + _winner(within, _drawable(x, ids, vocabulary, floors, row))
 
     tl.store(tokens + row, token)
     tl.store(results + row, (tl.load(logits + token) - peak) / temperature - tl.log(mass))
