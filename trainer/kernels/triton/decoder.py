@@ -50,5 +50,4 @@ class TritonDecoder(Decoder):
         return LigerFusedGateUpSiLUMulFunction.apply(gate_up, False)
 
     def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
-        assert logits.dtype == torch.float32
-        return draw(logits.contiguous(), seeds.contiguous(), counts.contiguous(), sampling)
+        return draw(logits.float().contiguous(), seeds.contiguous(), counts.contiguous(), sampling)
