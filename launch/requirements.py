@@ -21,7 +21,7 @@ def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
         extras.add("bitsandbytes")
     if any(config.hardware.device != "cpu" and config.hardware.attention != "sdpa" for config in configs):
         extras |= {"flash-attn-2", "flash-attn-3"}
-    if any(getattr(config.rollout, "sampler", None) == "vllm" for config in configs):
+    if any(config.rollout.sampler == "vllm" for config in configs):
         extras.add("vllm")
     # vLLM dictates the versions of torch and others, so those here hold only if it is installed beside them.
     tried = "vllm" not in extras or _installed("vllm")
