@@ -1,0 +1,155 @@
+"""Whole steps as a run makes them, on each back end and sampler, against plain transformers on the same device."""
+
+import random
+from collections import Counter
+from contextlib import closing
+from importlib.util import find_spec
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.oracle import drawn_logp
+from tests.tiny import make_model
+from trainer.config import Config, HardwareConfig
+from trainer.kernels.choice import describe_kernels
+from trainer.methods import GRPO
+from trainer.sampler import FastSampler, Request, Sampling
+from trainer.setup import Setup
+
+GPU = torch.cuda.is_available()
+GAP = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}  # the mean, in nats a token
+SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="needs a GPU")]
+# The CPU's cases keep these tests themselves working. Accelerate keeps one device for the life of a process.
+on_cpu = [pytest.mark.skipif(GPU, reason="there is a GPU")]
+slowly = [*on_cpu, pytest.mark.slow]
+
+
+def case(settings, marks):
+    return pytest.param(settings.split(), marks=marks, id=settings.replace(" ", "-"))
+
+
+BUILTIN = [
+    case("cpu fp32 torch lora builtin", on_cpu),
+    case("cpu fp32 triton none builtin", slowly),
+    case("cpu bf16 triton lora builtin", slowly),
+    case("cuda fp32 triton none builtin", on_gpu),
+    case("cuda bf16 triton none builtin", on_gpu),
+    case("cuda bf16 triton lora builtin", on_gpu),
+    case("cuda bf16 torch lora builtin", on_gpu),
+]
+VLLM = [
+    case(f"{where} {adapter} vllm", marks)
+    for where, marks in (("cpu fp32 torch", slowly), ("cuda bf16 auto", on_gpu))
+    for adapter in ("none", "lora")
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """With heads of a size that every kernel takes, and weights small enough that rounding is not amplified."""
+    folder = make_model(tmp_path_factory.mktemp("model"), "qwen2", **SHAPE)
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    for weight in loaded.parameters():
+        weight.data *= 0.3 if weight.ndim > 1 else 1
+    loaded.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def parts(model, settings):
+    device, precision, kernels, adapter, sampler = settings
+    if device == "cuda" and torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this GPU has neither bf16 nor the triton back end")
+    for module in ["vllm"] * (sampler == "vllm") + ["triton"] * (kernels == "triton") + ["peft"] * (adapter == "lora"):
+        if find_spec(module) is None:
+            pytest.skip(f"needs {module}")
+    config = Config(hardware=HardwareConfig(device, precision, kernels=kernels, sample_rows=12 if GPU else 4))
+    config.hardware.cache_gb, config.train.micro_batch_tokens = 0.25, 300 if GPU else 40
+    config.model.name, config.adapter.name, config.rollout.sampler = str(model), adapter, sampler
+    config.prompt.max_tokens = config.rollout.max_new_tokens = 300
+    with closing(Setup(config)) as setup:
+        taken = describe_kernels(setup.hardware)
+        assert kernels in ("auto", taken["backend"]) and not taken["replaced"]
+        learner, sampler = setup.load_learner(GRPO(), temperature=1.0)
+        assert isinstance(sampler, FastSampler) == (config.rollout.sampler == "builtin")
+        for name, parameter in learner.policy.named_parameters():
+            if "lora_B" in name:  # zero would hide the adapter
+                parameter.data.normal_(0, 0.05)
+        yield learner, sampler
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Counts the captures and replays of CUDA graphs."""
+    calls = Counter()
+
+    def count(name, method):
+        def counted(*arguments, **options):
+            calls[name] += 1
+            return method(*arguments, **options)
+
+        monkeypatch.setattr(torch.cuda.CUDAGraph, name, counted)
+
+    for name in ("capture_begin", "replay"):
+        count(name, getattr(torch.cuda.CUDAGraph, name))
+    return calls
+
+
+def sample(sampler, seed):
+    """More requests than rows, of lengths that are the same for every seed. Triton's interpreter gets short ones."""
+    draws = random.Random(seed)
+    prompts, lengths = ((1, 7, 40, 150), (1, 9, 30, 140, 290)) if GPU else ((1, 20), (1, 4, 9))
+    prompts = [tuple(draws.choices(range(256), k=length)) for length in prompts]
+    requests = [Request(prompt, draws.getrandbits(63), length) for prompt in prompts for length in lengths]
+    sampler.refresh()
+    done = dict(sampler.generate(requests, Sampling(270, top_p=0.9, support_size=4)))
+    sampler.release()
+    completions = [done[index] for index in range(len(requests))]
+    assert [len(completion.ids) for completion in completions] == [request.max_new_tokens for request in requests]
+    for completion in completions:
+        completion.advantage = draws.gauss()
+    return completions
+
+
+@torch.no_grad()
+def gap(learner, completions):
+    return torch.cat([c.sampler_logp - drawn_logp(learner.policy.base, c).cpu() for c in completions]).abs().mean()
+
+
+@pytest.mark.parametrize("settings", BUILTIN + VLLM)
+def test_the_sampler_follows_the_weights_through_updates(parts, settings, graphs):
+    (learner, sampler), (device, precision, kernels, _, engine) = parts, settings
+    for step in range(3):
+        graphs.clear()
+        completions = sample(sampler, step)
+        assert gap(learner, completions) < GAP[precision]
+        if device == "cuda":
+            assert graphs["replay"]
+            if step and (kernels, engine) == ("triton", "builtin"):
+                assert not graphs["capture_begin"]
+        assert learner.update(completions, 5e-3).stepped
+        assert gap(learner, completions) > 3 * GAP[precision], "the update is too small to show stale weights"
+
+
+@pytest.mark.parametrize("settings", BUILTIN)
+def test_the_gradient_is_that_of_transformers_before_and_after_an_update(parts, settings):
+    (learner, sampler), precision = parts, settings[1]
+    for step in range(2):
+        completions = sample(sampler, step)
+        learner.gradient(completions)
+        ours = torch.cat([parameter.grad.flatten() for parameter in learner.parameters])
+        learner.policy.zero_grad()
+        loss = -sum(c.advantage * drawn_logp(learner.policy.base, c).mean() for c in completions) / len(completions)
+        plain = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, learner.parameters)])
+        assert (ours - plain).norm() < 2 * GAP[precision] * plain.norm()
+        assert learner.update(completions, 5e-3).stepped
+
+
+@pytest.mark.parametrize("settings", [case("cuda fp32 triton none builtin", on_gpu), BUILTIN[0]])
+def test_kept_graphs_draw_what_a_fresh_sampler_without_graphs_draws(parts):
+    learner, sampler = parts
+    assert learner.update(sample(sampler, 0), 5e-3).stepped
+    fresh = FastSampler(learner.policy, HardwareConfig(cuda_graphs=False, cache_gb=0.25))
+    assert [c.ids for c in sample(sampler, 1)] == [c.ids for c in sample(fresh, 1)]
