@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import sys
@@ -93,7 +94,9 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
-    settings: dict[str, Any] = {"per_device_train_batch_size": job.samples, **job.settings}
+    settings: dict[str, Any] = {"per_device_train_batch_size": job.samples, "gradient_checkpointing": False}
+    settings |= job.settings
+    lengths, sends_weights = settings.pop("lengths", None), settings.pop("send_weights", True)
     arguments = GRPOConfig(
         output_dir=str(folder),
         gradient_accumulation_steps=len(job.prompts) * job.samples // settings["per_device_train_batch_size"],
@@ -102,7 +105,6 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
         max_steps=job.steps,
         learning_rate=1e-6,
         loss_type="grpo",
-        gradient_checkpointing=False,
         bf16=job.precision == "bf16",
         fp16=job.precision == "fp16",
         model_init_kwargs={"dtype": DTYPES[job.precision] if job.lora else torch.float32},
@@ -111,18 +113,50 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
         report_to="none",
         **settings,
     )
-    GRPOTrainer(
+    trainer = GRPOTrainer(
         job.model,
         reward_funcs=varied_reward,
         args=arguments,
         train_dataset=Dataset.from_dict({"prompt": job.prompts}),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job.lora else None,
         callbacks=[Clock()],
-    ).train()
+    )
+    if lengths:
+        _set_lengths(trainer.vllm_generation.llm, lengths)
+    if not sends_weights:
+        trainer.vllm_generation.sync_weights = lambda: None
+    trainer.train()
     return [
         {**seen, "seconds": end - start, "sample": seen["at"] - start}
         for start, end, seen in zip(starts, ends, SEEN, strict=True)
     ]
+
+
+def _set_lengths(engine: Any, lengths: list[int]) -> None:
+    """TRL gives vLLM one limit for all requests, and a random model would run nearly all of them to it."""
+    generate = engine.generate
+
+    def generate_exactly(prompts: list[Any], sampling_params: Any, **options: Any) -> Any:
+        each = [sampling_params.clone() for _ in prompts]
+        for own, length in zip(each, lengths, strict=True):
+            own.max_tokens, own.ignore_eos, own.stop_token_ids = length, True, []
+        return generate(prompts, sampling_params=each, **options)
+
+    engine.generate = generate_exactly
+
+
+def tether_set_lengths(job: Job, folder: Path) -> list[Step]:
+    from benchmarks.gpu import Bench
+    from benchmarks.synthetic import REAL, SMALL, configure
+
+    settings: dict[str, Any] = job.settings
+    options = argparse.Namespace(**settings)
+    config = configure(options, SMALL if options.tiny else REAL, Path(job.model))
+    config.rollout.sampler = options.sampler
+    bench = Bench(config)
+    requests = bench.requests(job.prompts, options.lengths)
+    steps = [bench.step(requests, len(requests)) for _ in range(job.steps)]
+    return [{"seconds": step.sample + step.update, "sample": step.sample, "lengths": step.lengths} for step in steps]
 
 
 def transformers_sample(job: Job, folder: Path) -> list[Step]:
@@ -157,6 +191,7 @@ def transformers_sample(job: Job, folder: Path) -> list[Step]:
 ENGINES: dict[str, Callable[[Job, Path], list[Step]]] = {
     "tether": tether_train,
     "tether_evaluate": tether_evaluate,
+    "tether_set_lengths": tether_set_lengths,
     "trl": trl_train,
     "generate": transformers_sample,
     "generate_batch": transformers_sample,

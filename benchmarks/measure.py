@@ -77,8 +77,8 @@ class Limits:
 
 def machine_limits(device: torch.device, dtype: torch.dtype, library: Library | None = None) -> Limits:
     """The best of a few large products by torch or `library`, and of a few reads of a buffer far beyond any cache."""
-    side = 8192 if device.type == "cuda" else 2048
-    square, buffer = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**27, device=device)
+    side, numbers = (8192, 2**29) if device.type == "cuda" else (2048, 2**27)  # so that a launch's delay is small
+    square, buffer = torch.randn(side, side, device=device, dtype=dtype), torch.ones(numbers, device=device)
     products = [lambda: square @ square.T, lambda: product(square, square)]
     if library and library.functions.has_products():
         own = NativeProducts(library)
@@ -96,22 +96,27 @@ class Work:
     decode_bytes: float
 
 
+def count_sizes(config: Any) -> tuple[int, int, int, int]:
+    """The weights in a dense decoder's layers and in its head, and a token's queries and keys over all layers."""
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries = layers * config.num_attention_heads * size
+    keys = layers * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) * size
+    mlp = layers * getattr(config, "intermediate_size", 4 * hidden)
+    return hidden * (2 * queries + 2 * keys + 3 * mlp), hidden * config.vocab_size, queries, keys
+
+
 def count_work(
     config: Any, prompts: Sequence[int], lengths: Sequence[int], itemsize: int, lora: bool = False, common: int = 0
 ) -> Work:
     """For a dense decoder. `lengths` holds each prompt's completions in turn. All prompts share `common` tokens."""
-    hidden, layers = config.hidden_size, config.num_hidden_layers
-    size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    queries = config.num_attention_heads * size
-    keys = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) * size
-    mlp = getattr(config, "intermediate_size", 4 * hidden)
-    body, head = layers * hidden * (2 * queries + 2 * keys + 3 * mlp), hidden * config.vocab_size
+    body, head, queries, keys = count_sizes(config)
     group = len(lengths) // len(prompts)
     groups = [(prompt, lengths[index * group :][:group]) for index, prompt in enumerate(prompts)]
     repeated = common * (len(prompts) - 1)
     pairs = sum(p * p / 2 + sum(n * (p + n / 2) for n in own) for p, own in groups) - repeated * common / 2
     products = 2 * (body * (sum(prompts) - repeated + sum(lengths)) + head * sum(lengths))
-    attention = 4 * layers * queries * pairs
+    attention = 4 * queries * pairs
     cached = sum(p * max(own) + sum(n * n / 2 for n in own) for p, own in groups)
-    read = itemsize * ((body + head) * max(lengths) + 2 * layers * keys * cached)
+    read = itemsize * ((body + head) * max(lengths) + 2 * keys * cached)
     return Work(products + attention, products * (2 if lora else 3) + attention * 3, read)
