@@ -5,8 +5,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # One thread for each worker, so that they do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+# The GPU's targets take an interpreter that has these already, and so need no network: the venv's, unless PYTHON is given.
+READY := -c "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ('torch', 'transformers', 'accelerate'))))"
+CANDIDATES := $(if $(filter file,$(origin PYTHON)),$(BIN)/python) $(PYTHON)
+FOUND = $(shell for python in $(CANDIDATES); do $$python $(READY) 2>/dev/null && echo $$python && break; done)
+# Without one, install. FlashAttention is optional, so a failure to fetch it stops nothing.
+GPU_PYTHON = $(or $(FOUND),$(MAKE) install && { $(BIN)/python -m trainer.hub_kernels || true; } && $(BIN)/python)
 
-.PHONY: install quickstart test test-slow test-gpu lint benchmark benchmark-gpu
+.PHONY: install quickstart test test-slow test-gpu lint benchmark benchmark-gpu gpu-check
 
 install: $(VENV)/.installed
 
@@ -36,5 +42,8 @@ lint: install
 benchmark: install
 	$(BIN)/python -m benchmarks.step
 
-benchmark-gpu: install
-	$(BIN)/python -m benchmarks.gpu
+benchmark-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.check $(ARGS)
