@@ -56,7 +56,8 @@ class Size:
 
 
 REAL = Size(FULL, prompt_tokens=100, median=500, cap=3000)
-SMALL = Size({**TINY, "head_dim": 32}, prompt_tokens=8, median=4, cap=16)  # vLLM has no kernel for a smaller head
+# Heads of 32, the smallest that vLLM has a kernel for.
+SMALL = Size({**TINY, "num_attention_heads": 3, "num_key_value_heads": 1}, prompt_tokens=8, median=4, cap=16)
 
 
 def save_model(size: Size, folder: Path) -> None:
