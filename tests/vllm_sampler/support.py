@@ -17,7 +17,7 @@ SAMPLING = Sampling(270, temperature=0.7, support_size=5)
 # vLLM has no kernels for the usual tiny heads.
 WIDER = {
     "llama": {"head_dim": 32},
-    "qwen2": {"head_dim": 32},
+    "qwen2": {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1},
     "qwen3": {"head_dim": 32},
     "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "gemma3n": {"head_dim": 32},

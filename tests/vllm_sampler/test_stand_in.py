@@ -5,6 +5,7 @@ import logging
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from tests.vllm_sampler.support import (
 )
 from trainer.groups import Reader
 from trainer.hardware import Hardware
+from trainer.preflight.cost import worst_step
 from trainer.sampler import FastSampler, Sampling, vllm
 from trainer.sampler.choice import choose_sampler
 from trainer.sampler.vllm import limits
@@ -57,6 +59,7 @@ class StandIn:
         assert not self.asleep and not self.rows
         self.asleep = True
         self.events.append("sleep")
+        return 50
 
     def wake(self):
         assert self.asleep
@@ -213,6 +216,15 @@ def test_the_engine_sleeps_through_every_update(tiny, tmp_path, installed, monke
     run(wide(tiny), tmp_path, *SHORT, "train.minibatches=1")
     assert StandIn.events == ["start", "sleep", *["wake", "load", "sleep", "update"] * 2, "close"]
     assert (record(tmp_path)["run"]["sampler"], record(tmp_path)["run"]["kernels"]["decode"]) == ("vllm", "vllm")
+
+
+def test_preflight_does_not_count_the_memory_of_a_sleeping_engine(tiny, installed, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", Mock(side_effect=[70, 130]))  # sampling, then the update
+    phase = SimpleNamespace(tasks=[SimpleNamespace(prompt=(1, 2))], prompts=1, group_size=2, max_new_tokens=2)
+    with started(wide(tiny)) as (_, learner, sampler):
+        collector = SimpleNamespace(groups=SimpleNamespace(sampler=sampler), sampling=Sampling(270))
+        assert worst_step(learner, collector, phase) == 130 - 50
 
 
 def test_sft_starts_no_engine(tiny, tmp_path, installed):

@@ -21,6 +21,7 @@ from trainer.preflight.parity import with_set_advantages
 from trainer.preflight.table import Check, judge
 from trainer.rollout import Collector
 from trainer.sampler import Request
+from trainer.sampler.vllm import VllmSampler
 from trainer.tasks import Task
 from trainer.types import Completion
 from trainer.update import Learner
@@ -41,8 +42,8 @@ def check_memory(name: str, learner: Learner, work: Callable[[], Any], what: str
 def _peak_memory(device: torch.device, work: Callable[[], Any]) -> tuple[int, int]:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        work()
-        return torch.cuda.max_memory_allocated(device), torch.cuda.get_device_properties(device).total_memory
+        peak = work() or torch.cuda.max_memory_allocated(device)
+        return peak, torch.cuda.get_device_properties(device).total_memory
     # The system's own high-water mark would count the copies that earlier checks made.
     process, done = psutil.Process(), threading.Event()
     peak = process.memory_info().rss
@@ -62,8 +63,11 @@ def _peak_memory(device: torch.device, work: Callable[[], Any]) -> tuple[int, in
     return peak, psutil.virtual_memory().total
 
 
-def worst_step(learner: Learner, collector: Collector, phase: Phase) -> None:
-    """A full sampler of the longest prompts, none of which stops; then an update of full passes."""
+def worst_step(learner: Learner, collector: Collector, phase: Phase) -> int | None:
+    """A full sampler of the longest prompts, none of which stops; then an update of full passes.
+
+    Returns the peak in bytes where torch's own count is too high, as it includes the memory of a sleeping vLLM.
+    """
     sampler, config = collector.groups.sampler, learner.config
     longest = sorted((task.prompt for task in phase.tasks), key=len, reverse=True)
     rows = min(phase.prompts * phase.group_size, config.hardware.sample_rows)
@@ -72,9 +76,13 @@ def worst_step(learner: Learner, collector: Collector, phase: Phase) -> None:
     sampler.refresh()
     done = dict(sampler.generate(requests, replace(collector.sampling, stop_ids=(), ends=None)))
     sampler.release()
+    if freed := sampler.freed if isinstance(sampler, VllmSampler) else 0:
+        sampling = torch.cuda.max_memory_allocated(learner.device)
+        torch.cuda.reset_peak_memory_stats(learner.device)
     # Memory peaks in the second pass, when the gradients of the first are held. Later ones add nothing.
     enough = 2 * math.ceil(learner.pass_tokens / phase.max_new_tokens)
     worst_update(learner, with_set_advantages([done[row] for row in range(min(rows, enough))]))
+    return max(sampling, torch.cuda.max_memory_allocated(learner.device) - freed) if freed else None
 
 
 def worst_update(learner: Learner, batch: list[Completion]) -> None:

@@ -58,7 +58,7 @@ def _check_sampler(learner: Learner, completions: list[Completion], trainer: Pas
         f"the sampler's temperature is {ratio:.3f} times the trainer's"
     )
     good = gap <= limit and abs(ratio - 1) <= TEMPERATURE_GAP
-    remedy = "every ratio would be wrong; try model.fast=false or a wider hardware.precision"
+    remedy = "every ratio would be wrong; try rollout.sampler=builtin, model.fast=false or a wider hardware.precision"
     return judge("sampler against trainer", good, detail, remedy, gap=gap, limit=limit, temperature_ratio=ratio)
 
 
@@ -117,7 +117,8 @@ def check_moved(learner: Learner, completions: list[Completion], sample: Callabl
         moved = score(learner, fresh)
     gap, shift = mean_gap(moved, collate(fresh, CPU).sampler_logp), mean_gap(moved, score(learner, fresh))
     detail = f"after the weights moved by {shift:.1e} nats a token, the sampler is {gap:.1e} from the trainer"
-    good, remedy = gap < min(2 * limit, shift / 2), "it is not using the new weights; try model.fast=false"
+    good = gap < min(2 * limit, shift / 2)
+    remedy = "it is not using the new weights; try rollout.sampler=builtin or model.fast=false"
     return [identity, judge("sampler refresh", good, detail, remedy, gap=gap, shift=shift)]
 
 

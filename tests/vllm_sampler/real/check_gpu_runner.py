@@ -1,6 +1,7 @@
 """What vLLM does on a GPU, as far as a CPU can: its V2 model runner, under Triton's interpreter, a step ahead."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -39,7 +40,7 @@ def as_on_a_gpu(monkeypatch):
 
 def test_stops_while_the_next_step_is_in_flight(tiny):
     with started(wide(tiny), "hardware.sample_rows=4") as (setup, learner, sampler):
-        assert sampler.engine.llm.vllm_config.use_v2_model_runner and sampler.engine.core.batch_queue is not None
+        assert "trainer.sampler.vllm.hook_v2" in sys.modules and sampler.engine.core.batch_queue is not None
         reader = Reader(setup.info, [*"aeiou0123456789"])
         reader.stop_ids = tuple(range(0, 270, 20))
         wanted, sampling = requests((1, 9), 4), reader.sampling(temperature=2.0)

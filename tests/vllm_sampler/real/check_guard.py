@@ -49,6 +49,13 @@ def test_weights_that_arrive_in_the_wrong_place(refreshed):
     pytest.raises(StepFailed, sampler.refresh).match("log-probabilities are .* off")
 
 
+def test_a_weight_that_vllm_does_not_know(refreshed):
+    sampler, model = refreshed
+    load = model.load_weights
+    model.load_weights = lambda weights: load((f"new.{name}", weight) for name, weight in weights)
+    pytest.raises(StepFailed, sampler.refresh).match("refused them .*new")
+
+
 def test_a_prefix_cache_that_stays(refreshed):
     sampler, _ = refreshed
     sampler.engine.llm.reset_prefix_cache = lambda: False

@@ -88,9 +88,12 @@ class Engine:
         self.model = self.runner.get_model()
         unpack_products(self.model)
 
-    def sleep(self) -> None:
-        """Level 2 would spare the weights' trip to the host, but it also drops constants that no load restores."""
-        self.llm.sleep(level=1)
+    def sleep(self) -> int:
+        """Free the cache and move the weights to the host. Returns how many bytes that gave back."""
+        torch.cuda.empty_cache()
+        before = torch.cuda.mem_get_info(self.device)[0]
+        self.llm.sleep(level=1)  # level 2 would spare the trip, but may drop constants that no load restores
+        return torch.cuda.mem_get_info(self.device)[0] - before
 
     def wake(self) -> None:
         torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot take what torch keeps from the update

@@ -11,10 +11,13 @@ from packaging.version import Version
 
 from rewards.errors import UserError
 from trainer.config import Config, HardwareConfig, Stage
+from trainer.downloads import one_line
 from trainer.hardware import Hardware
-from trainer.policy import Policy, trainable
+from trainer.policy import Policy
+from trainer.sampler.agreement import NEW_TOKENS
 from trainer.sampler.rows import CPU_CACHE_GB, GPU_CACHE_SHARE, LOGIT_COPIES
 from trainer.sampler.vllm.process import contained
+from trainer.sampler.vllm.weights import trained_shards
 
 VERSIONS = ">=0.32,<0.37"
 INSTALL = f"pip install 'vllm{VERSIONS}'"
@@ -65,8 +68,8 @@ def _in_installation(device: torch.device) -> str | None:
             from vllm.platforms import current_platform
 
             built_for = current_platform.device_type
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"vLLM does not import ({error}); install it again"
+    except Exception as error:  # a build for another torch or CUDA fails in many ways
+        return f"vLLM does not import ({one_line(error)}); install it again"
     if built_for != device.type:
         return f"the installed vLLM does not run on hardware.device={device.type}; install a build that does"
     return None
@@ -81,7 +84,8 @@ def longest_sequence(config: Config, positions: int | None) -> int:
     ]
     if config.eval.name or config.eval.path:
         lengths.append(config.prompt.max_tokens + config.eval.max_new_tokens)
-    return min(max(lengths), positions or max(lengths))
+    longest = max(*lengths, 2 * NEW_TOKENS)  # the check after a refresh needs a few
+    return min(longest, positions or longest)
 
 
 def cache_bytes(config: HardwareConfig, policy: Policy) -> int:
@@ -92,8 +96,8 @@ def cache_bytes(config: HardwareConfig, policy: Policy) -> int:
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(hardware.device)[0]
     weights = sum(parameter.numel() for parameter in policy.parameters()) * hardware.dtype.itemsize
-    # Two fp32 moments, of this rank's shard. The other optimisers keep less.
-    moments = 8 * sum(getattr(p, "to_local", p.detach)().numel() for _, p in trainable(policy))
+    # AdamW's two moments. The other optimisers keep less.
+    moments = (2 if hardware.optimizer == "paged_8bit" else 8) * sum(shard.numel() for shard in trained_shards(policy))
     logits = config.sample_rows * policy.base.config.vocab_size * 4 * LOGIT_COPIES
     needed = weights + moments + logits + ENGINE_BYTES
     if needed >= free:

@@ -29,8 +29,9 @@ def contained(device: torch.device) -> Iterator[None]:
     environment = dict(os.environ)
     python_rng, numpy_rng = random.getstate(), np.random.get_state()
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
-    precision = torch.get_float32_matmul_precision()
+    precision, cudnn = torch.get_float32_matmul_precision(), torch.backends.cuda.cudnn_sdp_enabled()
     os.environ.update(SETTINGS)
+    os.environ.setdefault("TRITON_PRINT_AUTOTUNING", "0")  # else vLLM turns it on, for the trainer's kernels too
     if not dist.is_initialized():  # vLLM then makes a process group of one
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     logging.getLogger("vllm").setLevel(os.environ.get("VLLM_LOGGING_LEVEL", "ERROR").upper())
@@ -53,6 +54,7 @@ def contained(device: torch.device) -> Iterator[None]:
             set_threads(threads)
         if torch.get_float32_matmul_precision() != precision:
             torch.set_float32_matmul_precision(precision)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
 
 
 @contextmanager

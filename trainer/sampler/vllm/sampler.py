@@ -11,12 +11,12 @@ import torch
 
 from rewards.errors import UserError
 from trainer.kernels.torch.draw import draw
-from trainer.policy import Policy, trainable
+from trainer.policy import Policy
 from trainer.sampler import agreement
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.vllm.draws import NON_FINITE, Draws
 from trainer.sampler.vllm.engine import Engine
-from trainer.sampler.vllm.weights import base_weights, lora_weights
+from trainer.sampler.vllm.weights import base_weights, lora_weights, trained_shards
 from trainer.stopping import StepFailed
 from trainer.types import Completion
 
@@ -39,6 +39,7 @@ class VllmSampler:
         self.draw = policy.packed_forward.decoder.draw if policy.packed_forward else draw
         self.gap: float | None = None  # from the trainer, at the last refresh
         self.fresh = self.asleep = False
+        self.freed = 0  # bytes that the last sleep gave back, which torch still counts as allocated
         self.names = map(str, itertools.count())
         self.running: dict[str, tuple[int, int]] = {}  # name → index of the request, seat
         self.release()
@@ -58,7 +59,7 @@ class VllmSampler:
         if not self.asleep:
             self._idle()
             if self.engine.device.type == "cuda":
-                self.engine.sleep()
+                self.freed = self.engine.sleep()
                 self.asleep = True
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
@@ -114,8 +115,7 @@ class VllmSampler:
         if not (fault := next(filter(None, self.gather(fault)), None)):
             return
         self.release()
-        shards = (getattr(parameter, "to_local", parameter.detach)() for _, parameter in trainable(self.policy))
-        if any(self.gather(any(shard.isnan().any() for shard in shards))):
+        if any(self.gather(any(shard.isnan().any() for shard in trained_shards(self.policy)))):
             raise UserError(NON_FINITE)
         raise StepFailed(
             f"vLLM disagrees with the trainer after a refresh of its weights: {fault}. Nothing was trained on its "

@@ -11,8 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from trainer.downloads import one_line
 from trainer.fast.forward import lora_of
+from trainer.policy import trainable
 from trainer.shards import whole
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # LoRA's A and scaled B, by layer
@@ -24,6 +27,11 @@ def base_weights(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]
         if ".lora_" not in name:
             kept = torch.float32 if name.endswith(".A_log") else dtype  # vLLM holds Qwen3.5's decay rates in fp32
             yield name.replace(".base_layer.", "."), whole(parameter).to(kept)
+
+
+def trained_shards(model: Any) -> Iterator[Tensor]:
+    """This rank's part of each weight that is trained."""
+    return (p.to_local() if isinstance(p, DTensor) else p for _, p in trainable(model))
 
 
 def lora_weights(model: Any, dtype: torch.dtype) -> Factors:
@@ -48,13 +56,15 @@ def replace_weights(target: Any, weights: Iterator[tuple[str, Tensor]]) -> str |
             if "quant_method" in vars(layer) and getattr(getattr(layer, "weight", None), "ndim", 0) == 2
         }
     )
-    target.load_weights(weights)
+    fault = copies and f"{copies} computes with a copy that new weights do not reach"
+    try:
+        target.load_weights(weights)
+    except (AssertionError, KeyError, ValueError) as error:  # a name or a shape that vLLM's model does not have
+        fault = f"it refused them ({one_line(error)})"
     for _ in weights:  # sharded ranks gather each weight together, so none may stop short
         pass
     missed = _flagged({name: parameter.isnan().any() for name, parameter in target.named_parameters()})
-    if copies:
-        return f"{copies} computes with a copy that new weights do not reach"
-    return missed and f"{missed} was not loaded whole"
+    return fault or (missed and f"{missed} was not loaded whole")
 
 
 def missing_factors(target: Any, factors: Factors) -> str | None:
