@@ -68,7 +68,7 @@ def plan(tiny: bool, shared: Sequence[str]) -> list[list[Part]]:
     core = ("torch", "transformers", "accelerate", "yaml", "psutil")
     pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
     # Compiling the kernels is the slow part, and keeps only the CPU busy.
-    workers = ["-n", "3"] if find_spec("xdist") and (os.cpu_count() or 1) >= 8 else []
+    workers = ["-p", "xdist.plugin", "-n", "3"] if find_spec("xdist") and (os.cpu_count() or 1) >= 8 else []
     marked = ["-m", "not gpu and not slow" if tiny else "gpu"]
     tests = (*core, "pytest")
     return [
@@ -133,6 +133,7 @@ def run_stages(stages: list[list[Part]], minutes: float, tiny: bool, out: Path) 
     scale, deadline, head = minutes / MINUTES, time.monotonic() + 60 * minutes, describe_machine(tiny)
     environment = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
     environment |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # whatever else the machine has installed
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if tiny else {}
     results = {part.name: Result(part.name, "FAILED", "not run") for stage in stages for part in stage}
     write_report(out, head, list(results.values()))
