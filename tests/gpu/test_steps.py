@@ -113,6 +113,11 @@ def sample(sampler, seed):
     return completions
 
 
+def update(learner, completions):
+    """Far enough for stale weights to show, and not so far that the model comes to draw one token only."""
+    return learner.update(completions, 4e-3 if learner.config.adapter.name == "lora" else 7e-4).stepped
+
+
 @torch.no_grad()
 def gap(learner, completions):
     return torch.cat([c.sampler_logp - drawn_logp(learner.policy.base, c).cpu() for c in completions]).abs().mean()
@@ -129,7 +134,7 @@ def test_the_sampler_follows_the_weights_through_updates(parts, settings, graphs
             assert graphs["replay"]
             if step and (kernels, engine) == ("triton", "builtin"):
                 assert not graphs["capture_begin"]
-        assert learner.update(completions, 5e-3).stepped
+        assert update(learner, completions)
         assert gap(learner, completions) > 3 * GAP[precision], "the update is too small to show stale weights"
 
 
@@ -144,12 +149,12 @@ def test_the_gradient_is_that_of_transformers_before_and_after_an_update(parts, 
         loss = -sum(c.advantage * drawn_logp(learner.policy.base, c).mean() for c in completions) / len(completions)
         plain = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, learner.parameters)])
         assert (ours - plain).norm() < 2 * GAP[precision] * plain.norm()
-        assert learner.update(completions, 5e-3).stepped
+        assert update(learner, completions)
 
 
 @pytest.mark.parametrize("settings", [case("cuda fp32 triton none builtin", on_gpu), BUILTIN[0]])
 def test_kept_graphs_draw_what_a_fresh_sampler_without_graphs_draws(parts):
     learner, sampler = parts
-    assert learner.update(sample(sampler, 0), 5e-3).stepped
+    assert update(learner, sample(sampler, 0))
     fresh = FastSampler(learner.policy, HardwareConfig(cuda_graphs=False, cache_gb=0.25))
     assert [c.ids for c in sample(sampler, 1)] == [c.ids for c in sample(fresh, 1)]
