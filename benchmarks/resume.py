@@ -15,10 +15,8 @@ import tempfile
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import NonCallableMock
 
 import torch
 import yaml
@@ -26,6 +24,7 @@ from safetensors.torch import load_file
 
 from benchmarks.gpu import GAP
 from benchmarks.synthetic import FULL, REAL, SMALL, add_options, configure, save_model
+from trainer.commands import train
 from trainer.config import Config
 
 SHALLOW = replace(REAL, shape={**FULL, "num_hidden_layers": 2, "vocab_size": 8192}, cap=200)
@@ -72,10 +71,6 @@ def main() -> None:
 
 
 def run(config: Config, folder: Path) -> list[dict[str, Any]]:
-    if find_spec("hydra") is None:  # the loop imports the reader of command lines, and never calls it
-        sys.modules.setdefault("trainer.overrides", NonCallableMock(INPUT_KEY=None, flatten=None, suggest=None))
-    from trainer.commands import train
-
     train.run(replace(deepcopy(config), output_dir=str(folder)))
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
