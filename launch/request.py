@@ -30,7 +30,7 @@ PASSED_ON = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB
 # What a second launch may well change, and which so plays no part in the default name.
 CHANGED_TO_RESUME = (
     *("hardware", "hardware.gradient_checkpointing", "hardware.strategy", "hardware.sample_rows", "hardware.cache_gb"),
-    *("train.steps", "train.micro_batch_tokens", "train.max_seconds", "curriculum.stop_after"),
+    *("hardware.pass_tokens", "train.steps", "train.micro_batch_tokens", "train.max_seconds", "curriculum.stop_after"),
     "hardware.kernels",
 )
 

@@ -43,7 +43,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         """hardware.sample_rows data.limit eval.limit eval.samples eval.max_new_tokens prompt.max_tokens adapter.rank
         curriculum.stop_after rollout.prompts rollout.group_size rollout.max_new_tokens train.steps train.epochs
         train.minibatches train.micro_batch_tokens train.max_nonfinite train.log_every reward.workers sft.batch_size
-        checkpoint.keep sweep.parallel curriculum.stages.N.steps curriculum.stages.N.prompts
+        hardware.pass_tokens checkpoint.keep sweep.parallel curriculum.stages.N.steps curriculum.stages.N.prompts
         curriculum.stages.N.group_size curriculum.stages.N.max_new_tokens curriculum.stages.N.max_prompt_tokens""",
     ),
     ("2 or more", lambda value: value >= 2, "sft.max_length"),

@@ -26,6 +26,7 @@ class HardwareConfig:
     compile: bool = False
     native: bool = True  # false keeps kernels=auto from taking the C++ back end on a CPU
     kernels: str = "auto"  # auto, torch, cpu or triton
+    pass_tokens: int | None = None  # the fast path's default for train.micro_batch_tokens
 
 
 @dataclass
@@ -129,7 +130,7 @@ class TrainConfig:
     steps: int | None = None  # null: the curriculum's total, else one pass over the data
     epochs: int = 1
     minibatches: int | None = None  # null: 4, or one a prompt when a step has fewer
-    micro_batch_tokens: int | None = None  # null: 4,096 on a GPU, and 1,536 to 4,608 on a CPU
+    micro_batch_tokens: int | None = None  # null: hardware.pass_tokens, else 4,096 on a GPU; a CPU has its own
     max_seconds: float | None = None  # of training, in this invocation
     deadline: float | None = None  # Unix time by which the run must have evaluated, saved and ended
     max_nonfinite: int = 3  # updates in a row

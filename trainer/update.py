@@ -61,7 +61,9 @@ class Learner:
         self.parameters = [parameter for _, parameter in trainable(policy.model)]
         self.optimizers = build_optimizers(policy.model, config.optim, policy.hardware.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=policy.hardware.precision == "fp16")
-        usual = pass_tokens(policy.hardware) or PASS_TOKENS[self.device.type]
+        # The plain path keeps whole logits, and a sharded run cannot halve a pass that proves too large.
+        preset = config.hardware.pass_tokens if policy.fast and not ranks.sharded else None
+        usual = preset or pass_tokens(policy.hardware) or PASS_TOKENS[self.device.type]
         self.asked_tokens = self.pass_tokens = config.train.micro_batch_tokens or usual  # the second may be halved
         self.max_new_tokens = config.rollout.max_new_tokens  # for the `budget` average
         self.beta = config.kl.beta
