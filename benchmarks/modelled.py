@@ -12,16 +12,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import NormalDist
 from typing import Any
 
 import torch
-from transformers import Qwen2Config
 
+from benchmarks.synthetic import GROUP, REAL
 from benchmarks.trace import Launch, Lengths, Trace, tracing
 from trainer.config import HardwareConfig
 from trainer.hardware import Hardware
 from trainer.kernels.protocol import Drawn
+from trainer.kernels.torch.decoder import attention_shape
 from trainer.model.load import empty_model
 from trainer.policy import Policy
 from trainer.sampler import FastSampler, Request, Sampling
@@ -31,8 +31,7 @@ from trainer.sampler.step import Shape, Stepper
 from trainer.types import Completion
 
 META = torch.device("meta")
-SHAPE: dict[str, Any] = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
-PROMPTS, GROUP, CAP, MEDIAN, AT_CAP = 128, 8, 3000, 500, 0.03
+PROMPTS, CAP = 128, REAL.cap
 FREE_GB = 58  # of an H100's 80, beside the weights, AdamW's state and the sampling copy
 
 
@@ -51,17 +50,9 @@ class Gpu:
         )
 
 
-def completion_lengths(count: int) -> list[int]:
-    """Evenly spaced quantiles of a log-normal with that median and that share at the cap, in a random order."""
-    normal = NormalDist()
-    spread = math.log(CAP / MEDIAN) / normal.inv_cdf(1 - AT_CAP)
-    lengths = [min(CAP, round(MEDIAN * math.exp(spread * normal.inv_cdf((i + 0.5) / count)))) for i in range(count)]
-    return random.Random(0).sample(lengths, count)
-
-
 def default_requests() -> list[Request]:
     """Prompts have about 110 tokens, and one in a hundred has over 400."""
-    draws, lengths = random.Random(1), iter(completion_lengths(PROMPTS * GROUP))
+    draws, lengths = random.Random(1), iter(REAL.lengths(PROMPTS * GROUP))
     prompts = [(number,) * round(draws.lognormvariate(math.log(110), 0.55)) for number in range(PROMPTS)]
     return [Request(prompt, 0, next(lengths)) for prompt in prompts for _ in range(GROUP)]
 
@@ -116,13 +107,12 @@ def _alike(trace: Trace) -> Counter[Launch]:
 
 
 class Backend:
-    def __init__(self, name: str, layers: int = SHAPE["num_hidden_layers"]) -> None:
-        heads: dict[str, Any] = {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
-        self.config = Qwen2Config(**SHAPE | {"num_hidden_layers": layers}, **heads)
-        self.policy = Policy(empty_model(self.config), Hardware(META, "bf16", triton=name == "triton"), fast=True)
+    def __init__(self, name: str) -> None:
+        config = REAL.config
+        self.policy = Policy(empty_model(config), Hardware(META, "bf16", triton=name == "triton"), fast=True)
         self.sampling = Sampling(151665)
         self.parameters = sum(parameter.numel() for parameter in self.policy.parameters())
-        self.token_bytes = layers * 2 * 2 * 128 * 2
+        self.token_bytes = config.num_hidden_layers * 2 * math.prod(attention_shape(config)[1:]) * 2
 
     def least_bytes(self, lengths: Lengths) -> int:
         """The weights and the live keys."""
@@ -170,9 +160,9 @@ def figures(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
 
     seconds, rows = backend.rollout(seats, gpu)
     return {
-        "Launches in a decode step": f"{len(backend.decode_step([MEDIAN] * 512, seats)[0].launches):,}",
-        "Bytes in a step of 8 rows, and over the weights and live keys": moved(completion_lengths(8)),
-        "The same for 512 rows, the longest at the cap": moved(completion_lengths(512)),
+        "Launches in a decode step": f"{len(backend.decode_step([REAL.median] * 512, seats)[0].launches):,}",
+        "Bytes in a step of 8 rows, and over the weights and live keys": moved(REAL.lengths(8)),
+        "The same for 512 rows, the longest at the cap": moved(REAL.lengths(512)),
         "The same for 512 rows of 100 tokens": moved([100] * 512),
         "Rows at once": f"{rows:,}",
         f"The default rollout, modelled; its roofline is {backend.roofline(gpu):.1f} s": f"{seconds:.1f} s",

@@ -15,7 +15,8 @@ INCIDENTAL = (
     *("train.deadline", "train.log_every", "eval.every", "eval.path", "reward.workers", "adapter.merge"),
     *("train.micro_batch_tokens", "train.max_seconds", "train.max_nonfinite", "curriculum.stop_after"),
     *("hardware.sample_rows", "hardware.cache_gb", "hardware.gradient_checkpointing", "hardware.strategy"),
-    *("hardware.cuda_graphs", "hardware.compile", "hardware.native", "hardware.kernels", "rollout.sampler"),
+    *("hardware.cuda_graphs", "hardware.compile", "hardware.native", "hardware.kernels", "hardware.pass_tokens"),
+    "rollout.sampler",
 )
 # Their values say enough without the key. They are tried first, in this order.
 SELF_EXPLAINING = ("method", "model.name", "optim.name", "adapter.name", "hardware.precision", "data.name", "data.path")

@@ -17,7 +17,13 @@ from trainer.compose import compose_plan
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These take many minutes or a real model. tests/test_benchmarks.py runs them at a small size.
-MEASUREMENTS = ("benchmarks.step", "benchmarks.scaling", "benchmarks.gpu", "benchmarks/scoring.py")
+MEASUREMENTS = (
+    "benchmarks.step",
+    "benchmarks.scaling",
+    "benchmarks.gpu",
+    "benchmarks.modelled",
+    "benchmarks/scoring.py",
+)
 
 
 def blocks(page, language):

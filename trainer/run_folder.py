@@ -82,7 +82,9 @@ class RunFolder:
         if stored is None or stored["run"]["weights"] != self.record["run"]["weights"]:
             return False
         before, after = _with_defaults({**stored, "run": None}), _flatten({**self.record, "run": None})
-        return all(before.get(key) == after.get(key) for key in {*before, *after})
+        # A folder without the second key had them from another h100 preset, under the very same command.
+        resized = set() if "pass_tokens" in stored["hardware"] else {"hardware.sample_rows", "hardware.pass_tokens"}
+        return all(before.get(key) == after.get(key) for key in {*before, *after} - resized)
 
     def results(self) -> dict[str, Any]:
         path = self.path / "results.json"

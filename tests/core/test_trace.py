@@ -6,7 +6,8 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import KernelInterface
 
-from benchmarks.modelled import Backend, Gpu, completion_lengths
+from benchmarks.modelled import Backend, Gpu
+from benchmarks.synthetic import REAL
 from benchmarks.trace import Lengths, tracing, triton_launch
 from tests.kernels.test_triton import make
 from trainer.kernels.protocol import Seats
@@ -75,7 +76,7 @@ def triton():
 
 @pytest.mark.parametrize("rows", [8, 512])
 def test_a_decode_step_has_few_launches_and_moves_little_but_weights_and_keys(triton, rows):
-    trace, lengths = triton.decode_step(completion_lengths(rows), 1024)
+    trace, lengths = triton.decode_step(REAL.lengths(rows), 1024)
     assert len(trace.launches) <= 350 and 1 < trace.bytes(lengths) / triton.least_bytes(lengths) <= 1.3
 
 

@@ -22,6 +22,7 @@ def scored(folder):
     ("runs", "names"),
     [
         ([run(seed=0), run(seed=1)], ["quatro"]),
+        ([run(seed=0), run(seed=1, hardware__kernels="triton", hardware__pass_tokens=8192)], ["quatro"]),
         ([run(seed=0), run(seed=1, train__micro_batch_tokens=64, hardware__sample_rows=8)], ["quatro"]),
         (
             [run("quatro", method__delta=0.001), run("dppo", method__delta=0.15), run("gspo")],

@@ -236,6 +236,18 @@ def test_a_used_folder_and_several_ranks_are_refused(study, tiny, tmp_path, monk
         parts.run(tiny(), tmp_path, *STUDY)
 
 
+def test_a_study_from_before_h100_was_resized_is_still_the_same_study(study, tiny):
+    path, resized = study / "config.yaml", ["hardware.sample_rows=1024", "hardware.pass_tokens=8192"]
+    text, events = path.read_text(), (study / "events.jsonl").read_text()
+    with pytest.raises(UserError, match="already holds a study"):
+        parts.run(tiny(), study, *STUDY, *resized)
+    path.write_text(text.replace("  pass_tokens: null\n", ""))
+    try:
+        assert (parts.run(tiny(), study, *STUDY, *resized) / "events.jsonl").read_text() == events
+    finally:
+        path.write_text(text)
+
+
 def test_a_study_from_before_a_key_existed_is_still_the_same_study(study, tiny):
     path = study / "config.yaml"
     text, events = path.read_text(), (study / "events.jsonl").read_text()
