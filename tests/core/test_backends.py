@@ -7,6 +7,7 @@ import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -35,7 +36,9 @@ from trainer.hardware import Hardware
 from trainer.kernels import choice
 from trainer.kernels.choice import backend_name, choose_kernels
 from trainer.kernels.torch import attention
+from trainer.kernels.triton import probe
 from trainer.kernels.triton.cache import PagedCache
+from trainer.sampler import Request, Sampling
 from trainer.sampler.step import Stepper
 from trainer.setup import Setup
 
@@ -103,6 +106,8 @@ def test_the_choice_on_a_cpu(tiny, unchecked, caplog, overrides, chosen):
 def test_the_choice_on_a_gpu(monkeypatch, caplog, generation, compile, installed, chosen, warns):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     monkeypatch.setattr(choice, "_verified", lambda hardware, _: hardware)
+    monkeypatch.setattr(probe, "launch_a_kernel", lambda _: None)
+    monkeypatch.delenv("TRITON_INTERPRET")
     if not installed:
         monkeypatch.setitem(sys.modules, "triton", None)
     hardware = Hardware(torch.device("cuda"), "fp16", compile=compile)
@@ -127,6 +132,27 @@ def test_a_back_end_that_cannot_run_is_refused_before_weights_load(tiny, monkeyp
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(UserError, match=said):
         Setup(configure(tiny(), "unused", *overrides))
+
+
+@pytest.mark.parametrize(("interpreted", "said"), [("0", "Failed to find C compiler"), ("1", "unset TRITON_INTERPRET")])
+def test_a_triton_that_is_there_but_cannot_serve_the_gpu(monkeypatch, caplog, interpreted, said):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(probe, "launch_a_kernel", Mock(side_effect=RuntimeError("Failed to find C compiler")))
+    monkeypatch.setenv("TRITON_INTERPRET", interpreted)
+    hardware = Hardware(torch.device("cuda"), "bf16")
+    assert backend_name(choose_kernels(HardwareConfig(), hardware, SHAPE)) == "torch" and said in caplog.text
+    with pytest.raises(UserError, match=said):
+        choose_kernels(HardwareConfig(kernels="triton"), hardware, SHAPE)
+
+
+def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
+    def illegal(*_):
+        monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("illegal memory access")))
+        raise RuntimeError("illegal memory access")
+
+    monkeypatch.setattr("trainer.kernels.triton.decoder.TritonDecoder.add_norm", illegal)
+    with pytest.raises(UserError, match="`add_norm` left the GPU unusable.*hardware.kernels=torch"):
+        choose_kernels(HardwareConfig(kernels="triton"), Hardware(CPU), SHAPE)
 
 
 def test_the_plain_path_says_that_it_has_no_back_end(tiny, caplog):
@@ -240,7 +266,7 @@ def test_rows_that_run_out_of_pages_wait_and_keep_their_tokens(tiny, unchecked, 
 def test_graphs_are_captured_once_and_follow_the_weights_and_the_pages(tiny, unchecked, monkeypatch, overrides):
     graphs.install(monkeypatch)
     pools, opened = [], PagedCache.open
-    monkeypatch.setattr(PagedCache, "open", lambda self, tokens: opened(self, tokens) or pools.append(self.pool))
+    monkeypatch.setattr(PagedCache, "open", lambda self, *room: opened(self, *room) or pools.append(self.pool))
     model = tiny("qwen2", num_hidden_layers=1)
     learner, sampler = learner_and_sampler(model, TRITON, "hardware.sample_rows=3", *overrides)
     sampler.graphed = sampler.bucketed = sampler.keeps_graphs = True
@@ -256,6 +282,24 @@ def test_graphs_are_captured_once_and_follow_the_weights_and_the_pages(tiny, unc
             for parameter in learner.parameters:
                 parameter.add_(torch.randn_like(parameter) / 10)
         assert graphs.Graph.captured == 1
+
+
+def test_calls_of_any_size_share_one_stepper_and_stay_within_the_budget(tiny, unchecked, monkeypatch):
+    _, sampler = learner_and_sampler(tiny(), TRITON, "hardware.cache_gb=0.01")
+    sampler.keeps_graphs, seen = True, []
+
+    def decode(stepper, step, seating):
+        seen.append((stepper, stepper.cache.pool.nbytes, len(seating.arrange())))
+        return iter(())
+
+    monkeypatch.setattr(Stepper, "prefill", lambda *_: None)
+    monkeypatch.setattr(sampler, "_decode", decode)
+    sampler.refresh()
+    for count, length in ((1, 256), (33, 250), (5, 3), (200, 100)):
+        wanted = [Request((number,) * length, seed, 30) for number in range(count) for seed in range(2)]
+        list(sampler.generate(wanted, Sampling(270)))
+    steppers, sizes, seated = zip(*seen, strict=True)
+    assert len(set(steppers)) == 1 and max(sizes) < 0.01 * 2**30 and seated[:3] == (2, 66, 10)
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])

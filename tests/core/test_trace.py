@@ -50,7 +50,7 @@ def test_a_kernels_count_is_what_it_loads_and_stores(monkeypatch):
         monkeypatch.setattr(InterpreterBuilder, name, counting(getattr(InterpreterBuilder, name), mask_at))
     decoder, own, prompts = make("bf16", 12, 2, 128), [700, 3, 64, 130], [(90, 3), (530, 1)]
     cache = decoder.cache_type(decoder, 1, (4, 3016), (3, 1024), torch.device("cpu"))
-    cache.open(4000)
+    cache.open(4000, (2, 530))
     cache.pool.zero_()
     cache.reserve([tokens + 1 for tokens in own])
     places = own, [0, 0, 1, 0], [0, 1, 0, 2], [[0, 1, 3], [2, 0, 0], [0, 0, 0]], [90, 530, 1000]

@@ -16,6 +16,7 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.trace import tracing
 from trainer.hardware import Hardware
+from trainer.kernels.triton.probe import launch_a_kernel
 from trainer.model.load import empty_model
 from trainer.policy import Policy
 from trainer.sampler import Sampling
@@ -25,6 +26,7 @@ from trainer.types import Completion
 
 
 def exercise(precision, head_size):
+    launch_a_kernel(torch.device("meta"))
     shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
     model = empty_model(Qwen2Config(**shape, head_dim=head_size, num_hidden_layers=2, vocab_size=151936))
     hardware = Hardware(torch.device("meta"), precision, triton=True)

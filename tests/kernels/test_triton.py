@@ -243,7 +243,7 @@ def test_decode_attention_reads_only_what_each_row_has(precision, shape, monkeyp
     prompt_lengths, counts = [131, 0, 64, 9], [0, 63, 64, 128, 261, 1, 5, 127, 2]
     seated = [(0, 6), (0, 0), (1, 0), (2, 3), (0, 5), (0, 1), (0, 2), (0, 3), (2, 0)]  # the last prompt has no reader
     cache = decoder.cache_type(decoder, 2, (12, 264), (4, 136), DEVICE)
-    cache.open(20 * 64)
+    cache.open(20 * 64, (4, 136))
     cache.pool[1:] = torch.nan
     random.Random(0).shuffle(cache.free)
     cache.reserve([count + 2 for count in counts])

@@ -16,7 +16,7 @@ from trainer.hardware import Hardware
 from trainer.kernels.cpu.decoder import NativeDecoder
 from trainer.kernels.cpu.library import load_library
 from trainer.kernels.torch.decoder import Decoder, attention_shape
-from trainer.kernels.verify import failing_kernels, stand_in
+from trainer.kernels.verify import describe_error, failing_kernels, stand_in
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +100,19 @@ def _cpu_obstacle(hardware: Hardware, shape: Any) -> str | None:
 def _triton_obstacle(hardware: Hardware) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (pip install triton)"
-    if hardware.device.type == "cpu":
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        return None if interpreted else "it needs a GPU, or TRITON_INTERPRET=1 for a slow trial on a CPU"
-    if torch.cuda.get_device_capability(hardware.device)[0] < 8:
+    on_cpu, interpreted = hardware.device.type == "cpu", os.environ.get("TRITON_INTERPRET") == "1"
+    if on_cpu and not interpreted:
+        return "it needs a GPU, or TRITON_INTERPRET=1 for a slow trial on a CPU"
+    if interpreted and not on_cpu:
+        return "the interpreter cannot reach a GPU's cache, so unset TRITON_INTERPRET"
+    if not on_cpu and torch.cuda.get_device_capability(hardware.device)[0] < 8:
         return "it needs an Ampere GPU or a later one"
+    try:
+        importlib.import_module("trainer.kernels.triton.probe").launch_a_kernel(hardware.device)
+    except Exception as error:  # an import's, a compiler's or a driver's
+        return (
+            f"Triton cannot launch a kernel ({describe_error(error)}). It needs a C compiler, and torch's own version"
+        )
     return None
 
 

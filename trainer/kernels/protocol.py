@@ -121,8 +121,8 @@ class KVCache(Protocol):
     def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
         """What it stores, when the model computes in `dtype`."""
 
-    def open(self, tokens: int) -> None:
-        """Take memory for the prompts and about this many of the rows' tokens, and at least for one whole row."""
+    def open(self, tokens: int, prompts: tuple[int, int]) -> None:
+        """Take memory for this many of the rows' tokens, or one whole row, and for (slots, tokens a slot)."""
 
     def close(self) -> None:
         """Give that memory back."""

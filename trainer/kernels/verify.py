@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rewards.errors import UserError
 from trainer.kernels.packing import pack
 from trainer.kernels.protocol import Seats
 from trainer.kernels.torch.decoder import Decoder, attention_shape
 from trainer.types import Completion
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of each result's norm
-TOKENS, VOCABULARY = 7, 4500
+TOKENS, CPU_VOCABULARY = 7, 4500
+TILES = (16, 32, 64, 128)  # queries that read a prompt together; a GPU has other instructions for each
 
 
 def stand_in(config: Any, device: torch.device) -> Any:
@@ -34,11 +36,28 @@ def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, 
             pairs = zip(getattr(Trial(ours, model), name)(), expected, strict=True)
             gap = torch.stack([(a.double() - b.double()).norm() / b.double().norm() for a, b in pairs]).max().item()
         except Exception as error:  # a compiler's, a driver's or a missing library's
-            faults[name] = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+            faults[name] = describe_error(error)
+            _require_working(model.device, name)
             continue
         if not gap <= TOLERANCE[ours.dtype]:
             faults[name] = f"it is off by {gap:.2g} of the result's norm"
     return faults
+
+
+def describe_error(error: Exception) -> str:
+    """The end of the message, which is where a compiler gives the cause."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+
+
+def _require_working(device: torch.device, kernel: str) -> None:
+    """After an illegal address, a process cannot use its GPU again."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        remedy = "hardware.attention=sdpa" if kernel == "attend" else "hardware.kernels=torch"
+        raise UserError(
+            f"the kernel `{kernel}` left the GPU unusable ({describe_error(error)}); set {remedy}"
+        ) from error
 
 
 class Trial:
@@ -48,6 +67,7 @@ class Trial:
 
     def __init__(self, decoder: Decoder, model: Any) -> None:
         self.decoder, self.config, self.device = decoder, model.config, model.device
+        self.vocabulary = CPU_VOCABULARY if self.device.type == "cpu" else self.config.vocab_size
         self.generator = torch.Generator().manual_seed(0)
 
     def embed(self) -> list[Tensor]:
@@ -84,33 +104,41 @@ class Trial:
         return self._twice(lambda qkv: self.decoder.attend(layout, *self._split(qkv)), self._qkv(len(layout.ids)))
 
     def softmax(self) -> list[Tensor]:
-        softmax, logits = self.decoder.softmax, self._fp32(3, VOCABULARY) * 3
-        normaliser, columns = (logits / 0.7).logsumexp(1, keepdim=True), self._ids([[0, VOCABULARY - 1]] * 3)
+        softmax, logits = self.decoder.softmax, self._fp32(3, self.vocabulary) * 3
+        normaliser, columns = (logits / 0.7).logsumexp(1, keepdim=True), self._ids([[0, self.vocabulary - 1]] * 3)
         summary, probabilities = softmax.odds(logits.clone(), 0.7, self._fp32(3) + 16)
         gradient = softmax.gradient(logits.clone(), 0.7, normaliser, self._fp32(3, 1), columns, self._fp32(3, 2))
         return [*softmax.summary(logits.clone(), 0.7), *summary, probabilities, gradient]
 
     def draw(self) -> list[Tensor]:
-        logits, seeds, counts = self._fp32(3, VOCABULARY) * 2, self._ids([1, 2**62 + 5, 3]), self._ids([0, 9, 4000])
+        logits, seeds, counts = (
+            self._fp32(3, self.vocabulary) * 2,
+            self._ids([1, 2**62 + 5, 3]),
+            self._ids([0, 9, 4000]),
+        )
         results = []
         for temperature, top_p, top_k in ((1.0, 1.0, 0), (0.7, 0.6, 20), (0.0, 1.0, 0)):
             settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-            sampling: Any = SimpleNamespace(vocabulary=VOCABULARY - 300, support_size=2, **settings)
+            sampling: Any = SimpleNamespace(vocabulary=self.vocabulary - 300, support_size=2, **settings)
             token, *rest = self.decoder.draw(logits, seeds, counts, sampling)
-            results += [nn.functional.one_hot(token, VOCABULARY), *rest]
+            results += [token[:, None] == torch.arange(self.vocabulary, device=self.device), *rest]
         return results
 
     def cache_type(self) -> list[Tensor]:
         counts, prompts = [600, 0, 64], [70, 0]
         cache = self.decoder.cache_type(self.decoder, 2, (3, 608), (2, 72), self.device)
-        cache.open(3 * 608)
-        cache.reserve([count + 2 for count in counts])
+        cache.open(3 * 608, (2, 72))
+        widths = [max(2, tile * self.decoder.kv_heads // self.decoder.heads) for tile in TILES]
+        cache.reserve([count + len(widths) for count in counts])
         cache.store_prompt(1, self._ids([0] * 70), self._ids(range(70)), *self._split(self._qkv(70))[1:])
         for row, count in enumerate(counts):
             cache.store_row(1, row, *self._split(self._qkv(count))[1:])
-        seats = Seats(*map(self._ids, (counts, [0, 1, 0], [1, 0, 0], [[2, 0], [1, 0]], prompts)))
-        steps = [seats, seats._replace(counts=seats.counts + 1)]  # the second reads what the first wrote
-        return [row for at in steps for row in cache.attend(1, cache.locate(at, 608), *self._split(self._qkv(3)))]
+        results: list[Tensor] = []
+        for step, lanes in enumerate(widths):  # each step reads what those before it wrote
+            readers = [[2] + [0] * (lanes - 1), [1] + [0] * (lanes - 1)]
+            places = [count + step for count in counts], [0, 1, 0], [lanes - 1, 0, 0], readers, prompts
+            results += cache.attend(1, cache.locate(Seats(*map(self._ids, places)), 608), *self._split(self._qkv(3)))
+        return results
 
     def _twice(self, function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
         """Outputs and gradients after two passes, as the second adds to the first's."""

@@ -25,7 +25,7 @@ PREFILL_TOKENS = {"cpu": 1536, "cuda": 8192}
 GPU_BURST = 16  # steps between two looks at the tokens; each look makes the GPU wait for the host
 TOKEN_BUCKET = 128
 PAGED_SHARE = 0.25  # of its full length, which a row in a paged cache is expected to hold
-PROMPT_BUCKET = 512
+KEPT_ROWS, KEPT_PROMPT_TOKENS = 1024, 512  # a kept stepper's tables grow in these steps
 KEPT_STEPPERS = 4  # with their graphs: training's and evaluation's, for shorter and for longer prompts
 RESIDENT_SHARE = 0.1  # of a GPU's memory; weights up to this size stay through the update, and so do their graphs
 
@@ -64,7 +64,7 @@ class FastSampler:
             return
         decoder, readers = self.decoder, Counter(request.prompt for request in requests)
         # Multiples of 8 keep a GPU's products on their aligned kernels.
-        prompt_tokens = _round_up(max(map(len, readers)), PROMPT_BUCKET if self.keeps_graphs else 8)
+        prompt_tokens = _round_up(max(map(len, readers)), 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
         group = max(readers.values())
         number_bytes = decoder.cache_type.number_type(self.hardware.dtype, self.hardware.device).itemsize
@@ -72,18 +72,18 @@ class FastSampler:
         row_tokens = tokens * (PAGED_SHARE if decoder.cache_type.paged else 1)
 
         def decode(indices: list[int], rows: int) -> Iterator[Row]:
-            prompts = len(readers)
-            if self.keeps_graphs:  # round the sizes, so that the next call finds the same ones
-                short_of_memory = 64 < rows < min(len(indices), self.budget.limit)
-                rows = _bucket(rows) if rows == len(indices) else rows // 64 * 64 if short_of_memory else rows
-                prompts = _bucket(prompts)
             lanes = min(group, rows)
-            size = Shape(rows, tokens, min(prompts, rows, SPARE_SLOTS * math.ceil(rows / lanes)))
-            stepper, step = self._stepper(sampling, size, lanes, prompt_tokens)
+            room = Shape(rows, tokens, min(len(readers), _slots(rows, lanes)))
+            stepper, step = self._stepper(sampling, room, lanes, prompt_tokens)
+            shared = int(self.budget.cache_bytes(rows) / token_bytes) - room.slots * prompt_tokens
             try:
-                stepper.cache.open(int(self.budget.cache_bytes(rows) / token_bytes) - size.slots * prompt_tokens)
+                whole = rows * _round_up(tokens, stepper.cache.page_tokens)
+                stepper.cache.open(min(shared, whole), (room.slots, prompt_tokens))
                 waiting = deque(Row(index, requests[index]) for index in indices)
-                yield from self._decode(stepper, step, Seating(stepper, waiting, self.burst, self.prefill_tokens))
+                yield from self._decode(stepper, step, Seating(stepper, room, waiting, self.burst, self.prefill_tokens))
+            except RuntimeError:
+                self._kept.clear()  # if memory ran out, the next try needs what their graphs hold
+                raise
             finally:
                 stepper.cache.close()
 
@@ -93,10 +93,11 @@ class FastSampler:
     @torch.inference_mode()
     def _decode(self, stepper: Stepper, step: Step, seating: Seating) -> Iterator[Row]:
         finished: list[Row] = []
+        size = stepper.size._replace(slots=min(_bucket(seating.room.slots), stepper.size.slots))
         while (seating.waiting or seating.rows) and not stepper.sampling.interrupted():
             rows = seating.arrange()
             stepper.load(rows)
-            shape = self._shape(rows, stepper.size)
+            shape = self._shape(rows, size)
             steps = [step(shape) for _ in range(self.burst)]
             yield from finished  # the caller reads and grades them while a GPU works through the burst
             extend(
@@ -107,6 +108,12 @@ class FastSampler:
 
     def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> tuple[Stepper, Step]:
         assert self.weights, "refresh() comes before generate()"
+        if self.keeps_graphs:  # only tables grow with the size, so take one that later calls will fit too
+            rows = min(self.budget.limit, _round_up(size.rows, KEPT_ROWS))
+            size, prompt_tokens = (
+                Shape(rows, size.tokens, _slots(rows, lanes)),
+                _round_up(prompt_tokens, KEPT_PROMPT_TOKENS),
+            )
         draws = sampling.vocabulary, sampling.temperature, sampling.top_p, sampling.top_k, sampling.support_size
         if (key := (size, lanes, prompt_tokens, *draws)) in self._kept:
             stepper, step = self._kept.pop(key)
@@ -128,6 +135,10 @@ class FastSampler:
     def _weights_may_stay(self) -> bool:
         size = sum(parameter.numel() for parameter in self.model.parameters()) * self.hardware.dtype.itemsize
         return size <= RESIDENT_SHARE * torch.cuda.get_device_properties(self.hardware.device).total_memory
+
+
+def _slots(rows: int, lanes: int) -> int:
+    return min(rows, SPARE_SLOTS * math.ceil(rows / lanes))
 
 
 def _bucket(rows: int) -> int:

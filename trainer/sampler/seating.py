@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections import deque
 
 from trainer.sampler.rows import Row
-from trainer.sampler.step import Stepper
+from trainer.sampler.step import Shape, Stepper
 
 HEADROOM = 128  # tokens that every row must be able to add before another is let in
 
 
 class Seating:
-    def __init__(self, stepper: Stepper, waiting: deque[Row], burst: int, prefill_tokens: int) -> None:
-        self.stepper, self.waiting, self.burst, self.prefill_tokens = stepper, waiting, burst, prefill_tokens
+    def __init__(self, stepper: Stepper, room: Shape, waiting: deque[Row], burst: int, prefill_tokens: int) -> None:
+        """`room` is as much of the stepper as there is memory for."""
+        self.stepper, self.room, self.waiting = stepper, room, waiting
+        self.burst, self.prefill_tokens = burst, prefill_tokens
         self.rows: list[Row] = []  # side by side, in the cache's order
         self.slots: dict[tuple[int, ...], int] = {}  # the prompts now in the cache
 
@@ -26,7 +28,7 @@ class Seating:
         while cache.paged and self._pages(rows, self.burst) > cache.pages:
             self.waiting.appendleft(self._remove(min(range(len(rows)), key=lambda place: len(rows[place].ids))))
         seated = len(rows)
-        if self.waiting and seated < self.stepper.size.rows:
+        if self.waiting and seated < self.room.rows:
             self._admit()
         cache.reserve([len(row.ids) + self.burst for row in rows])
         for place in range(seated, len(rows)):
@@ -48,10 +50,10 @@ class Seating:
         """Seat waiting rows in order, while there is room for each."""
         rows, slots, stepper = self.rows, self.slots, self.stepper
         taken = {(row.slot, row.lane) for row in rows}
-        free_slots = set(range(stepper.size.slots)) - {slot for slot, _ in taken}
+        free_slots = set(range(self.room.slots)) - {slot for slot, _ in taken}
         free_pages = stepper.cache.pages - self._pages(rows, self.burst + HEADROOM)
         new: dict[int, tuple[int, ...]] = {}
-        while self.waiting and len(rows) < stepper.size.rows:
+        while self.waiting and len(rows) < self.room.rows:
             row, prompt = self.waiting[0], self.waiting[0].request.prompt
             free_pages -= self._pages([row], self.burst + HEADROOM)
             if free_pages < 0 or (prompt not in slots and not free_slots):
@@ -65,7 +67,7 @@ class Seating:
                     new = {}
                 slots[prompt], new[slot] = slot, prompt
             row.slot = slots[prompt]
-            row.lane = next(lane for lane in range(stepper.size.rows) if (row.slot, lane) not in taken)
+            row.lane = next(lane for lane in range(self.room.rows) if (row.slot, lane) not in taken)
             taken.add((row.slot, row.lane))
             free_slots.discard(row.slot)
             rows.append(self.waiting.popleft())
@@ -73,5 +75,5 @@ class Seating:
 
     def _pages(self, rows: list[Row], more: int) -> int:
         """How many pages the rows hold after `more` tokens."""
-        most, page = self.stepper.size.tokens, self.stepper.cache.page_tokens
+        most, page = self.room.tokens, self.stepper.cache.page_tokens
         return sum(-(-min(len(row.ids) + more, most) // page) for row in rows)

@@ -60,7 +60,7 @@ class Cache:
     def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
         return cache_dtype(dtype, device)
 
-    def open(self, tokens: int) -> None:
+    def open(self, tokens: int, prompts: tuple[int, int]) -> None:
         """It has its memory already."""
 
     def close(self) -> None:

@@ -25,27 +25,29 @@ class PagedCache:
     ) -> None:
         self.decoder, self.pages, self.page_tokens = decoder, 0, PAGE
         self.table = np.zeros((own[0], cdiv(own[1], PAGE)), np.int32)  # the host's copy of `tables.own`
-        self.first = 1 + prompts[0] * cdiv(prompts[1], PAGE)
         self.tables = Pages(
             torch.zeros(1, dtype=torch.long, device=device),
             layers,
             torch.zeros(self.table.shape, dtype=torch.int32, device=device),
-            torch.arange(1, self.first, dtype=torch.int32, device=device).view(prompts[0], -1),
+            torch.zeros(prompts[0], cdiv(prompts[1], PAGE), dtype=torch.int32, device=device),
         )
 
     @classmethod
     def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
         return dtype
 
-    def open(self, tokens: int) -> None:
+    def open(self, tokens: int, prompts: tuple[int, int]) -> None:
         decoder, address = self.decoder, self.tables.address
+        slots, width = prompts[0], cdiv(prompts[1], PAGE)
+        first = 1 + slots * width
+        self.tables.prompts[:slots, :width] = torch.arange(1, first, device=address.device).view(slots, width)
         self.pages = min(self.table.size, max(self.table.shape[1], tokens // PAGE))
-        shape = self.first + self.pages, self.tables.layers, 2, decoder.kv_heads, PAGE, decoder.head_size
+        shape = first + self.pages, self.tables.layers, 2, decoder.kv_heads, PAGE, decoder.head_size
         self.pool = torch.empty(shape, dtype=decoder.dtype, device=address.device)
         self.pool[0].zero_()
         address.fill_(self.pool.data_ptr())
         self.table.fill(0)
-        self.free = list(range(self.first, self.first + self.pages))
+        self.free = list(range(first, first + self.pages))
 
     def close(self) -> None:
         vars(self).pop("pool", None)

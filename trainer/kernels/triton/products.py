@@ -1,7 +1,7 @@
 """cuBLAS's products, called so that each addition happens inside one: biases, LoRA, and the gradients of passes.
 
 From an update's second pass on, a weight's gradient is added to its `.grad` here, and autograd is given none. So
-`backward` works as usual, but hooks on the weights and `torch.autograd.grad` see only a first pass.
+`backward` works as usual, but a hook on a weight is then called with None, and `torch.autograd.grad` gets nothing.
 """
 
 from __future__ import annotations

@@ -1,0 +1,14 @@
+"""Whether Triton can build and launch anything here. That takes a C compiler and a driver that is new enough."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _set_one(x: tl.tensor) -> None:
+    tl.store(x, 1.0)
+
+
+def launch_a_kernel(device: torch.device) -> None:
+    _set_one[(1,)](torch.zeros(1, device=device))
