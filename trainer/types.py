@@ -31,7 +31,7 @@ class Completion:
     ids: list[int]  # the stop token included
     truncated: bool = False
     sampler_logp: Tensor | None = None
-    sampler_entropy: float | None = None  # summed over the tokens; a sampler need not give it
+    sampler_entropy: float | None = 0.0  # summed over the tokens; None from a sampler that cannot give it
     support_ids: Tensor | None = None
     support_logp: Tensor | None = None
     advantage: float = 0.0
