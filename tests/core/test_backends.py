@@ -7,6 +7,7 @@ import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -38,6 +39,7 @@ from trainer.kernels.choice import backend_name, choose_kernels
 from trainer.kernels.torch import attention
 from trainer.kernels.triton import probe
 from trainer.kernels.triton.cache import PagedCache
+from trainer.kernels.verify import Trial
 from trainer.sampler import Request, Sampling
 from trainer.sampler.step import Stepper
 from trainer.setup import Setup
@@ -194,6 +196,15 @@ def test_a_kernel_that_fails_its_check_is_replaced_and_the_rest_are_kept(tiny, m
     assert_matches_transformers(learner)
     wanted = requests(size=2, prompts=(9, 3), limit=3)
     assert ids_of(sample(sampler, wanted)) == ids_of(sample(learner_and_sampler(tiny("qwen2"))[1], wanted))
+
+
+@pytest.mark.parametrize("vocabulary", [288, 151936])
+def test_on_a_gpu_the_check_draws_from_the_models_vocabulary_or_a_larger_one(vocabulary):
+    decoder = Mock(**{"draw.side_effect": lambda logits, seeds, *_: [seeds]})
+    model = SimpleNamespace(config=SimpleNamespace(vocab_size=vocabulary), device=torch.device("meta"))
+    Trial(decoder, model).draw()
+    logits, _, _, sampling = decoder.draw.call_args.args
+    assert 0 < sampling.vocabulary < logits.shape[1] and logits.shape[1] >= vocabulary
 
 
 def test_a_faulty_cpp_kernel_turns_its_back_end_off(tiny, monkeypatch, caplog):

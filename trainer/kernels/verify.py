@@ -16,7 +16,7 @@ from trainer.kernels.torch.decoder import Decoder, attention_shape
 from trainer.types import Completion
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of each result's norm
-TOKENS, CPU_VOCABULARY = 7, 4500
+TOKENS, LEAST_VOCABULARY = 7, 4500
 TILES = (16, 32, 64, 128)  # queries that read a prompt together; a GPU has other instructions for each
 
 
@@ -67,7 +67,7 @@ class Trial:
 
     def __init__(self, decoder: Decoder, model: Any) -> None:
         self.decoder, self.config, self.device = decoder, model.config, model.device
-        self.vocabulary = CPU_VOCABULARY if self.device.type == "cpu" else self.config.vocab_size
+        self.vocabulary = max(LEAST_VOCABULARY, 0 if self.device.type == "cpu" else self.config.vocab_size)
         self.generator = torch.Generator().manual_seed(0)
 
     def embed(self) -> list[Tensor]:
