@@ -16,12 +16,13 @@ from typing import Any
 
 import torch
 
+from benchmarks.measure import Limits, count_sizes
+from benchmarks.roofline import rollout_seconds
 from benchmarks.synthetic import GROUP, REAL
 from benchmarks.trace import Launch, Lengths, Trace, tracing
 from trainer.config import HardwareConfig
 from trainer.hardware import Hardware
 from trainer.kernels.protocol import Drawn
-from trainer.kernels.torch.decoder import attention_shape
 from trainer.model.load import empty_model
 from trainer.policy import Policy
 from trainer.sampler import FastSampler, Request, Sampling
@@ -112,7 +113,7 @@ class Backend:
         self.policy = Policy(empty_model(config), Hardware(META, "bf16", triton=name == "triton"), fast=True)
         self.sampling = Sampling(151665)
         self.parameters = sum(parameter.numel() for parameter in self.policy.parameters())
-        self.token_bytes = config.num_hidden_layers * 2 * math.prod(attention_shape(config)[1:]) * 2
+        self.token_bytes = 2 * 2 * count_sizes(config)[3]  # keys and values, in bf16
 
     def least_bytes(self, lengths: Lengths) -> int:
         """The weights and the live keys."""
@@ -135,13 +136,10 @@ class Backend:
         return sampler.seconds, sampler.most_rows
 
     def roofline(self, gpu: Gpu) -> float:
-        """With all rows at once: each step reads the live keys, then reads the weights or, if slower, multiplies."""
-        requests, seconds = default_requests(), 0.0
-        for step in range(CAP):
-            live = [request.prompt for request in requests if request.max_new_tokens > step]
-            keys = self.token_bytes * (step * len(live) + sum(map(len, set(live))))
-            seconds += keys / gpu.bandwidth + 2 * self.parameters * max(1 / gpu.bandwidth, len(live) / gpu.flops)
-        return seconds
+        """With all rows at once."""
+        requests = default_requests()
+        prompts, lengths = [len(r.prompt) for r in requests[::GROUP]], [r.max_new_tokens for r in requests]
+        return rollout_seconds(REAL.config, prompts, lengths, len(requests), 2, Limits(gpu.flops, gpu.bandwidth))
 
     def update_pass(self) -> Trace:
         """4,096 tokens: a prompt and eight completions. It follows another pass, so it adds to the gradients."""

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 CPU_CACHE_GB = 2.0  # fixed, so that a CPU run's batches, and so its rounding, are the same on every start
 GPU_CACHE_SHARE = 0.8
 LOGIT_COPIES = 8  # fp32 vocabulary-sized buffers that a row's draw may hold at once
+NON_FINITE = "the model gave non-finite logits; use a wider hardware.precision, or a lower optim.lr in a new output_dir"
 
 
 @dataclass(eq=False)
@@ -42,10 +43,7 @@ class Row:
 
     def completion(self) -> Completion:
         if math.isnan(sum(self.logp)):
-            raise UserError(
-                "the model gave non-finite logits; use a wider hardware.precision, "
-                "or a lower optim.lr in a new output_dir"
-            )
+            raise UserError(NON_FINITE)
         completion = Completion(self.request.prompt, self.ids, not self.stopped, torch.tensor(self.logp), self.entropy)
         if self.support:
             completion.support_ids, completion.support_logp = map(torch.cat, zip(*self.support, strict=True))

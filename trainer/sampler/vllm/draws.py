@@ -17,9 +17,8 @@ from torch import Tensor
 from rewards.errors import UserError
 from trainer.kernels.protocol import Drawn
 from trainer.sampler.protocol import Request, Sampling
+from trainer.sampler.rows import NON_FINITE
 from trainer.types import Completion
-
-NON_FINITE = "the model gave non-finite logits; use a wider hardware.precision, or a lower optim.lr in a new output_dir"
 
 
 class Draws:

@@ -14,7 +14,8 @@ from trainer.kernels.torch.draw import draw
 from trainer.policy import Policy
 from trainer.sampler import agreement
 from trainer.sampler.protocol import Request, Sampling
-from trainer.sampler.vllm.draws import NON_FINITE, Draws
+from trainer.sampler.rows import NON_FINITE
+from trainer.sampler.vllm.draws import Draws
 from trainer.sampler.vllm.engine import Engine
 from trainer.sampler.vllm.weights import base_weights, lora_weights, trained_shards
 from trainer.stopping import StepFailed
