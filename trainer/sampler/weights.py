@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.forward import base_of, lora_factors, lora_of
+from trainer.fast.lora import base_of, lora_factors, lora_of
 from trainer.kernels.protocol import Layer, Linear
 from trainer.kernels.torch.matmul import PRODUCTS, Products, stacked
 from trainer.system.shards import whole
