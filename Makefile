@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# What pip installs first, to choose a build: `make install TORCH="torch --index-url URL"`.
-TORCH ?= torch==2.13.0
+# The build of torch suits the machine's GPU and driver, unless it is given: `make install TORCH="torch --index-url URL"`.
+TORCH ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
 # One thread for each worker, so that they do not fight over the cores.
@@ -18,7 +18,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install $(TORCH)
+	$(BIN)/python -c "import torch" 2>/dev/null || $(if $(TORCH),$(BIN)/pip install $(TORCH),$(BIN)/python -m trainer.system.gpus)
 	$(BIN)/pip install -e ".[dev]"
 	touch $@
 

@@ -66,7 +66,7 @@ def _is_unheard(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def isolated_libraries() -> Iterator[None]:
-    """The random generators, the progress bars of transformers, and the memory that the run took."""
+    """Restore the random generators, transformers' progress bars and torch's choice of SDPA, and free the memory."""
     import numpy as np
     import torch
     from transformers.utils import logging as transformers_logging
@@ -76,6 +76,7 @@ def isolated_libraries() -> Iterator[None]:
         undo.callback(gc.collect)  # optimiser hooks form cycles, which would keep the weights until some later time
         if transformers_logging.is_progress_bar_enabled():
             undo.callback(transformers_logging.enable_progress_bar)
+        undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

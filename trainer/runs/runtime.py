@@ -19,19 +19,20 @@ from trainer.model.tokenizer import former_tokenizer
 from trainer.runs.folder import begun_record, kept_sampler
 from trainer.sampler import vllm
 from trainer.sampler.choice import choose_sampler
-from trainer.system.hardware import Hardware, resolve_hardware
+from trainer.system.hardware import Hardware, refuse_unseen_gpu, resolve_hardware
 from trainer.system.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     ranks: Ranks
     info: ModelInfo
     hardware: Hardware
     fast: bool  # false on the plain transformers path
     sampler: str  # builtin or vllm
+    sampler_may_change: bool = False  # Neither the user nor an earlier part of the run has fixed the sampler.
 
     @cached_property
     def weights_identity(self) -> list[str]:
@@ -39,17 +40,24 @@ class Runtime:
 
 
 def choose_runtime(config: Config, ranks: Ranks) -> Runtime:
-    """A run that has begun in `config.output_dir` keeps its tokenizer and its sampler."""
+    """A run that has begun in `config.output_dir` keeps its tokenizer and its sampler, and may stay on the CPU."""
     folder = Path(config.output_dir) if config.output_dir else None
+    record = ranks.on_main(partial(begun_record, folder)) if folder else None
+    if ranks.device.type == "cuda":
+        # On Hopper, SDPA prefers cuDNN, which builds a plan for every new length. The switch holds for the whole run,
+        # because checkpointed layers call SDPA again in the backward pass.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    elif config.hardware.device == "auto" and not (record and record["run"]["hardware"]["device"] == "cpu"):
+        refuse_unseen_gpu()
     info = describe_model(config.model)
-    if folder and (record := ranks.on_main(partial(begun_record, folder))):
+    if folder and record:
         info = _keep_tokenizer(info, record, folder)
 
     hardware, fast = choose_path(config, info, ranks.device)
     kept = ranks.on_main(partial(kept_sampler, folder)) if folder else None
     obstacle = partial(vllm_obstacle, config, ranks, info, hardware)
     sampler = choose_sampler(config, hardware.device.type == "cuda", kept, obstacle)
-    return Runtime(ranks, info, hardware, fast, sampler)
+    return Runtime(ranks, info, hardware, fast, sampler, config.rollout.sampler == "auto" and kept is None)
 
 
 def choose_path(config: Config, info: ModelInfo, device: torch.device, taking: str = "Taking") -> tuple[Hardware, bool]:

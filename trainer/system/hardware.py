@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,11 +16,13 @@ from accelerate.utils.memory import should_reduce_batch_size
 
 from rewards.errors import UserError
 from trainer.config import HardwareConfig
+from trainer.system.gpus import UnusableGpu, exact_requirement, suitable_build
 from trainer.system.hub_kernels import Unavailable, load_build
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ON_THE_CPU = "To run on the CPU, use hardware=cpu"
 # Best first: the module of a local build, the extra that brings a prebuilt one, and the GPU generations.
 FLASH = {
     "flash_attention_3": ("flash_attn_interface", "flash-attn-3", range(9, 10)),
@@ -57,11 +61,48 @@ class Hardware:
 
 
 def wants_gpu(config: HardwareConfig) -> bool:
-    if config.device == "cuda" and not torch.cuda.is_available():
+    if config.device == "cpu":
+        return False
+    if torch.cuda.is_available():
+        _require_code_for_gpu()
+    elif config.device == "cuda":
+        refuse_unseen_gpu()
+        raise UserError("hardware.device=cuda, but torch sees no GPU; use hardware=cpu, or check CUDA_VISIBLE_DEVICES")
+    return torch.cuda.is_available()
+
+
+def refuse_unseen_gpu() -> None:
+    """Call this when torch sees no GPU. It is an error if the driver has one that the user did not hide."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")  # the last is Slurm's
+    if not hidden and (remedy := _gpu_remedy()):
+        raise UserError(f"this machine has a GPU that torch {torch.__version__} cannot use: {remedy}. {ON_THE_CPU}")
+
+
+def _require_code_for_gpu() -> None:
+    """torch calls a GPU available even if it was built without code for it, and then fails at the first kernel."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # This is not a build for NVIDIA's GPUs.
+        return
+    gpu = torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    # Machine code runs on later GPUs of its own generation, and PTX on all later GPUs.
+    if not any((int(a), int(b)) <= gpu and (kind == "compute" or int(a) == gpu[0]) for kind, a, b in built):
         raise UserError(
-            "hardware.device=cuda, but torch sees no GPU; use hardware=cpu, or install a CUDA build of torch"
+            f"torch {torch.__version__} has no code for this GPU, of compute capability {gpu[0]}.{gpu[1]}: "
+            f"{_gpu_remedy() or 'install a build that has'}. {ON_THE_CPU}"
         )
-    return config.device != "cpu" and torch.cuda.is_available()
+
+
+def _gpu_remedy() -> str | None:
+    """Say how to get a torch that uses the machine's GPU, or return None if the driver reports no GPU."""
+    try:
+        build = suitable_build()
+    except UnusableGpu as error:
+        return str(error)
+    if build is None:
+        return None
+    if f"cu{torch.version.cuda}".replace(".", "") == build.tag:
+        return "its build suits the GPU and the driver, so check CUDA_VISIBLE_DEVICES and the state in nvidia-smi"
+    return f"run `pip install {' '.join(exact_requirement(build))}`"
 
 
 def resolve_hardware(config: HardwareConfig, device: torch.device, fp16_safe: bool = True) -> Hardware:
