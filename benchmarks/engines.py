@@ -107,7 +107,7 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
         loss_type="grpo",
         bf16=job.precision == "bf16",
         fp16=job.precision == "fp16",
-        model_init_kwargs={"dtype": DTYPES[job.precision] if job.lora else torch.float32},
+        model_init_kwargs={"dtype": DTYPES[job.precision] if job.lora else torch.float32, "use_kernels": False},
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",
@@ -166,7 +166,8 @@ def transformers_sample(job: Job, folder: Path) -> list[Step]:
     from trainer.system.hardware import DTYPES
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=DTYPES[job.precision]).to(device)
+    dtype = DTYPES[job.precision]
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, use_kernels=False).to(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     stop = tokenizer.eos_token_id
     config = transformers.GenerationConfig(

@@ -194,7 +194,8 @@ def report_generate(bench: Bench, size: Size) -> None:
     device, groups = bench.hardware.device, 2 if size is SMALL else 8
     requests = bench.requests(size.prompts(groups), size.lengths(groups * GROUP))
     requests = [replace(request, max_new_tokens=min(request.max_new_tokens, size.median)) for request in requests]
-    peer = AutoModelForCausalLM.from_pretrained(bench.setup.config.model.name, dtype=bench.hardware.dtype).to(device)
+    name, dtype = bench.setup.config.model.name, bench.hardware.dtype
+    peer = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False).to(device)
     inputs = torch.tensor([request.prompt for request in requests], device=device)
 
     def generate(tokens: int) -> None:

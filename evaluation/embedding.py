@@ -19,7 +19,8 @@ class Embedder:
         except ImportError:
             raise UserError("the similarity `embedding` needs an extra: pip install 'tether-rl[embedding]'") from None
         try:
-            self.model = SentenceTransformer(name, device=device)
+            # On a GPU, transformers would otherwise download kernels from the Hub.
+            self.model = SentenceTransformer(name, device=device, model_kwargs={"use_kernels": False})
         except (OSError, ValueError) as error:
             reason = " ".join(str(error).split())
             raise UserError(

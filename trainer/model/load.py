@@ -100,6 +100,8 @@ def merge_checkpoint(model: Any, source: Source, below: list[Source]) -> Any:
 
 def read_weights(source: Source, dtype: torch.dtype, **options: Any) -> Any:
     config = text_config(source)
+    # Otherwise transformers downloads kernels from the Hub for a model on a GPU, at load and at each `train()`.
+    options["use_kernels"] = False
     folder = None if "state_dict" in options else source.folder
     if folder is None:
         options["state_dict"] = fit_config(config, options["state_dict"])
