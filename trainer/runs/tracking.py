@@ -49,6 +49,10 @@ class Tracker:
             self._send(lambda run: _add_tags(run, [f"stage:{values['stage']}"]))
         self._send(lambda run: run.log(values))
 
+    def update_record(self) -> None:
+        """Send the run's record again, after it has changed."""
+        self._send(lambda run: run.config.update(self._record, allow_val_change=True))
+
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
         """Log rows as the table "samples"."""
         columns = list(dict.fromkeys(key for row in rows for key in row))

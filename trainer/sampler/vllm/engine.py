@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,9 +30,12 @@ from trainer.sampler.vllm.weights import Factors, missing_factors, replace_weigh
 from trainer.system.downloads import one_line
 from trainer.system.hardware import is_out_of_memory
 
+log = logging.getLogger(__name__)
+
 STEP_TOKENS = {"cpu": 2048, "cuda": 8192}  # prefill and decode together
 ADAPTER_ID = 1
 SMALLER = "lower hardware.cache_gb or hardware.sample_rows"
+LEFT_ASLEEP: list[Engine] = []  # These must not be collected, which would free their memory too.
 
 
 def engine_arguments(policy: Policy, config: HardwareConfig, ranks: int, length: int, cache: int) -> dict[str, Any]:
@@ -63,10 +67,12 @@ class Engine:
         """Every rank must call this. `length` is the longest sequence, and `cache` is in bytes."""
         self.device, self.shares_group = policy.hardware.device, ranks > 1
         self.adapter: Any = None
+        self.asleep = False
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # vLLM moves the process to a stream of its own
         with contained(self.device):
             from vllm import EngineArgs, LLMEngine
+            from vllm.distributed import cleanup_dist_env_and_memory
 
             register_loader(type(policy.base.base_model))
             arguments = engine_arguments(policy, config, ranks, length, cache)
@@ -74,7 +80,9 @@ class Engine:
                 self.llm = LLMEngine.from_engine_args(
                     EngineArgs(model=config_folder(policy.base), logits_processors=[_hook()], **arguments)
                 )
-            except (ValueError, RuntimeError) as error:
+            except Exception as error:  # Its compilers and kernel libraries fail in many ways.
+                with self._own_groups_only():
+                    cleanup_dist_env_and_memory()
                 remedy = "look into it with VLLM_LOGGING_LEVEL=INFO"
                 if is_out_of_memory(error):
                     remedy = SMALLER
@@ -92,7 +100,16 @@ class Engine:
         """Free the cache and move the weights to the host. Returns how many bytes that gave back."""
         torch.cuda.empty_cache()
         before = torch.cuda.mem_get_info(self.device)[0]
-        self.llm.sleep(level=1)  # level 2 would spare the trip, but may drop constants that no load restores
+        try:
+            self.llm.sleep(level=1)  # level 2 would spare the trip, but may drop constants that no load restores
+        except AssertionError as error:
+            # Only the worker knows that the memory is unmapped, so it must map it again before the engine closes.
+            self.llm.model_executor.driver_worker.wake_up()
+            raise UserError(
+                f"vLLM could not sleep ({one_line(error)}), as happens when another process takes the GPU's memory; "
+                "give the run a GPU of its own, or set rollout.sampler=builtin"
+            ) from error
+        self.asleep = True
         return torch.cuda.mem_get_info(self.device)[0] - before
 
     def wake(self) -> None:
@@ -103,6 +120,7 @@ class Engine:
             if "out of memory" not in str(error):
                 raise
             raise UserError(f"out of memory waking vLLM after the update; {SMALLER}") from error
+        self.asleep = False
 
     def load(self, weights: Iterator[tuple[str, Tensor]], factors: Factors) -> str | None:
         """Replace all weights and forget what the old ones computed. Returns what went wrong, if anything."""
@@ -175,9 +193,19 @@ class Engine:
             self.llm.step()
 
     def close(self) -> None:
-        with process_group_kept() if self.shares_group else nullcontext():
+        if self.asleep:  # Closing a sleeping engine would unmap its memory a second time.
+            try:
+                self.wake()
+            except UserError:
+                log.warning("There is no memory to wake vLLM, so its engine stays open until the process ends")
+                LEFT_ASLEEP.append(self)
+                return
+        with self._own_groups_only():
             self.llm.engine_core.shutdown()
         del self.llm, self.core, self.runner, self.model
+
+    def _own_groups_only(self) -> AbstractContextManager[None]:
+        return process_group_kept() if self.shares_group else nullcontext()
 
 
 def _hook() -> str:

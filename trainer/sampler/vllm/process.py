@@ -20,6 +20,7 @@ SETTINGS = {
     "VLLM_DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # an engine talks to no other
     "VLLM_CONFIGURE_LOGGING": "0",  # its messages go through our handlers
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # The draws are ours, and compiling that sampler at the start needs nvcc.
 }
 
 
