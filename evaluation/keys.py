@@ -23,6 +23,8 @@ IGNORED: dict[str, Ignored] = {
     "contest.*": RESUME | ARM,
     "curriculum.stop_after": RESUME | ARM | LAUNCH,
     "eval.every": RESUME | ARM,
+    "eval.max_prompt_tokens": RESUME | ARM,
+    "eval.sets.*.max_prompt_tokens": RESUME | ARM,
     "hardware.cache_gb": RESUME | ARM | LAUNCH,
     "hardware.compile": RESUME | ARM,
     "hardware.cuda_graphs": RESUME | ARM,
@@ -36,6 +38,7 @@ IGNORED: dict[str, Ignored] = {
     "reward.workers": RESUME | ARM,
     "rollout.tool_workers": RESUME | ARM,
     "sweep.*": RESUME | ARM,
+    "train.accept_edits": RESUME | ARM | LAUNCH,
     "train.baseline": RESUME | ARM,
     "train.deadline": RESUME | ARM,
     "train.log_every": RESUME | ARM,
@@ -56,6 +59,7 @@ IGNORED: dict[str, Ignored] = {
     "rollout.sampler": RESUME | ARM,
     "sft.test_path": RESUME,
     "teacher.*": RESUME,
+    "train.keep_shared": RESUME | ARM,
     # These may change on the way, but a comparison should show them.
     "diagnose.*": RESUME,
     "hardware": RESUME | LAUNCH,  # the choice of a preset

@@ -81,6 +81,10 @@ class EvalConfig(SourceConfig):
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"  # for `similarity=embedding`: a Hub id or a folder
     label: str | None = None  # what results call this set beside others; null takes it from `path` or `name`
     sets: dict[str, dict[str, Any]] = field(default_factory=dict)  # further sets by label, each with keys of `eval`
+    max_prompt_tokens: int | None = None  # lets this set's prompts be longer than `prompt.max_tokens`
+
+    def prompt_limit(self, prompt: "PromptConfig") -> int:
+        return max(prompt.max_tokens, self.max_prompt_tokens or 0)
 
     def every_set(self) -> dict[str, "EvalConfig"]:
         """By label, this one first. The others share its settings and its `limit`, unless they have their own."""
@@ -173,6 +177,8 @@ class TrainConfig:
     stop_after: int | None = None  # evaluate and stop after this step; the schedule is still that of `steps`
     holdout: int | None = None  # evaluate on this many problems kept out of training, in place of the eval sets
     baseline: bool = True  # false skips the evaluation before the first step
+    accept_edits: bool = False  # resume although your code, or a column that it reads, has changed
+    keep_shared: bool = False  # true also trains on the problems that an eval set has
 
 
 @dataclass
@@ -221,11 +227,12 @@ class DiagnoseConfig:
 
 @dataclass
 class CheckpointConfig:
-    every: int = 50  # steps between checkpoints; 0 saves only at a stop and at the end
+    every: int = 50  # steps between checkpoints; 0 leaves those by time, at a stop and at the end
     keep: int = 2  # how many to keep
     final: bool = True  # false saves none at the end or at `train.stop_after`, so the run cannot go on
     models: str = "last"  # which evaluations keep their model; `none` writes no `model/` at all
     best_by: str | None = None  # a metric, such as `mean.Pass@1`; null is Pass@1, or NLL in SFT
+    minutes: float | None = None  # the most training that a crash may cost; null is 10, and 0 turns this off
 
 
 @dataclass

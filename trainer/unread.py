@@ -121,7 +121,7 @@ RULES: list[tuple[Callable[[Config], object], str, str]] = [
     (
         _is("evaluate"),
         f"""{NOT_EPISODES} method.* optim.* kl.* checkpoint.* eval.every curriculum.stop_after adapter.* !adapter.name
-        train.* !train.deadline rollout.* !rollout.stop !rollout.sampler
+        train.* !train.deadline !train.accept_edits rollout.* !rollout.stop !rollout.sampler
         hardware.optimizer hardware.gradient_checkpointing hardware.strategy
         !train.micro_batch_tokens""",
         SELF,
@@ -203,8 +203,8 @@ RULES: list[tuple[Callable[[Config], object], str, str]] = [
     (lambda c: Path(c.model.name).is_dir(), "model.revision", "model.name is a folder"),
     (_is("train", "evaluate", "sft", "diagnose"), "contest.*", SELF),
     (_is("sft", "diagnose"), "train.stop_after train.holdout", SELF),
-    (_is("diagnose"), "train.baseline", SELF),
-    (lambda c: c.command == "train" and not _evaluates(c), "train.baseline", "no eval set is named"),
+    (_is("diagnose"), "train.baseline train.accept_edits train.keep_shared", SELF),
+    (lambda c: c.command == "train" and not _evaluates(c), "train.baseline train.keep_shared", "no eval set is named"),
     (_is("evaluate", "sft"), "reward.shuffle", SELF),
     (ignores_rewards, "reward.shuffle", "method.reward_weight is 0"),
     (_is("sft"), "teacher.*", SELF),

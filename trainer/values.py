@@ -42,7 +42,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         data.size eval.size
         hardware.pass_tokens checkpoint.keep sweep.parallel curriculum.stages.N.steps curriculum.stages.N.prompts
         curriculum.stages.N.group_size curriculum.stages.N.max_new_tokens curriculum.stages.N.max_prompt_tokens
-        rollout.max_turns rollout.tool_workers""",
+        rollout.max_turns rollout.tool_workers eval.max_prompt_tokens""",
     ),
     ("1 or more", lambda value: value >= 1, "train.stop_after train.holdout contest.tuning_seeds"),
     ("1 or more", lambda value: value >= 1, "contest.holdout contest.holdout_samples"),
@@ -57,7 +57,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "0 or more",
         lambda value: value >= 0,
         """eval.every eval.temperature prompt.shots optim.lr optim.weight_decay optim.max_grad_norm rollout.top_k
-        rollout.resample kl.beta sft.holdout checkpoint.every""",
+        rollout.resample kl.beta sft.holdout checkpoint.every checkpoint.minutes""",
     ),
     (
         "above 0",
