@@ -8,8 +8,9 @@ from typing import Any
 
 from rewards.errors import UserError
 from trainer.data.examples import Example
-from trainer.data.prompts import REASONING_KEYS, WITH_TOOLS, Prompter, as_written, reasoning_of, split_start
-from trainer.model.tokenizer import turn_closing
+from trainer.data.prompts import Prompter, as_written, split_start
+from trainer.data.turns import TurnWriter, eos_token
+from trainer.model.turn_ends import ASKED, called
 from trainer.types import PLACEHOLDER, Completion, Messages
 
 
@@ -25,7 +26,7 @@ def encode_example(example: Example, prompter: Prompter, max_length: int) -> Com
     before = prompter.render(example.problem)
     pieces = chat_pieces if prompter.config.style == "chat" else plain_pieces
     for text, is_reply in pieces(example, prompter):
-        tokens = tokenize_after(before, text, prompter)
+        tokens = prompter.quoting.tokenize(text, before)
         ids += tokens
         trained += [is_reply] * len(tokens)
         before = text
@@ -41,83 +42,66 @@ def chat_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, boo
     Each reply is rendered as the last turn, behind the text that would prompt it. One rendering of the whole chat
     would not do: some templates rewrite earlier turns, and most do not mark the assistant's.
     """
-    _, ending = turn_ending(prompter.tokenizer)
+    writer, id = _writer(prompter), example.id
     head, start = split_start(prompter.conversation(example.problem))
-    messages = head + [readable_calls(turn, example.id) if prompter.tools else turn for turn in example.turns]
-    previous = None
-    for index in range(len(messages) - len(example.turns), len(messages)):
-        if messages[index]["role"] != "assistant":
-            continue
-        if previous is not None:
-            marked = messages[:index]
-            marked[previous] = {"role": "assistant", "content": PLACEHOLDER}
-            between = prompter.render_chat(marked, example.id, reply=True).partition(PLACEHOLDER)[2]
-            yield between.removeprefix(ending), False
-        if start and previous is None:
-            yield after_start(messages[index], start) + ending, True
-        else:
-            yield reply_text(messages[:index], messages[index], example.id, prompter) + ending, True
-        previous = index
+    messages = head + [with_readable_calls(prompter.quoted(turn), id, prompter) for turn in example.turns]
+    replies = [index for index in range(len(head), len(messages)) if messages[index]["role"] == "assistant"]
+    for index, following in zip(replies, [*replies[1:], None], strict=True):
+        before, message = messages[:index], messages[index]
+        reply = after_start(message, start) if start and index == replies[0] else writer.reply(before, message, id)
+        between = writer.between(before, named(messages[index + 1 : following], message), id) if following else ""
+        yield reply + writer.ending(message, between), True
+        if following:
+            yield between.removeprefix(writer.ends.leading(between)[0]), False
 
 
-def reply_text(before: Messages, message: dict[str, Any], id: str, prompter: Prompter) -> str:
-    """A reply with its tool calls, which only the template can write."""
-    reply = written_reply(before, message, id, prompter)
-    without = {key: value for key, value in message.items() if key != "tool_calls"}
-    if message.get("tool_calls") and reply == written_reply(before, without, id, prompter):
-        raise UserError(f"the model's chat template does not write the tool calls of row {id}; {WITH_TOOLS}")
-    return reply
+@lru_cache(maxsize=1)
+def _writer(prompter: Prompter) -> TurnWriter:
+    return TurnWriter(prompter)
 
 
-def readable_calls(message: dict[str, Any], id: str) -> dict[str, Any]:
-    """With its calls in the form that `rollout.tools` reads, since the model will learn to write them."""
+def named(answers: Messages, message: dict[str, Any]) -> Messages:
+    """Give each tool's reply the name of the tool that was called, since some templates write it."""
+    calls = message.get("tool_calls") or []
+    names = [call["function"]["name"] for call in calls if "function" in call]
+    by_id = dict(zip((call.get("id") for call in calls), names, strict=False))
+    for number, answer in enumerate(answers := list(answers)):
+        if answer["role"] == "tool" and number < len(names):
+            answers[number] = {"name": by_id.get(answer.get("tool_call_id", ""), names[number])} | answer
+    return answers
+
+
+def with_readable_calls(message: dict[str, Any], id: str, prompter: Prompter) -> dict[str, Any]:
+    """Put a message's calls into one form, however they were stored, since the model will learn to write them."""
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise UserError(f"row {id}: `tool_calls` must be a list of calls, each with a `function`; correct the row")
-    return message | {"tool_calls": [named_arguments(call, id) for call in calls]} if calls else message
+    if not any(calls) and not (calls and prompter.tools):
+        return message
+    return message | {"tool_calls": [readable_call(call, id, takes_objects(prompter)) for call in calls]}
 
 
-def named_arguments(call: dict[str, Any], id: str) -> dict[str, Any]:
-    """OpenAI's logs keep the arguments as JSON text, and Parquet gives a call the keys of all the others, as nulls."""
+def readable_call(call: dict[str, Any], id: str, as_object: bool) -> dict[str, Any]:
+    """OpenAI's logs keep the arguments as JSON text, which most templates would write as one string."""
     function = call.get("function") or call
-    arguments = (function.get("arguments") or {}) if isinstance(function, dict) else None
-    if isinstance(arguments, str):
+    stored = arguments = (function.get("arguments") or {}) if isinstance(function, dict) else None
+    if isinstance(stored, str):
         with suppress(ValueError):
-            arguments = json.loads(arguments)
+            arguments = json.loads(stored)
     if not isinstance(arguments, dict) or not function.get("name"):
         raise UserError(f"row {id}: give each tool call a `name`, and `arguments` that are a JSON object")
-    arguments = {name: value for name, value in arguments.items() if value is not None}
+    if not as_object:
+        arguments = stored if isinstance(stored, str) else json.dumps(arguments, ensure_ascii=False)
     return call | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def written_reply(before: Messages, message: dict[str, Any], id: str, prompter: Prompter) -> str:
-    """The reply in the template's form if that keeps all of it, and else as it is written."""
-    closing, _ = turn_ending(prompter.tokenizer)
-    asked = prompter.render_chat(before, id, reply=True)
-    answered = prompter.render_chat([*before, message], id, reply=False)
-    if answered.startswith(asked) and keeps_all(reply := answered[len(asked) :].removesuffix(closing), message):
-        return reply
-    if asked.rstrip().endswith("</think>") and has_reasoning(message) and not prompter.config.thinking:
-        raise UserError(f"row {id} holds reasoning, but the prompt switches it off; set prompt.thinking=true")
-    reply = as_written(message)
-    if asked.rstrip().endswith("<think>"):  # the prompt has opened the block
-        reply = (reply.partition("<think>")[2] if reply.lstrip().startswith("<think>") else reply).lstrip("\n")
-    if message.get("tool_calls"):
-        marked = {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": PLACEHOLDER}
-        whole = prompter.render_chat([*before, marked], id, reply=False).removesuffix(closing)
-        reply += whole.partition(PLACEHOLDER)[2] if PLACEHOLDER in whole else whole.removeprefix(asked)
-    return prompter.reply_lead(before, id) + reply
-
-
-def keeps_all(reply: str, message: dict[str, Any]) -> bool:
-    """Spacing aside, and the tag that the prompt may have opened."""
-    reasoning = "" if "</think>" in message["content"] else reasoning_of(message)
-    rest, reasoning, content = ("".join(text.split()) for text in (reply, reasoning, message["content"]))
-    return reasoning in rest and content.removeprefix("<think>") in rest.replace(reasoning, "", 1)
-
-
-def has_reasoning(message: dict[str, str]) -> bool:
-    return "</think>" in message["content"] or bool(reasoning_of(message))
+@lru_cache(maxsize=1)
+def takes_objects(prompter: Prompter) -> bool:
+    """Whether the template writes the arguments itself. DeepSeek's older ones paste them in, and so need JSON text."""
+    with suppress(UserError):
+        chat = [*ASKED, called([{"role": "tool", "content": ""}])[0]]
+        return repr({"text": PLACEHOLDER}) not in prompter.render_chat(chat, "", reply=False)
+    return False
 
 
 def after_start(message: dict[str, str], start: str) -> str:
@@ -133,25 +117,3 @@ def plain_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bo
     _, start = split_start(prompter.conversation(example.problem))
     space = " " if style == "few_shot" and not start else ""
     yield space + after_start(example.turns[0], start) + eos_token(prompter.tokenizer), True
-
-
-@lru_cache(maxsize=1)
-def turn_ending(tokenizer: Any) -> tuple[str, str]:
-    """What the template writes after a reply, and the part that the model must learn, so that it stops."""
-    closing, end_id = turn_closing(tokenizer)
-    if end_id is None:
-        return closing, eos_token(tokenizer)
-    space, token, _ = closing.partition(tokenizer.convert_ids_to_tokens(end_id))
-    return closing, space + token
-
-
-def eos_token(tokenizer: Any) -> str:
-    if tokenizer.eos_token is None:
-        raise UserError("model.name: the tokenizer has no EOS token to end a reply with; save it with an eos_token")
-    return tokenizer.eos_token
-
-
-def tokenize_after(before: str, text: str, prompter: Prompter) -> list[int]:
-    """Tokenize in context, since some tokenizers put a space at the start of a text, but never across the border."""
-    head, joined = prompter.tokenize(before), prompter.tokenize(before + text)
-    return joined[len(head) :] if joined[: len(head)] == head else prompter.tokenize(text)

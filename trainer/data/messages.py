@@ -28,7 +28,17 @@ def read_messages(cell: Any, where: str) -> Messages:
             raise UserError(f"{where}: the conversation has {lost}; {DOUBLE_THEM}")
     if not isinstance(cell, list) or not cell:
         raise UserError(f"{where}: the conversation is empty or not a list of messages; correct or remove the row")
-    return [read_message(message, where) for message in cell]
+    messages = [read_message(message, where) for message in cell]
+    # Parquet gives every message and every call the keys of all the others, as nulls. Elsewhere a null is a value.
+    if all("tool_calls" in message for message in cell):
+        return [without_nulls(message) for message in messages]
+    return messages
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def read_message(message: Any, where: str) -> dict[str, Any]:
@@ -42,5 +52,4 @@ def read_message(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(content, str):
         raise UserError(f"{where}: a {message['role']} message's `content` is not text; correct or remove the row")
     check_characters(content, where)
-    # Parquet gives every message the keys of all the others, as nulls.
     return {key: value for key, value in message.items() if value is not None} | {"content": content}

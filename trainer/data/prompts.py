@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -10,6 +12,9 @@ from jinja2 import TemplateError
 from rewards.errors import UserError
 from rewards.verifiers import GYM
 from trainer.config import MATHS_SYSTEM, PromptConfig
+from trainer.data.quoting import Quoting
+from trainer.model.templates import rules_of
+from trainer.model.turn_ends import ASKED, REASONING_KEYS, REPLY
 from trainer.system.downloads import one_line
 from trainer.types import PLACEHOLDER, Messages, Problem
 from trainer.values import CHOICES, check_value
@@ -23,7 +28,6 @@ IN_PLACE_OF_MATHS = {  # system prompts, by verifier
 }
 
 WITH_TOOLS = "set model.chat_template to a Jinja file that does, or for a ChatML model to chatml_tools"
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where a message may keep it apart from its content
 THINK_ENDING = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")  # what a template opens a reply with
 
 
@@ -45,7 +49,16 @@ class Prompter:
         self.stop_strings = ["\nProblem:"] if config.style == "few_shot" else []
         first = tokenizer.encode("a")[:1]
         self._bos = first if first == [tokenizer.bos_token_id] else []
-        self.tools = list(tools)
+        self.tools, self.rules = list(tools), rules_of(tokenizer)
+        clock = self.rules.clock
+        self._clock = {"strftime_now": datetime.fromisoformat(clock).strftime} if clock else {}
+        frame = ""
+        if config.style == "chat":
+            if ASKED[0]["content"] not in self.render_chat(ASKED, "with one user's turn", reply=True):
+                raise UserError("the model's chat template does not show a user's text; set model.chat_template")
+            with suppress(UserError):  # A template may take only one turn.
+                frame = self.render_chat([*ASKED, REPLY, *ASKED], "", reply=True).partition(PLACEHOLDER)[2]
+        self.quoting = Quoting(tokenizer, frame)
         if tools:
             shown = self.render_chat([{"role": "user", "content": "?"}], "with rollout.tools", reply=True)
             if not all(tool["function"]["name"] in shown for tool in tools):
@@ -53,13 +66,22 @@ class Prompter:
 
     def encode(self, problem: Problem) -> tuple[int, ...]:
         """The whole prompt, however long: the caller decides what to do past `prompt.max_tokens`."""
-        ids = self.tokenize(self.render(problem))
+        text, is_raw = self._marked(problem), self.config.style == "raw"
+        ids = self.quoting.encode(text) if is_raw else self.quoting.tokenize(text)
         if not ids:
             raise UserError(f"problem {problem.id} gives an empty prompt; fill it in or remove the row")
         # Some templates write the BOS token themselves, and some leave it to the tokenizer.
         return tuple(ids if ids[:1] == self._bos else self._bos + ids)
 
     def render(self, problem: Problem) -> str:
+        return self.quoting.unquote(self._marked(problem))
+
+    def quoted(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A message of the data, with markers in place of the control tokens that it spells."""
+        return self.quoting.message(message) if self.rules.revised else message
+
+    def _marked(self, problem: Problem) -> str:
+        """The prompt, with those markers. A raw prompt is ready-made, so its control tokens are meant as tokens."""
         messages, start = split_start(self.conversation(problem))
         if self.config.style == "chat":
             asked = self.render_chat(messages, problem.id, reply=True)
@@ -73,8 +95,9 @@ class Prompter:
         if self.config.style == "raw":
             return problem.text + start
         parts = [system] if (system := self.system(problem)) else []
-        parts += [f"Problem: {shot.text}\nSolution: {shot.solution}" for shot in self.shots]
-        return "\n\n".join([*parts, f"Problem: {problem.text}\nSolution:" + (start and f" {start}")])
+        quote = self.quoting.quote if self.rules.revised else str
+        parts += [quote(f"Problem: {shot.text}\nSolution: {shot.solution}") for shot in self.shots]
+        return "\n\n".join([*parts, f"Problem: {quote(problem.text)}\nSolution:" + (start and f" {start}")])
 
     def reply_lead(self, messages: Messages, id: str) -> str:
         """What the template puts between the prompt and a reply's text, such as a space or a channel's name."""
@@ -91,7 +114,7 @@ class Prompter:
     def conversation(self, problem: Problem) -> Messages:
         """Data that comes as a conversation keeps its own system turn, and never gets the default maths one."""
         system = self.system(problem)
-        messages = problem.messages or [{"role": "user", "content": problem.text}]
+        messages = [self.quoted(one) for one in problem.messages or [{"role": "user", "content": problem.text}]]
         if not system or messages[0]["role"] == "system" or (problem.messages and self.config.system == MATHS_SYSTEM):
             return messages
         return [{"role": "system", "content": system}, *messages]
@@ -105,15 +128,13 @@ class Prompter:
                 tokenize=False,
                 add_generation_prompt=reply,
                 enable_thinking=self.config.thinking,
+                **self._clock,
             )
         except (TemplateError, TypeError) as error:
             raise UserError(
                 f"the model's chat template refuses row {id} ({one_line(error)}); "
                 "correct the row's turns, or set prompt.system=null if it takes no system turn"
             ) from error
-
-    def tokenize(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def split_start(messages: Messages) -> tuple[Messages, str]:

@@ -77,6 +77,11 @@ def saved_factors(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def merge_saved(model: Any, folder: Path) -> Any:
     """Fold the adapter in `folder` into an fp32 model."""
+    return merge(model, *read_saved(folder), folder)
+
+
+def read_saved(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+    """The config and the weights of the adapter in `folder`."""
     from peft import PeftConfig, load_peft_weights
 
     if not any(folder.glob("adapter_model.*")):
@@ -84,8 +89,18 @@ def merge_saved(model: Any, folder: Path) -> Any:
     with explained(folder):
         config = PeftConfig.from_pretrained(str(folder))
         config.base_model_name_or_path = None
-        saved = {text_name(k): v for k, v in load_peft_weights(str(folder), device="cpu").items()}
-    return merge(model, config, saved, folder)
+        return config, {text_name(k): v for k, v in load_peft_weights(str(folder), device="cpu").items()}
+
+
+def why_idle(folder: Path) -> str | None:
+    """Why the LoRA factors in `folder` would change no weight, with the remedy, or None if they would."""
+    config, saved = read_saved(folder)
+    if getattr(config, "lora_alpha", None) == 0 and not any(getattr(config, "alpha_pattern", {}).values()):
+        return "its lora_alpha is 0; set the value that it was trained with in adapter_config.json"
+    factors = [[weight for name, weight in saved.items() if re.search(rf"\.lora_(embedding_)?{x}", name)] for x in "AB"]
+    if saved and sum(map(len, factors)) == len(saved) and not all(any(map(torch.any, some)) for some in factors):
+        return "its factors multiply to zero, as they do before training; save the trained adapter, or name its base"
+    return None
 
 
 def merge(model: Any, config: Any, saved: dict[str, Tensor], folder: Path) -> Any:

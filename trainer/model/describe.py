@@ -11,7 +11,8 @@ from trainer.config import ModelConfig
 from trainer.model.files import Source, find_sources, read_json
 from trainer.model.templates import set_template
 from trainer.model.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES
-from trainer.model.tokenizer import load_tokenizer, turn_closing
+from trainer.model.tokenizer import load_tokenizer
+from trainer.model.turn_ends import turn_ends
 
 FP16_UNSAFE = ("gemma3", "qwen3_5")  # prefixes of model types whose activations overflow fp16
 
@@ -67,7 +68,9 @@ def text_config(source: Source) -> Any:
 
 def stop_ids(config: ModelConfig, sources: list[Source], text: Any, tokenizer: Any) -> tuple[int, ...]:
     """Every id that any of the model's files calls an end. They often disagree, and each lists too few."""
-    listed = [tokenizer.eos_token_id, turn_closing(tokenizer)[1], getattr(text, "eos_token_id", None)]
+    written = tokenizer.convert_tokens_to_ids(turn_ends(tokenizer).stops)
+    listed = [tokenizer.eos_token_id, written, getattr(text, "eos_token_id", None)]
+    listed += [source.run["run"].get("teacher", {}).get("stop_ids") for source in sources if source.run]
     files = [source.folder / name for source in sources for name in ("config.json", "generation_config.json")]
     listed += [read_json(file).get("eos_token_id") for file in files if file.is_file()]
     ids = [id for entry in listed for id in (entry if isinstance(entry, list) else [entry])]

@@ -1,5 +1,6 @@
-"""`model.chat_template`: a template in place of the model's own. An export keeps it."""
+"""Set `model.chat_template` in place of the model's own template, and hold the rules by which a run renders it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,21 @@ WITH_TOOLS = """
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}
 """.strip()
+
+
+@dataclass(frozen=True)
+class PromptRules:
+    """What a run keeps from its start, so that its prompts are the same when it resumes."""
+
+    clock: str | None = None  # the time, in ISO form, for a template that writes the date
+    # This is false in a run that began before these rules were recorded. Such a run goes on without quoting its data's
+    # control tokens, without closing empty think blocks in SFT, and without stopping at its teacher's end of turn.
+    revised: bool = True
+
+
+def rules_of(tokenizer: Any) -> PromptRules:
+    """The rules travel with the tokenizer, as its template does. They are not saved with it."""
+    return getattr(tokenizer, "prompt_rules", PromptRules())
 
 
 def set_template(tokenizer: Any, choice: str) -> None:

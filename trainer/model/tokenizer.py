@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rewards.errors import UserError
 from trainer.model.files import Source
+from trainer.model.turn_ends import turn_ends
 from trainer.system.downloads import one_line
-from trainer.types import PLACEHOLDER
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 PROBE = "Tom has 12 apples and eats 3.\nHow many are left? \\boxed{9}"
@@ -67,10 +67,5 @@ def _round_trip(tokenizer: Any) -> str:
 
 def turn_closing(tokenizer: Any) -> tuple[str, int | None]:
     """What the chat template writes after a last reply, and the id of the end-of-turn token that begins it."""
-    if not tokenizer.chat_template:
-        return "", None
-    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PLACEHOLDER}]
-    closing = tokenizer.apply_chat_template(chat, tokenize=False).partition(PLACEHOLDER)[2]
-    added = tokenizer.get_added_vocab()
-    leading = [token for token in added if token.strip() and closing.lstrip().startswith(token)]
-    return closing, added[max(leading, key=len)] if leading else None
+    ends = turn_ends(tokenizer)
+    return ends.closing, tokenizer.convert_tokens_to_ids(ends.last) if ends.last else None

@@ -13,6 +13,8 @@ from trainer.config import AdapterConfig, Config, ModelConfig
 from trainer.kernels.choice import backend_name
 from trainer.model import ModelInfo, describe_model, load_model
 from trainer.model.policy import Policy
+from trainer.model.templates import rules_of
+from trainer.runs.beginning import refuse_idle_adapter
 from trainer.runs.runtime import Runtime, choose_path
 from trainer.sampler.vllm import longest_sequence
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 class TeacherPlan:
     model: ModelConfig
     runtime: Runtime
+    stop_ids: tuple[int, ...] = ()  # the teacher's ends of turn that the student lacks, and will learn to write
 
     def load(self) -> Policy:
         hardware = self.runtime.hardware
@@ -42,13 +45,19 @@ class TeacherPlan:
             "precision": runtime.hardware.precision,
             "path": "fast" if runtime.fast else "plain",
             "backend": backend_name(runtime.hardware),
-        }
+        } | ({"stop_ids": list(self.stop_ids)} if self.stop_ids else {})
+
+    def for_student(self, student: ModelInfo) -> ModelInfo:
+        """The student stops at the teacher's ends of turn too, or it would learn to write one and then run on."""
+        return replace(student, stop_ids=(*student.stop_ids, *self.stop_ids))
 
 
 def plan_teacher(config: Config, student: Runtime) -> TeacherPlan:
     model = ModelConfig(str(config.teacher.name), config.teacher.revision)
     with _in_the_teachers_keys():
         info = describe_model(model)
+        if rules_of(student.info.tokenizer).revised:
+            student.ranks.on_main(lambda: refuse_idle_adapter(info.sources[-1]))
     _check_vocabulary(config, student.info, info)
     longest = longest_sequence(config, student.info.max_positions)
     if info.max_positions is not None and info.max_positions < longest:
@@ -60,7 +69,9 @@ def plan_teacher(config: Config, student: Runtime) -> TeacherPlan:
         raise UserError(f"teacher.name={model.name} overflows in fp16; set hardware.precision to auto, bf16 or fp32")
     whole = replace(config, adapter=AdapterConfig(), hardware=replace(config.hardware, strategy="ddp"))
     hardware, fast = choose_path(whole, info, student.ranks.device, "The teacher takes")
-    return TeacherPlan(model, replace(student, info=info, hardware=hardware, fast=fast))
+    learns = config.command != "evaluate" and rules_of(student.info.tokenizer).revised
+    stop_ids = tuple(id for id in info.stop_ids if learns and id not in student.info.stop_ids)
+    return TeacherPlan(model, replace(student, info=info, hardware=hardware, fast=fast), stop_ids)
 
 
 def _check_vocabulary(config: Config, student: ModelInfo, teacher: ModelInfo) -> None:

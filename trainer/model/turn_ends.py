@@ -1,0 +1,87 @@
+"""Find the tokens with which a chat template ends the model's turns, by rendering small chats."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from jinja2 import TemplateError
+
+from trainer.types import PLACEHOLDER
+
+ASKED = [{"role": "user", "content": "Hello"}]
+REPLY = {"role": "assistant", "content": PLACEHOLDER}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where a message may keep it apart from its content
+END_OF_MESSAGE = "<|eom_id|>"  # Llama 3 may end a call with this token, which its templates seldom write.
+ARGUMENTS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}, "required": ["text"]}
+TOOL = {"type": "function", "function": {"name": "a1b2", "description": "A tool.", "parameters": ARGUMENTS}}
+
+
+@dataclass(frozen=True)
+class TurnEnds:
+    """A token is the empty string where the template writes none."""
+
+    tokens: tuple[str, ...] = ()  # the tokenizer's added tokens, longest first
+    inner: str = ""  # what the template writes inside a turn, between the reasoning and the answer
+    closing: str = ""  # all that it writes after a last reply
+    last: str = ""  # the token that ends a last reply
+    middle: str = ""  # the token that ends a reply which the user answers
+    call: str = ""  # the token that ends a turn with tool calls, if such a turn has an ending of its own
+
+    @property
+    def stops(self) -> list[str]:
+        """The tokens that end sampling. The <|end|> of gpt-oss is not among them, since it also ends the reasoning."""
+        others = [token for token in (self.middle, self.call) if token not in self.inner]
+        return [token for token in (self.last, *others) if token]
+
+    def leading(self, text: str) -> tuple[str, str]:
+        """The start of `text` up to and including the token that ends a turn, and that token."""
+        found, rest = [], text
+        while token := next((one for one in self.tokens if rest.lstrip().startswith(one)), ""):
+            rest = rest.lstrip().removeprefix(token)
+            found.append((text[: len(text) - len(rest)], token))
+            if token not in self.inner:
+                return found[-1]
+        return found[0] if found else ("", "")
+
+
+def turn_ends(tokenizer: Any) -> TurnEnds:
+    return _turn_ends(tokenizer, str(tokenizer.chat_template)) if tokenizer.chat_template else TurnEnds()
+
+
+@lru_cache(maxsize=4)
+def _turn_ends(tokenizer: Any, _template: str) -> TurnEnds:
+    def render(*turns: dict[str, Any], **settings: Any) -> str:
+        try:
+            return tokenizer.apply_chat_template([*ASKED, *turns], tokenize=False, **settings)
+        except (TemplateError, TypeError):  # A template that refuses such a chat has no ending for it.
+            return ""
+
+    def after(*turns: dict[str, Any], **settings: Any) -> str:
+        return render(*turns, **settings).partition(PLACEHOLDER)[2]
+
+    tokens = tuple(sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True))
+    thought = REPLY | dict.fromkeys(REASONING_KEYS, "a1b2")
+    inner = render(thought, enable_thinking=True).partition("a1b2")[2].partition(PLACEHOLDER)[0]
+    closing, leading = after(REPLY), TurnEnds(tokens, inner).leading
+    call = ""
+    if "a1b2" in render(tools=[TOOL]):
+        turns = called([{"role": "tool", "name": "a1b2", "content": "Done."}])
+        alone = after(turns[0], tools=[TOOL])
+        if not closing.strip():  # GLM ends a turn by opening the next one.
+            call = leading(after(*turns, tools=[TOOL]).removeprefix(alone))[1]
+        elif not alone.endswith(closing):
+            call = next((token for token in tokens if alone.rstrip().endswith(token)), "")
+    return TurnEnds(tokens, inner, closing, leading(closing)[1], leading(after(REPLY, *ASKED))[1], call)
+
+
+def called(answers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A turn that makes one call for each tool's reply, with a placeholder for its argument, and then the answers."""
+    calls, linked = [], []
+    for number, answer in enumerate(answers):
+        if answer["role"] == "tool":
+            # Mistral's templates want an id of nine letters and digits.
+            answer = {"name": "tool"} | answer | {"tool_call_id": f"call{number:05}"}
+            function = {"name": answer["name"], "arguments": {"text": PLACEHOLDER}}
+            calls.append({"id": answer["tool_call_id"], "type": "function", "function": function})
+        linked.append(answer)
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *linked]
