@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from evaluation import browse, plots
 from evaluation.curves import AGAINST_K, TITLES, curve, duration
 from evaluation.page import Section, Table, Tile, write_page
 from evaluation.paired import Difference, change, differences, headline, intervals, number, scores, span
 from evaluation.plots import COLOURS, GREY, Chart, Series
-from evaluation.results import PERCENT, REWARD, repeats_note
-from evaluation.runs import Evaluation, Run, flatten, load_run, show
+from evaluation.results import PERCENT, REWARD, repeats_note, shared_note, start_note
+from evaluation.runs import Evaluation, Run, flatten, load_run, read_curve, show
 from evaluation.sets import sets_table
 
 MAX_CATEGORIES = 20  # subjects or levels
@@ -35,7 +36,11 @@ def write_run(run: Run, refresh: float | None = None) -> Path:
     else:
         main, details = ["teacher_kl", "reward", "entropy", "completion_length"], ["loss", *details]
     sections = [
-        Section("", tiles=_tiles(run, changes), charts=_curves(run, main) + _result_charts(run) + _time(run)),
+        Section(
+            "",
+            tiles=_tiles(run, changes),
+            charts=_curves(run, main) + _default_curve(run) + _result_charts(run) + _time(run),
+        ),
         _every_set(run),
         Section("Trust region", charts=_curves(run, [*trust, "kl", "kl_beta"])),
         _results(run, changes),
@@ -76,6 +81,11 @@ def _warnings(run: Run) -> list[str]:
         if (one.get("truncated") or 0) > 0.1:
             where = f" on {label}" if label else ""
             warnings.append(f"{one['truncated']:.0%} of the samples{where} were cut off at the length limit.")
+    if run.results.get("shared_problems"):
+        warnings.append(shared_note(run.results))
+    for label, one in (run.results.get("sets") or {"": run.results}).items():
+        if (start := one.get("best_start")) and start["without_template"] > start["with_template"]:
+            warnings.append(f"{label}{': ' * bool(label)}{start_note(start)} Any further gain may be format alone.")
     if run.results.get("cut"):
         warnings.append(f"{run.results['cut']:,} examples were cut at sft.max_length.")
     return warnings
@@ -132,6 +142,8 @@ def _tiles(run: Run, changes: dict[str, Difference]) -> list[Tile]:
                 tone = gain.direction if gain.direction in ("better", "worse") else ""
                 unit, gained = "In points: " if percent else "", number(metric, gain.value, signed=True)
                 detail = f"{unit}{gained} from {_value(run.before, metric)}, {gain.direction}"
+                if metric == "Pass@1" and (start := run.results.get("best_start")):
+                    detail, tone = _from_best_start(run, run.after, start, detail, tone)
             elif "intervals" in run.results:
                 detail = f"95% interval {span(metric, _intervals(run.after)[metric])}"
             tiles.append(Tile(metric, _value(run.after, metric) + percent, detail, tone))
@@ -149,6 +161,18 @@ def _tiles(run: Run, changes: dict[str, Difference]) -> list[Tile]:
         detail = f"{run.history[-1]['step']:,} steps, {duration(seconds / len(run.history))} each"
         tiles.append(Tile("Training time", duration(seconds), detail))
     return tiles
+
+
+def _from_best_start(run: Run, after: Evaluation, start: dict[str, Any], detail: str, tone: str) -> tuple[str, str]:
+    """The detail and tone of the Pass@1 tile, which measures the gain from the better of the two starting scores."""
+    chat, raw = (number("Pass@1", start[key]) for key in ("with_template", "without_template"))
+    if start["without_template"] <= start["with_template"]:
+        return f"{detail}. Without the chat template it started at {raw}", tone
+    before = Evaluation(run.folder, start)
+    gain = differences(scores([after], ["Pass@1"]), scores([before], ["Pass@1"]))["Pass@1"]
+    detail = f"In points: {number('Pass@1', gain.value, signed=True)} from {raw} without the chat template, "
+    tone = gain.direction if gain.direction in ("better", "worse") else ""
+    return f"{detail}{gain.direction}. With the template it started at {chat}", tone
 
 
 def _logged(run: Run) -> list[str]:
@@ -173,6 +197,21 @@ def _time(run: Run) -> list[Chart]:
     return [plots.bars("Where the time went", [Series("", list(spent), list(spent.values()))], "seconds")]
 
 
+def _default_curve(run: Run) -> list[Chart]:
+    """It has problems and samples of its own, so the whole evaluations are not drawn on it."""
+    points = read_curve(run.folder)
+    if len(points) < 2:
+        return []
+    first = Evaluation(run.folder, next(iter(points.values())))
+    metric = first.metrics[0]
+    series = Series("", list(points), [point[metric] for point in points.values()])
+    if first.is_nll:
+        return [plots.lines("NLL through training", [series])]
+    low, high = zip(*(point["intervals"][metric] for point in points.values()), strict=True)
+    size = f"{first.summary['problems']:,} problems × {first.summary['samples'] // first.summary['problems']}"
+    return [plots.lines(f"{metric} through training, on {size}", [replace(series, low=low, high=high)])]
+
+
 def _result_charts(run: Run) -> list[Chart]:
     if run.after is None:
         return []
@@ -191,7 +230,9 @@ def _result_charts(run: Run) -> list[Chart]:
     progress = {step: summary[metric] for step, summary in run.evaluations().items()}
     if run.before:
         progress |= {0: run.before.summary[metric], run.results["step"]: run.results[metric]}
-    if len(progress) > (1 if run.after.is_nll else 2):  # Pass@k already shows before and after
+    if len(progress) > (
+        1 if run.after.is_nll and not read_curve(run.folder) else 2
+    ):  # Pass@k already shows before and after
         steps = sorted(progress)
         charts.append(
             plots.lines(f"{metric} through training", [Series("", steps, [progress[step] for step in steps])])
@@ -284,9 +325,10 @@ def _results(run: Run, changes: dict[str, Difference]) -> Section:
             ]
             tables.append(Table([column.capitalize(), "Problems", *labels], rows, f"{first} by {column}", folded=True))
     unit = "held-out examples, weighted by their tokens" if run.after.is_nll else "problems"
-    return Section(
-        "Results", f"Intervals are bootstraps over {unit}. They don't cover the spread between seeds.", tables=tables
-    )
+    note = f"Intervals are bootstraps over {unit}. They don't cover the spread between seeds."
+    if start := run.results.get("best_start"):
+        note += f" The table's scores are all with the template. {start_note(start)}"
+    return Section("Results", note, tables=tables)
 
 
 def _samples(run: Run) -> Section:

@@ -195,6 +195,10 @@ def print_table(results: dict[str, Any]) -> None:
     _print_rows(table)
     timeouts = f", {results['timeouts']:,} grader time-outs" if "timeouts" in results else ""
     print(f"{results['problems']:,} problems, {results['samples']:,} samples{timeouts}")
+    if "best_start" in results:
+        print(start_note(results["best_start"]))
+    if results.get("shared_problems"):
+        print(shared_note(results))
     if "teacher_kl" in results:
         values = [f"{one['teacher_kl']:.4f}" for one in (baseline, results) if one]
         print(f"KL to the teacher: {' → '.join(values)} nats a token")
@@ -208,6 +212,22 @@ def print_table(results: dict[str, Any]) -> None:
                 *(_row(f"{label} {name}", name, after, before) for label, name, after, before in by_set(results)),
             ]
         )
+        for label, _, after, _ in by_set(results):
+            if "best_start" in after:
+                print(f"{label}: {start_note(after['best_start'])}")
+
+
+def start_note(start: dict[str, Any]) -> str:
+    chat, raw = (_metric("Pass@1", start[key]) for key in ("with_template", "without_template"))
+    return (
+        f"Before training, Pass@1 is {chat} with the chat template and {raw} without. "
+        f"The gain over the better start is {_change('Pass@1', start['gain'])}."
+    )
+
+
+def shared_note(results: dict[str, Any]) -> str:
+    outcome = "and were trained on" if results.get("shared_trained_on") else "and were left out of training"
+    return f"{results['shared_problems']:,} evaluation problems are also in the training data, {outcome}."
 
 
 def by_set(results: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any], dict[str, Any] | None]]:

@@ -14,6 +14,8 @@ from rewards.errors import UserError
 Row = dict[str, Any]
 MEAN = "mean"  # of several sets
 TEACHER_FILE = "teacher.json"  # the part of an evaluation's summary that is measured before the rest
+CURVE_FOLDER = "eval/curve"  # holds a `step-N` folder for each point of the default curve
+RAW_FOLDER = "eval/no-template"  # holds the evaluation of the starting model without its chat template
 DIVERGED_FILE = "diverged.json"  # in the folder of a run whose updates stopped being finite
 
 
@@ -151,7 +153,8 @@ class Run:
 
         last = max(found)
         baseline = {"baseline": summary(0)} if last and 0 in found else {}
-        return Run(self.folder, self.config, summary(last) | {"step": last, "finished": False} | baseline)
+        results = summary(last) | {"step": last, "finished": False} | baseline
+        return Run(self.folder, self.config, with_best_start(results, self.folder))
 
     @property
     def method(self) -> str:
@@ -177,6 +180,36 @@ def rebased(summary: Row, folder: str) -> Row:
     paths = {key: f"{folder}/{name}" for key, name in summary.items() if key.endswith("_file")}
     sets = {label: rebased(one, folder) for label, one in summary.get("sets", {}).items()}
     return summary | paths | ({"sets": sets} if sets else {})
+
+
+def read_curve(folder: Path) -> dict[int, Row]:
+    """The summary of each point of a run's default curve, by step."""
+    paths = {int(path.parent.name[5:]): path for path in folder.glob(f"{CURVE_FOLDER}/step-*[0-9]/results.json")}
+    return {step: _read_record(paths[step]) for step in sorted(paths)}
+
+
+def with_best_start(results: Row, folder: Path) -> Row:
+    """Add to each set's summary the better of the starting scores with and without the chat template, if both exist."""
+    raw = rebased(_read_record(folder / RAW_FOLDER / "results.json"), RAW_FOLDER)
+    if not raw or not results.get("baseline"):
+        return results
+
+    def added(after: Row, chat: Row, raw: Row) -> Row:
+        if not all("Pass@1" in one for one in (after, chat, raw)):
+            return after
+        best = max(chat["Pass@1"], raw["Pass@1"])
+        start = {"Pass@1": best, "gain": after["Pass@1"] - best}
+        start |= {"with_template": chat["Pass@1"], "without_template": raw["Pass@1"]}
+        return after | {"best_start": start | {key: raw[key] for key in ("samples_file",) if key in raw}}
+
+    sides = results, results["baseline"], raw
+    more = {}
+    if all("sets" in one for one in sides):
+        each = zip(results["sets"], *(one["sets"].values() for one in sides), strict=True)
+        more = {"sets": {label: added(*summaries) for label, *summaries in each}}
+    if all(one.get(MEAN) for one in sides):
+        more[MEAN] = added(*(one[MEAN] for one in sides))
+    return added(*sides) | more
 
 
 def is_run(folder: Path) -> bool:

@@ -21,8 +21,11 @@ RL_COMMANDS = ("train", "diagnose", "preflight")
 MODEL_KEYS = ("model.name", "teacher.name", ".embedder")  # each holds a Hub id or a folder
 
 
-def check_config(config: Config) -> None:
-    """Raise UserError for the first fault. Each check may rely on those before it."""
+def check_config(config: Config, awaits_objects: bool = False) -> None:
+    """Raise UserError for the first fault. Each check may rely on those before it.
+
+    With `awaits_objects`, a Python call may still bring what the config lacks, and checks it again then.
+    """
     for fault in eval_set_faults(config.eval):
         raise UserError(fault)
     for key, value in flatten(asdict(config), deep=True).items():
@@ -31,6 +34,8 @@ def check_config(config: Config) -> None:
     for check in (_stages, _sources, _rollouts, _episodes, _method, _rewards, _hardware):
         for fault in check(config):
             raise UserError(fault)
+    for fault in () if awaits_objects else _lacking(config):
+        raise UserError(fault)
 
 
 def input_paths(config: Config) -> dict[str, Path]:
@@ -105,7 +110,8 @@ def eval_set_faults(first: EvalConfig) -> Iterator[str]:
             yield f"two eval sets are called {label}; rename one of eval.sets, or the first with eval.label"
 
 
-def _sources(config: Config) -> Iterator[str]:
+def _lacking(config: Config) -> Iterator[str]:
+    """Name what is missing and could also be given in Python, as `data=`, `eval_data=` or `env=`."""
     data, command = config.data, config.command
     if config.eval.name is None and config.eval.path is None:
         if command == "evaluate":
@@ -114,10 +120,16 @@ def _sources(config: Config) -> Iterator[str]:
             yield "sft.evaluate=true needs problems, but eval=none; choose an eval set or set eval.path"
     if command != "evaluate" and data.name is None and data.path is None:
         yield "there is nothing to train on; set data.name or data.path"
-    if command in ("train", "diagnose") and data.path is None and str(data.name).endswith("no_robots"):
-        yield "data=no_robots has no answers to grade; use it with command=sft, or choose other data for RL"
     if config.train.holdout and command == "train" and config.eval.name is None and config.eval.path is None:
         yield "train.holdout evaluates with the settings of an eval set, but eval=none; choose one"
+    if "rewards.environment" in config.reward.functions and not config.rollout.env:
+        yield "reward.functions has rewards.environment, but there is no environment; name one in rollout.env"
+
+
+def _sources(config: Config) -> Iterator[str]:
+    data, command = config.data, config.command
+    if command in ("train", "diagnose") and data.path is None and str(data.name).endswith("no_robots"):
+        yield "data=no_robots has no answers to grade; use it with command=sft, or choose other data for RL"
     if config.hub.repo and config.checkpoint.models == "none":
         yield "hub.repo pushes model/, which checkpoint.models=none does not write; set it to last"
     if command == "sft" and config.kl.beta:
@@ -158,8 +170,6 @@ def _episodes(config: Config) -> Iterator[str]:
             yield f"{key} needs the turns of a chat, which prompt={config.prompt.style} cannot show; use prompt=chat"
         if config.command == "diagnose":
             yield f"command=diagnose freezes completions of one turn, and cannot take {key}; leave it out"
-    if "rewards.environment" in config.reward.functions and not rollout.env:
-        yield "reward.functions has rewards.environment, but there is no environment; name one in rollout.env"
 
 
 def _stage_value(config: Config, index: int, name: str) -> tuple[str, int]:

@@ -72,8 +72,8 @@ class EvalConfig(SourceConfig):
 
     split: str = "test"  # its split
     samples: int = 16  # samples a problem, and so the largest k
-    every: int = 0  # steps between evaluations; 0 is only at the start and the end
-    max_new_tokens: int = 3000  # keep it as long as in training, or longer reasoning scores as a loss
+    every: int | None = None  # steps between whole evaluations; null draws a small curve instead, and 0 none
+    max_new_tokens: int = 3000  # unless you set it, it is at least the longest limit in training
     temperature: float = 0.6  # 0 is greedy
     top_p: float = 0.95  # nucleus sampling
     similarity: str = "counts"  # how UCC tells solutions apart
@@ -107,7 +107,7 @@ class PromptConfig:
 @dataclass
 class OptimConfig:
     name: str = "adamw"  # set by `optim=`
-    lr: float = 1e-6  # the peak learning rate
+    lr: float = 1e-6  # the peak learning rate; its [default](optimisers.md) follows `optim`, `adapter` and `command`
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])  # AdamW's; Dimuon uses the first
     eps: float = 1e-8  # AdamW's
     weight_decay: float = 0.0  # decoupled; spares biases and norm gains

@@ -2,3 +2,4 @@
 name: Hothan/OlympiadBench
 subset: OE_TO_maths_en_COMP
 split: train
+max_prompt_tokens: 2048 # two prompts have about 1,280 tokens

@@ -23,8 +23,6 @@ train:
   steps: 200
   epochs: 1
   minibatches: 1
-optim:
-  lr: 1.0e-6
 eval:
   limit: 20
   samples: 256

@@ -1,2 +1,2 @@
+# The default of `lr` follows the optimiser, the adapter and the command: see docs/optimisers.md.
 name: adamw
-lr: 1.0e-6

@@ -1,2 +1,2 @@
-name: dimuon  # needs adapter=lora or qlora
-lr: 3.0e-4  # 30 times the 1e-5 that is usual for AdamW on LoRA in RL
+# It needs adapter=lora or qlora, and 30 times the rate of AdamW.
+name: dimuon

@@ -160,13 +160,12 @@ def test_a_trl_style_file_reaches_reward_functions_as_trl_would_pass_it(tiny, tm
 def test_long_prompts_are_skipped_in_training_and_refused_in_evaluation(tiny, tmp_path, caplog):
     path = write_rows(tmp_path / "rows.jsonl", [{"problem": "x" * size, "answer": "1"} for size in (5, 6, 53)])
     model = tiny(max_position_embeddings=64)
-    folder = run(
-        model, tmp_path / "a", f"data.path={path}", f"eval.path={path}", "eval.limit=2", "eval.max_new_tokens=4"
-    )
+    same = f"data.path={path}", f"eval.path={path}", "train.keep_shared=true"
+    folder = run(model, tmp_path / "a", *same, "eval.limit=2", "eval.max_new_tokens=4")
     assert yaml.safe_load((folder / "config.yaml").read_text())["run"]["prompts_too_long"] == 1
     assert "1 of 3 prompts" in caplog.text and "2 of the 2 evaluation problems are also trained on" in caplog.text
     with pytest.raises(UserError, match="eval: 1 of 3 prompts.*64 positions.*lower eval.max_new_tokens"):
-        run(model, tmp_path / "b", f"data.path={path}", f"eval.path={path}", "eval.max_new_tokens=12")
+        run(model, tmp_path / "b", *same, "eval.max_new_tokens=12")
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,10 @@ from tests.entry.conftest import ROOT
 from tests.entry.test_sweep import read, wait_for
 from trainer.cli.app import check_can_run
 from trainer.cli.compose import compose_plan
-from trainer.cli.objective import read_objective
+from trainer.cli.objective import read_objective, sweeper_direction
 
 OPTUNA = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "output_dir=s"]
+DISTANCE = ["sweep.objective=distance", "hydra.sweeper.direction=minimize"]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,7 @@ OPTUNA = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "output_
         ("-m sweep.objective=Pass@32", "gives Pass@1, "),
         ("-m sweep.objective=Pass@1 eval=none", "needs an evaluation"),
         ("-m hydra/sweeper=optuna sweep.objective=loss hydra.sweeper.direction=max", "minimize or maximize"),
+        ("-m hydra/sweeper=optuna sweep.objective=entropy", "high or low; set hydra.sweeper.direction"),
         ("-m sweep.objective=NLL", "only command=sft"),
     ],
 )
@@ -42,6 +44,41 @@ def test_what_would_fail_later_is_refused_at_once(line, said, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match=said):
         check_can_run(compose_plan(shlex.split(line)))
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("keys", "direction"),
+    [
+        *((f"sweep.objective={name}", "maximize") for name in ("Pass@1", "sets.aime24.Maj@32", "reward/brevity")),
+        *((f"sweep.objective={name}", "minimize") for name in ("test.NLL", "loss", "truncated")),
+        ("sweep.objective=Pass@1 hydra.sweeper.direction=minimize", "minimize"),
+    ],
+)
+def test_a_search_goes_where_its_metric_is_better(keys, direction):
+    assert sweeper_direction(compose_plan([*OPTUNA, *keys.split()])) == direction
+
+
+@pytest.mark.parametrize(
+    "launcher", ["tether", *(pytest.param(name, marks=pytest.mark.slow) for name in ("joblib", "submitit_local"))]
+)
+def test_a_copied_variable_reaches_the_job_and_no_file(launcher, tether, tmp_path):
+    keys = [f"hydra/launcher={launcher}", "hydra.job.env_copy=[A_KEY,CUDA_VISIBLE_DEVICES]", "prompt.system=record"]
+    done = tether("-m", *keys, "output_dir=s", A_KEY="sesame-41", CUDA_VISIBLE_DEVICES="7")
+    assert done.returncode == 0 and (tmp_path / "s/multirun.yaml").exists(), done.stderr
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"sesame-41" in file.read_bytes()]
+    assert launcher == "submitit_local" or read(tmp_path, "seen.json")["run"]["gpu"] == "7"  # submitit sets its own
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "send"), [(2, os.killpg), (4, os.killpg), (2, os.kill), (1, os.killpg)])
+def test_ctrl_c_under_joblib_lets_the_jobs_save_and_starts_no_more(workers, send, start, tmp_path):
+    launcher = ["hydra/launcher=joblib", f"hydra.launcher.n_jobs={workers}"]
+    sweep, running = start("-m", *launcher, "seed=0,1,2", "prompt.system=wait"), min(workers, 3)
+    wait_for(tmp_path, "seen.json", running)
+    send(sweep.pid, signal.SIGINT)
+    assert "Traceback" not in sweep.communicate(timeout=120)[1] and sweep.returncode == 130
+    assert [results["heard"] for results in read(tmp_path, "results.json").values()] == [[signal.SIGINT]] * running
 
 
 def test_storage_that_would_fail_names_the_remedy(monkeypatch):
@@ -69,7 +106,7 @@ def test_the_objective_is_a_result_or_the_last_steps_metric(tmp_path):
 
 @pytest.mark.parametrize("launcher", ["tether", pytest.param("joblib", marks=pytest.mark.slow)])
 def test_optuna_finds_the_best_of_its_trials(launcher, tether, tmp_path):
-    search = ["optim.lr=interval(0.1,0.9)", "sweep.objective=distance", "hydra.sweeper.n_trials=2"]
+    search = ["optim.lr=interval(0.1,0.9)", *DISTANCE, "hydra.sweeper.n_trials=2"]
     done = tether(*OPTUNA, *search, f"hydra/launcher={launcher}")
     assert done.returncode == 0 and done.stdout.count("finished") == 2, done.stderr
     rates = {name: seen["config"]["optim"]["lr"] for name, seen in read(tmp_path, "seen.json").items()}
@@ -86,10 +123,11 @@ def test_a_study_goes_on_from_its_storage_and_outlives_failed_trials(tether, tmp
     storage = f"sqlite:///{tmp_path}/study.db"
     line = [*OPTUNA, "prompt.system=fine,crash", "sweep.objective=Pass@1", "hydra.sweeper.n_trials=4"]
     line += [f"hydra.sweeper.storage={storage}", "hydra.sweeper.study_name=a", "hydra.sweeper.max_failure_rate=1"]
-    assert "add hydra.sweeper.direction=maximize" in tether(*line).stderr
     tether(*line)
-    trials = optuna.load_study(study_name="a", storage=storage).trials
-    assert len(trials) == 8
+    tether(*line)
+    study = optuna.load_study(study_name="a", storage=storage)
+    trials = study.trials
+    assert len(trials) == 8 and study.direction.name == "MAXIMIZE"
     assert {(trial.params["prompt.system"], trial.value) for trial in trials} == {("fine", 50), ("crash", None)}
 
 
@@ -100,6 +138,7 @@ def test_an_experiment_file_may_hold_the_whole_sweep(sweeper, tether, tmp_path):
     defaults = [{"override /hydra/sweeper": sweeper}]
     if sweeper == "optuna":
         defaults.append({"override /hydra/sweeper/sampler": "grid"})
+        hydra["sweeper"]["direction"] = "minimize"
     (tmp_path / "own/experiment").mkdir(parents=True)
     mine = yaml.safe_dump({"defaults": defaults, "hydra": hydra, "sweep": {"objective": "distance"}})
     (tmp_path / "own/experiment/mine.yaml").write_text(f"# @package _global_\n{mine}")
@@ -110,7 +149,7 @@ def test_an_experiment_file_may_hold_the_whole_sweep(sweeper, tether, tmp_path):
 
 @pytest.mark.slow
 def test_a_signal_ends_a_search(start, tmp_path):
-    sweep = start(*OPTUNA, "optim.lr=interval(0.1,0.9)", "sweep.objective=distance", "prompt.system=wait")
+    sweep = start(*OPTUNA, "optim.lr=interval(0.1,0.9)", *DISTANCE, "prompt.system=wait")
     wait_for(tmp_path, "seen.json")
     sweep.terminate()
     assert "stopped" in sweep.communicate(timeout=60)[0]

@@ -12,9 +12,9 @@ def read(tmp_path, name):
     return {file.parent.name: json.loads(file.read_text()) for file in tmp_path.rglob(name)}
 
 
-def wait_for(tmp_path, name):
+def wait_for(tmp_path, name, count=1):
     give_up = time.time() + 60
-    while not any(file.stat().st_size for file in tmp_path.rglob(name)):
+    while sum(file.stat().st_size > 0 for file in tmp_path.rglob(name)) < count:
         assert time.time() < give_up
         time.sleep(0.02)
 

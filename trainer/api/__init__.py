@@ -22,6 +22,7 @@ from trainer.api.world import MakeEnv, Tools, adopt_world
 from trainer.checks import check_config, check_files
 from trainer.config import Config
 from trainer.methods import Method
+from trainer.runs import defaults
 from trainer.runs.objects import Objects, OnStep
 
 Folder = str | os.PathLike[str]
@@ -47,7 +48,8 @@ def load_config(*overrides: str, config_dir: Folder | Sequence[Folder] | None = 
             raise UserError(f"{override} needs Hydra to run the job; start it from the command line")
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []
     options = [f"--config-dir={os.fspath(folder)}" for folder in folders]
-    plan = compose_plan(["--run", *options, *overrides], warn=False)  # what is unread depends on the objects too
+    # What is unread, and what is lacking, depends on the objects too.
+    plan = compose_plan(["--run", *options, *overrides], warn=False, awaits_objects=True)
     sys.path.extend(str(folder) for folder in plan.config_dirs if str(folder) not in sys.path)
     (job,) = plan.jobs
     remember_overrides(job.config, job.given)
@@ -129,7 +131,7 @@ def _call(
     env: MakeEnv | None,
     verifier: Verifier | None,
 ) -> Result:
-    config = typed_copy(original)
+    config = defaults.carry_open(original, typed_copy(original))
     user_keys = keys_set_by_user(original, config)
     if function == "train" and config.command not in ("train", "sft", "evaluate"):
         raise UserError(f"trainer.train runs command=train or sft; for command={config.command} use the command line")
@@ -138,6 +140,7 @@ def _call(
     with isolated():
         objects = adopt_objects(config, rewards, data, eval_data, method, on_step)
         objects = replace(objects, world=adopt_world(config, tools, env), verifiers=adopt_verifier(config, verifier))
+        defaults.settle(config, Path(config.output_dir).expanduser() if config.output_dir else None)
         check_config(config)
         warn_of_unused(config, objects, user_keys)
         with isolated_libraries():

@@ -27,12 +27,13 @@ from trainer.cli.compose import Plan, file_lines, is_choice, read_overrides, res
 from trainer.cli.contest import Batch, ContestLauncher, with_arms
 from trainer.cli.files import CONF, ENV, Files, config_loader, merge_files, offer_no_experiment, one_line, own_hydra
 from trainer.cli.forking import quickest_start
-from trainer.cli.launcher import Sweep, check_launcher
-from trainer.cli.objective import check_objective
+from trainer.cli.launcher import Sweep, check_launcher, stopping_joblib
+from trainer.cli.objective import check_objective, sweeper_direction
 from trainer.cli.overrides import OPEN_KEY
 from trainer.cli.records import job_records, sweep_records, unresolved
 from trainer.cli.sweep import exit_status, print_summary
 from trainer.keys import literal, quoted
+from trainer.runs.defaults import carry_open
 from trainer.system.process import tune_process
 
 
@@ -48,7 +49,7 @@ def run_one(plan: Plan, folder: Path, is_main: bool) -> int:
     (job,) = plan.jobs
     job.tree.output_dir = literal(str(folder))
     with config_loader(plan.files):
-        config = resolve(job.tree)[0]
+        config = carry_open(job.config, resolve(job.tree)[0])
     refusals = []
 
     def task(_: DictConfig) -> None:  # `config` is Hydra's, with `when` and `former` applied
@@ -88,15 +89,18 @@ def run_contest(plan: Plan, folder: Path) -> int:
             _multirun(batch, plan, folder, f"+when.job=range(0,{len(batch.plan.jobs)})")  # it only counts the jobs
 
     launcher = ContestLauncher(plan, folder, None if own else hand_over, start)
-    contest.run(replace(config, output_dir=str(folder)), launcher)
+    contest.run(carry_open(config, replace(config, output_dir=str(folder))), launcher)
     return 0
 
 
 def _multirun(sweep: Sweep, plan: Plan, folder: Path, *more: str) -> None:
     own = [quoted("hydra.sweep.dir", str(folder)), "hydra.sweep.subdir=${job_folder:}", "hydra.output_subdir=null"]
     own += ["hydra.sweeper.params=null"] if plan.tree.hydra.sweeper.get("params") else []  # they are in the plan
+    own += ["hydra.job.env_copy=[]"]  # Hydra would write the values into multirun.yaml, and jobs inherit them anyway
+    own += [f"hydra.sweeper.direction={direction}"] if (direction := sweeper_direction(plan)) else []
     try:
-        _main(sweep, plan.files, ["--multirun", *_in_hydras_words(plan), *own, *more, "hydra.mode=MULTIRUN"])
+        with stopping_joblib(sweep) if plan.launcher == "joblib" else contextlib.nullcontext():
+            _main(sweep, plan.files, ["--multirun", *_in_hydras_words(plan), *own, *more, "hydra.mode=MULTIRUN"])
     except RuntimeError as error:
         if not type(error).__module__.startswith("submitit"):
             raise

@@ -28,8 +28,9 @@ from trainer.cli.files import CONF, GROUPS, Files, config_loader, group_choices
 from trainer.cli.files import merge_files as _merge_files
 from trainer.cli.given import given_keys
 from trainer.cli.overrides import FOLDER_KEYS, flatten, parse_override, set_value
-from trainer.config import Config
-from trainer.keys import INPUT_KEY, literal, quoted
+from trainer.config import Config, OptimConfig, RewardConfig
+from trainer.keys import INPUT_KEY, literal, override, quoted
+from trainer.runs import defaults
 from trainer.unread import warn_of_unread
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Plan:
     files: Files = Files()
     overrides: list[Override] = field(default_factory=list)
     tree: Any = None  # the files merged with nothing swept, which is where Hydra finds its launcher and sweeper
+    awaits_objects: bool = False  # whether a Python call may still bring an environment, tools or data
 
     @property
     def launcher(self) -> str:
@@ -74,7 +76,7 @@ def compose_jobs(arguments: list[str]) -> list[Config]:
     return [job.config for job in compose_plan(arguments).jobs]
 
 
-def compose_plan(arguments: list[str], warn: bool = True) -> Plan:
+def compose_plan(arguments: list[str], warn: bool = True, awaits_objects: bool = False) -> Plan:
     """With `warn`, also say which of the user's keys will not be read."""
     options = parse_arguments(arguments)
     files = Files(tuple(options.config_dir), options.config_path or CONF, options.config_name)
@@ -87,7 +89,7 @@ def compose_plan(arguments: list[str], warn: bool = True) -> Plan:
         is_sweep = options.multirun or (tree.hydra.mode == RunMode.MULTIRUN and not options.run)
         if is_sweep and (params := tree.hydra.sweeper.get("params")):
             overrides = read_overrides(parser, [*(f"{key}={params[key]}" for key in params), *options.overrides])
-        plan = Plan([], None, is_sweep, options.config_dir, files, overrides, tree)
+        plan = Plan([], None, is_sweep, options.config_dir, files, overrides, tree, awaits_objects)
 
         axes = [[parse_override(parser, line) for line in _values(item, plan)] for item in overrides]
         grid = _one_at_a_time(axes) if plan.searches else itertools.product(*axes)
@@ -222,14 +224,23 @@ def _compose(
         identity = _identify(tree, plan, chosen, swept, number, job_id)
         given = given_keys(tree, chosen, plan.files)
 
+        unchosen = _unchosen(tree, given, plan.files)
         config, folder, subdir = resolve(tree, plan.is_sweep)
+        defaults.leave_open(config, unchosen)
+        defaults.settle(config)
+        if _copy_open_keys(config, tree):  # other keys, and the folder's name, may refer to these
+            config, folder, subdir = _resolve_again(config, tree, plan.is_sweep)
         name = subdir or _folder_name(swept.values())
         place = folder / name if folder and plan.is_sweep else folder
-        if place and _restore_former(tree, place, {item.key_or_group for item in chosen}, warn):
-            config = resolve(tree, plan.is_sweep)[0]
+        kept = defaults.settle(config, place, folder if plan.is_sweep else None) if place else {}
+        if (said := {key: value for key, value in kept.items() if key != defaults.KEEP_SHARED}) and warn:
+            log.warning("%s keeps the values it began with: %s", place, " ".join(map(override, said, said.values())))
+        _copy_open_keys(config, tree)
+        if (place and _restore_former(tree, place, {item.key_or_group for item in chosen}, warn)) or kept:
+            config = _resolve_again(config, tree, plan.is_sweep)[0]
         if config.command == "sft" and "sft.evaluate" not in given and {"eval.name", "eval.path"} & given.keys():
             tree.sft.evaluate = config.sft.evaluate = bool(config.eval.name or config.eval.path)
-        check_config(config)
+        check_config(config, plan.awaits_objects)
         if tree.hydra.job.chdir:
             raise UserError("hydra.job.chdir has no effect here: paths and imports start from the working folder")
     except UserError as error:
@@ -240,7 +251,52 @@ def _compose(
     plan.folder = folder
     if place:
         config.output_dir = str(place)
-    return Job(name, [str(item.input_line) for item in chosen], config, given, tree, identity)
+    # A job's own process sees only its own folder, so it is told what the sweep or the contest keeps.
+    lines = [*(str(item.input_line) for item in chosen), *map(override, kept, kept.values())]
+    return Job(name, lines, config, given, tree, identity)
+
+
+def _unchosen(tree: DictConfig, given: Container[str], files: Files) -> list[str]:
+    """The keys that `defaults.settle` may fill in. An experiment's rate and rewards count as chosen."""
+    chosen = [key for key in defaults.KEYS if key in given or "${" in str(_written(tree, key))]
+    if OmegaConf.is_missing(tree.optim, "lr"):
+        tree.optim.lr = OptimConfig.lr
+    else:
+        chosen.append(defaults.LR)
+    if _written(tree, defaults.REWARDS) != RewardConfig().functions:
+        chosen.append(defaults.REWARDS)
+    if files.primary.parent != CONF and "defaults" not in OmegaConf.load(files.primary):
+        return []  # a whole config, such as a run's .hydra/config.yaml, has chosen every value
+    return [key for key in defaults.KEYS if key not in chosen]
+
+
+def _written(tree: DictConfig, key: str) -> Any:
+    """The value of `section.name`, with no interpolation resolved."""
+    section, name = key.split(".")
+    values: Any = OmegaConf.to_container(tree[section])
+    return values[name]
+
+
+def _copy_open_keys(config: Config, tree: DictConfig) -> bool:
+    """Write their values into the tree, and say whether that changed it."""
+    changed = {key: one.value for key, one in defaults.open_keys(config).items() if one.value != _written(tree, key)}
+    for key, value in changed.items():
+        OmegaConf.update(tree, key, _as_literal(value), merge=False)
+    return bool(changed)
+
+
+def _as_literal(value: Any) -> Any:
+    """Text from a run's record stays text, even where it looks like an interpolation."""
+    if isinstance(value, dict):
+        return {name: _as_literal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_literal, value))
+    return literal(value) if isinstance(value, str) else value
+
+
+def _resolve_again(config: Config, tree: DictConfig, is_sweep: bool) -> tuple[Config, Path | None, str]:
+    again, folder, subdir = resolve(tree, is_sweep)
+    return defaults.carry_open(config, again), folder, subdir
 
 
 def _apply_when(tree: DictConfig, files: Files) -> None:

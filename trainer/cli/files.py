@@ -22,14 +22,14 @@ from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from rewards.errors import UserError
 from trainer.cli.eval_sets import load_with_sets
 from trainer.cli.overrides import unknown_key
-from trainer.config import Config, DataConfig, EvalConfig, PromptConfig
+from trainer.config import Config, DataConfig, EvalConfig, OptimConfig, PromptConfig
 from trainer.keys import suggest
 
 CONF = Path(__file__).resolve().parents[2] / "conf"  # by place, so that a user's own conf/ cannot shadow it
@@ -123,6 +123,8 @@ def own_hydra(files: Files) -> Iterator[None]:
 @contextlib.contextmanager
 def config_loader(files: Files) -> Iterator[ConfigLoader]:
     with own_hydra(files):
+        # The rate is left missing, so that the merged tree tells whether any file has set it.
+        ConfigStore.instance().store(name="tether_schema", node=Schema(optim=OptimConfig(lr=MISSING)))
         hydra.initialize_config_dir(str(files.path), job_name="tether", version_base="1.3")
         yield GlobalHydra.instance().config_loader()
 
@@ -147,6 +149,8 @@ def merge_files(lines: tuple[str, ...], files: Files) -> DictConfig:
         raise UserError(f"{keys[0]} can be begun only in a file; on the command line, write -m key=a,b") from None
     except KeyError as error:
         raise UserError(f"hydra.job.env_copy: the variable {error} is not set") from None
+    for name in tree.hydra.job.env_copy:  # they may be secrets, and every job inherits the environment anyway
+        tree.hydra.job.env_set.pop(name, None)
     if not tree.method and "method" not in tree.hydra.runtime.choices:
         raise UserError(f"{primary} chooses no method; to build on Tether's, begin with defaults: [config, _self_]")
     return tree

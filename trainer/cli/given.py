@@ -18,15 +18,20 @@ def given_keys(tree: DictConfig, overrides: Sequence[Override], files: Files) ->
     choices = tree.hydra.runtime.choices
     chosen = [(folder / group / f"{choices[group]}.yaml", group) for group in choices for folder in files.own_folders]
     values: dict[str, Any] = {}
-    for file, group in [(files.primary, ""), *chosen]:
-        if not file.is_file() or file.parent == CONF:
+    waiting, seen = [(files.primary, ""), *chosen], set()
+    while waiting:
+        file, group = waiting.pop(0)
+        if not file.is_file() or file.parent == CONF or file in seen:
             continue
+        seen.add(file)
         own: Any = OmegaConf.to_container(OmegaConf.load(file))
         if not group and "defaults" not in own:  # a whole config, such as a run's .hydra/config.yaml
             continue
         for entry in own.pop("defaults", []):
             if isinstance(entry, dict):
                 values |= {re.split("[/ ]", name)[-1]: choice for name, choice in entry.items()}
+            else:  # a file that this one builds on
+                waiting.insert(0, (file.parent / f"{entry}.yaml", group))
         for condition, keys in own.pop("when", {}).items():
             values |= keys if condition in (f"{name}={choice}" for name, choice in choices.items()) else {}
         is_global = not group or re.search(rb"(?m)^# *@package +_global_", file.read_bytes())

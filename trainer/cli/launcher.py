@@ -5,7 +5,10 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -52,6 +55,7 @@ class Sweep:
     plan: Plan
     folder: Path
     ended: dict[str, str] = field(default_factory=dict)  # the outcomes, which only Tether's launcher learns
+    relay: Path | None = None  # under joblib, a file with a byte for each signal that the sweep has got
 
     def __call__(self, _: DictConfig) -> float | None:
         settings: Any = HydraConfig.get()
@@ -92,23 +96,51 @@ class Sweep:
     def _run(self, job: Job) -> str:
         """Submitit ignores SIGTERM, and queues a job again on a signal of its own. On either, the run first saves."""
         requeue = _requeue_signal()
-        while True:
+        while not self._relayed():
             with caught_signals(*filter(None, [requeue])) as heard:
                 process = start(job, self.plan, self.folder, {}, to_file=False, ignore=requeue)
                 passed_on = 0
                 while process.poll() is None:
-                    for number in heard[passed_on:]:
+                    for number in [*heard, *self._relayed()][passed_on:]:
                         process.send_signal(signal.SIGTERM if number == requeue else number)
                         passed_on += 1
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(0.05)
             result = outcome(process.returncode, self.folder / job.name, job.config.command, bool(heard))
+            if self._relayed():
+                break
             if heard and (not requeue or signal.SIGINT in heard):
                 raise KeyboardInterrupt
             if not heard or result == "finished":
                 return result
             if requeue in heard:
                 signal.raise_signal(requeue)  # submitit's handler ends this process
+        return "stopped"
+
+    def _relayed(self) -> bytes:
+        return self.relay.read_bytes() if self.relay else b""
+
+
+@contextlib.contextmanager
+def stopping_joblib(sweep: Sweep) -> Iterator[None]:
+    """Let every job save before a signal ends the sweep.
+
+    joblib kills all its workers, and their jobs, as soon as this process or one worker is interrupted. So the workers
+    leave the terminal's session, and learn of a signal from a file.
+    """
+    import joblib
+    from joblib.parallel import LokyBackend
+
+    joblib.register_parallel_backend("loky", partial(LokyBackend, initializer=os.setsid))
+    with tempfile.TemporaryDirectory() as folder:
+        sweep.relay = relay = Path(folder, "signals")
+        relay.touch()
+        with caught_signals(tell=lambda heard: relay.write_bytes(bytes(heard))) as heard:
+            try:
+                yield
+            finally:
+                if heard:  # this also takes the place of a search's complaint that a stopped job has no result
+                    raise KeyboardInterrupt
 
 
 def _requeue_signal() -> Any:

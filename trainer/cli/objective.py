@@ -1,7 +1,6 @@
 """`sweep.objective`: the metric that a job returns to the sweeper."""
 
 import json
-import logging
 import re
 from enum import Enum
 from pathlib import Path
@@ -14,7 +13,11 @@ from trainer.cli.sweep import read_results
 from trainer.config import Config
 from trainer.keys import suggest
 
-log = logging.getLogger(__name__)
+# Each pattern is matched against a metric's whole name, less any prefix such as `mean.` or `sets.aime24.`.
+DIRECTIONS = {
+    "maximize": r"\w+@\d+|Reward|reward(/[^/]+)?|correct|gain",
+    "minimize": r"NLL|loss|teacher_kl|truncated|unanswered|unscored|timeouts|nonfinite|constant_groups|time/\w+",
+}
 
 
 def check_objective(plan: Plan) -> None:
@@ -25,13 +28,22 @@ def check_objective(plan: Plan) -> None:
             raise UserError("this sweeper needs a metric from each job; name one, as in sweep.objective=Pass@1")
         if name is not None and (fault := _unmeasured(name, job.config)):
             raise UserError(f"sweep.objective={name}: {fault}")
-    name = str(plan.jobs[0].config.sweep.objective)
-    direction = plan.tree.hydra.sweeper.get("direction") if plan.searches else None
-    if isinstance(direction, Enum):  # Optuna's default; one that the user gave is text
-        if re.search("@|^reward|Reward$", name):
-            log.warning("the sweeper will look for the lowest %s; add hydra.sweeper.direction=maximize", name)
-    elif direction not in (None, "minimize", "maximize"):
+    if (direction := sweeper_direction(plan)) not in (None, *DIRECTIONS):
         raise UserError(f"hydra.sweeper.direction must be minimize or maximize, not {direction}")
+
+
+def sweeper_direction(plan: Plan) -> str | None:
+    """The user's direction for Optuna, or else the one in which the objective gets better."""
+    direction = plan.tree.hydra.sweeper.get("direction") if plan.searches else None
+    if not isinstance(direction, Enum):  # only Optuna's own default is an Enum
+        return direction
+    name = str(plan.jobs[0].config.sweep.objective)
+    for direction, metrics in DIRECTIONS.items():
+        if re.fullmatch(rf"(.+\.)?({metrics})", name):
+            return direction
+    raise UserError(
+        f"sweep.objective={name} may be better high or low; set hydra.sweeper.direction to maximize or minimize"
+    )
 
 
 def read_objective(name: str, run_folder: Path) -> float:

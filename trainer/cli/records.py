@@ -88,8 +88,6 @@ def _write(job: Job, place: Path) -> None:
         log.warning("%s is not Tether's, and is left as it is", place)
         return
     section: Any = OmegaConf.to_container(job.tree.hydra, enum_to_str=True)
-    for name in section["job"]["env_copy"]:  # they may be secrets
-        del section["job"]["env_set"][name]
     contents = ({"hydra": section}, unresolved(job), section["overrides"]["task"])
     try:
         place.mkdir(parents=True, exist_ok=True)

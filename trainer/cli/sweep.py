@@ -163,13 +163,21 @@ def stop_with_parent() -> Callable[[], object] | None:
 
 
 @contextlib.contextmanager
-def caught_signals(*others: signal.Signals) -> Iterator[list[int]]:
-    """A list that collects the signals to pass on. A closed terminal counts as SIGTERM, except under nohup."""
+def caught_signals(*others: signal.Signals, tell: Callable[[list[int]], object] = len) -> Iterator[list[int]]:
+    """A list that collects the signals to pass on. A closed terminal counts as SIGTERM, except under nohup.
+
+    `tell` is called with the list each time that it grows.
+    """
     caught: list[int] = []
     meanings = {number: number for number in (signal.SIGINT, signal.SIGTERM, *others)}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         meanings[signal.SIGHUP] = signal.SIGTERM
-    before = {key: signal.signal(key, lambda got, _: caught.append(meanings[signal.Signals(got)])) for key in meanings}
+
+    def note(number: int, _: object) -> None:
+        caught.append(meanings[signal.Signals(number)])
+        tell(caught)
+
+    before = {key: signal.signal(key, note) for key in meanings}
     try:
         yield caught
     finally:

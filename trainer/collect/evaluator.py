@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ from trainer.collect.episodes import episode_fields
 from trainer.collect.groups import GroupSampler
 from trainer.collect.held_out_reward import HeldOutReward
 from trainer.config import EvalConfig, PromptConfig, RewardConfig
+from trainer.data.prompts import Prompter
 from trainer.data.tasks import Task
 from trainer.data.verifying import verifier_columns
 from trainer.errors import Interrupted
+from trainer.model import ModelInfo
 from trainer.runs.console import progress_bar
 from trainer.system.ranks import Ranks
 from trainer.types import Group
@@ -57,6 +59,38 @@ class Evaluator:
     @property
     def all_tasks(self) -> list[Task]:
         return [task for one in self.every_set for task in one.tasks]
+
+    def part(self, samples: int) -> Evaluator:
+        """The first set cut down to at most this many samples, of problems at even distances in it."""
+        count = min(samples, len(self.tasks))
+        tasks = [self.tasks[index * len(self.tasks) // count] for index in range(count)]
+        settings = replace(self.settings, samples=min(self.settings.samples, samples // count), similarity="exact")
+        return replace(self, tasks=tasks, settings=settings, others=[], embedder=None)
+
+    def without_template(self, info: ModelInfo) -> Evaluator | None:
+        """The same sets with each problem as the whole prompt, and with enough samples for Pass@1.
+
+        There is none where the run uses no template, or where the problems need one for their turns or tools.
+        """
+        roles = {tuple(turn["role"] for turn in task.problem.messages or ()) for task in self.all_tasks}
+        if self.prompt.style != "chat" or self.episodes or roles - {(), ("user",), ("system", "user")}:
+            return None
+        if any(one.rewarder for one in self.every_set):
+            return None
+        prompt = PromptConfig("raw")
+        prompter = Prompter(prompt, info.tokenizer)
+
+        def bare(one: Evaluator) -> Evaluator:
+            problems = [replace(task.problem, messages=None) for task in one.tasks]
+            # The problem itself stays as it is, since a verifier may read its conversation.
+            tasks = [
+                replace(task, prompt=prompter.encode(bare)) for task, bare in zip(one.tasks, problems, strict=True)
+            ]
+            samples = min(one.settings.samples, max(4, one.settings.samples // 4))
+            settings = replace(one.settings, samples=samples, similarity="exact")
+            return replace(one, tasks=tasks, settings=settings, prompt=prompt, embedder=None, others=[])
+
+        return replace(bare(self), others=list(map(bare, self.others)))
 
     def __call__(self, folder: Path, groups: GroupSampler, interrupted: Callable[[], bool]) -> dict[str, Any]:
         """Fill `folder` and return its summary. Every evaluation of a run uses the same random numbers."""

@@ -20,8 +20,9 @@ from trainer.config import Config
 from trainer.contest.design import Arm, Design, describe_cost, plan_contest
 from trainer.contest.folder import ContestFolder, design_keys
 from trainer.contest.schedule import Runs, Schedule
-from trainer.contest.tuning import settings
+from trainer.contest.tuning import LR, settings
 from trainer.methods.build import build_method, ignores_rewards
+from trainer.runs.defaults import follows_default
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ SHARED = (
     *("seed", "contest.*", "model.name", "model.revision", "model.stop_tokens", "data.*", "curriculum.*", "prompt.*"),
     *("eval.*", "train.steps", "train.holdout", "reward.answer", "reward.verifier", "reward.shuffle", "rollout.stop"),
     *("model.chat_template", "rollout.tools", "rollout.env", "rollout.max_turns", "rollout.max_new_tokens"),
+    "train.keep_shared",
 )
 # How a run is carried out, which the contest decides for them all.
 CONDUCT = (
@@ -67,6 +69,8 @@ def run(config: Config, launcher: Launcher | None = None) -> None:
     folder = ContestFolder(Path(str(config.output_dir)))
     with folder.held():
         shared = {key: value for key, value in design_keys(config).items() if not key.startswith("method.")}
+        if follows_default(config, LR):
+            shared[LR] = None  # each arm's rates lie around its own default
         folder.register(shared, recipes)
         folder.record["cost"] = cost
         schedule = Schedule(config, design, folder, rewarded)

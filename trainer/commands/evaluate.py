@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import shlex
+
 from evaluation.results import print_table
+from rewards.errors import UserError
 from trainer.config import Config
 from trainer.data.curriculum import plan_phases
 from trainer.data.prompts import Prompter
 from trainer.data.tasks import tasks_sha256
+from trainer.keys import override
 from trainer.model.origin import warn_of_another_format
+from trainer.runs.defaults import unchosen_episodes
 from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.setup import Setup
 
 
 def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
+    if trained_with := unchosen_episodes(config):
+        add = shlex.join(map(override, trained_with, trained_with.values()))
+        without = shlex.join(override(key, [] if key == "rollout.tools" else None) for key in trained_with)
+        raise UserError(
+            f"{config.model.name} was trained with your own code, which an evaluation runs only if you name it. "
+            f"Add {add}, or in Python pass tools= or env=; to evaluate it without, add {without}"
+        )
     setup = Setup(config, objects)
     if setup.ranks.main:
         warn_of_another_format(config, setup.info.sources[-1].folder)

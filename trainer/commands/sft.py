@@ -15,18 +15,21 @@ from typing import Any
 from evaluation.results import print_table
 from rewards.errors import UserError
 from trainer.config import Config
-from trainer.data import load_examples, load_problems
+from trainer.data import Example, load_examples, load_problems
 from trainer.data.curriculum import take
 from trainer.data.prompts import Prompter, split_shots
+from trainer.data.shared import leave_out, shared_facts
 from trainer.data.tasks import tasks_sha256
 from trainer.learn.batching import batch_sha256
 from trainer.learn.update import summarise_updates
 from trainer.learn.validation import Split, encode_split, reopen_unscored, score_split
 from trainer.methods.supervised import CrossEntropy
 from trainer.optim import learning_rate
+from trainer.runs.curve import Curve, plan_curve
 from trainer.runs.evaluations import Evaluate
 from trainer.runs.folder import begun_record
 from trainer.runs.objects import NO_OBJECTS, Objects
+from trainer.runs.space import check_space
 from trainer.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -37,20 +40,30 @@ MOST_HELD_OUT = 500
 def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
     setup = Setup(config, objects)
     prompter = sft_prompter(setup)
-    train, held_out, test = load_splits(setup, prompter)
+    examples, *others = split_examples(setup, prompter)
     evaluator = setup.evaluator(prompter) if evaluates(setup) else None
+    # A test file that is the training file itself was chosen to measure what the model was trained on.
+    tested = [
+        example.problem for example in others[1] if not config.data.path or config.sft.test_path != config.data.path
+    ]
+    tested += [task.problem for task in evaluator.all_tasks] if evaluator else []
+    unwanted, shared = leave_out([example.problem for example in examples], tested, config.train.keep_shared)
+    examples = [example for index, example in enumerate(examples) if index not in unwanted]
+    train, held_out, test = encode_splits(prompter, config.sft.max_length, examples, *others)
     size = config.sft.batch_size
     steps = config.train.steps or math.ceil(config.train.epochs * len(train.ids) / size)
-    facts = {
+    facts: dict[str, Any] = {
         "data_sha256": train.sha256,
         "eval_sha256": held_out.sha256 + test.sha256 + (tasks_sha256(evaluator.all_tasks) if evaluator else ""),
         "examples": len(train.ids),
         "examples_cut": train.cut,
+        **(shared_facts(len(shared), config.train.keep_shared) if tested else {}),
     }
 
     with setup.open_run(steps, **facts) as run, ExitStack() as stack:
         if run.finished:
             return
+        setup.ranks.on_main(partial(check_space, config, setup.info, setup.hardware.optimizer, steps))
         learner, sampler = setup.load_learner(CrossEntropy(), temperature=1.0, dropout=True)
         score = partial(
             score_split, learner=learner, interrupted=run.stopper.interrupted, batch_size=config.sft.batch_size
@@ -59,13 +72,17 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
         if evaluator:
             groups = setup.group_sampler(sampler, stack.enter_context(setup.grader()), prompter)
             validate = partial(evaluator, groups=groups, interrupted=run.stopper.interrupted)
+            if bare := evaluator.without_template(setup.info):
+                run.without_template = partial(bare, groups=groups, interrupted=run.stopper.interrupted)
         if held_out.ids:
+            # Training on an example takes about three times as long as scoring it.
+            if config.eval.every is None and (plan := plan_curve(steps, 3 * steps * size, len(held_out.ids))):
+                run.curve = Curve(run.path, *plan, lambda _: partial(score, split=held_out), setup.ranks)
             validate = partial(score, split=held_out, sample=validate)
             setup.ranks.on_main(lambda: reopen_unscored(run.path / "eval"))
 
         run.begin(learner, validate)
-        if run.evaluation_due():  # the baseline, or an evaluation that a stop cut short
-            run.evaluate()
+        run.evaluate_as_due()  # the baseline, or an evaluation that a stop cut short
 
         for step in run.steps_left(steps):
             run.stop_if_interrupted()
@@ -74,8 +91,8 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
 
             with run.step(step):
                 started = time.perf_counter()
-                examples = take(train.completions, run.progress.position, size, config.seed)
-                batch = [replace(example) for example in examples]  # across two epochs, one may come twice
+                drawn = take(train.completions, run.progress.position, size, config.seed)
+                batch = [replace(example) for example in drawn]  # across two epochs, one may come twice
                 rate = learning_rate(config.optim, step, 0, 1, steps, steps)
                 outcome = learner.update(batch, rate)
                 run.progress.position += size
@@ -87,12 +104,11 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
                 run.log(row)
             run.call_on_step(row)
 
-            if step < steps and run.checkpoint_due():
-                run.save()
-            if step < steps and run.evaluation_due():
-                run.evaluate()
+            if step < steps:
+                run.after_step()
 
         run.save_final()
+        run.extend_curve()
         run.evaluate()
         extra = {}
         if test.ids and run.progress.step == steps:
@@ -125,12 +141,21 @@ def sft_prompter(setup: Setup) -> Prompter:
 
 
 def load_splits(setup: Setup, prompter: Prompter | None = None) -> tuple[Split, Split, Split]:
+    prompter = prompter or sft_prompter(setup)
+    return encode_splits(prompter, setup.config.sft.max_length, *split_examples(setup, prompter))
+
+
+def encode_splits(prompter: Prompter, max_length: int, *examples: list[Example]) -> tuple[Split, Split, Split]:
+    encode = partial(encode_split, prompter=prompter, max_length=max_length)
+    return encode("training", examples[0]), encode("held-out", examples[1]), encode("test", examples[2])
+
+
+def split_examples(setup: Setup, prompter: Prompter) -> tuple[list[Example], list[Example], list[Example]]:
     """Training, held-out and test examples. The last two may be empty."""
     config, sft, positions = setup.config, setup.config.sft, setup.info.max_positions
     if positions is not None and sft.max_length > positions:
         raise UserError(f"sft.max_length={sft.max_length} is more than the model's {positions} positions; lower it")
     examples = load_examples(config.data, "data", setup.objects.data)
-    prompter = prompter or sft_prompter(setup)
     examples = [example for example in examples if all(example.problem.text != shot.text for shot in prompter.shots)]
     if not prompter.tools and any(example.problem.columns.get("tools") for example in examples):
         log.warning("The data's `tools` column is not shown to the model; list the functions in rollout.tools")
@@ -147,5 +172,4 @@ def load_splits(setup: Setup, prompter: Prompter | None = None) -> tuple[Split, 
     elif sft.test_split:
         data = "a local data.path" if config.data.path else "data="
         log.warning("No test score: %s has no split %r; name a file in sft.test_path", data, sft.test_split)
-    encode = partial(encode_split, prompter=prompter, max_length=sft.max_length)
-    return encode("training", examples[count:]), encode("held-out", examples[:count]), encode("test", test)
+    return examples[count:], examples[:count], test

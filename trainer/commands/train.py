@@ -10,8 +10,8 @@ from typing import Any
 from evaluation.results import print_table
 from trainer.collect.rollout import Rollout
 from trainer.config import Config
-from trainer.data import shared_problems
-from trainer.data.curriculum import Phase
+from trainer.data.curriculum import Phase, without_shared
+from trainer.data.shared import shared_facts
 from trainer.data.tasks import Task, tasks_sha256
 from trainer.learn.batching import batch_sha256, split_minibatches
 from trainer.learn.kl import adapt_beta
@@ -19,7 +19,9 @@ from trainer.learn.update import Learner, summarise_updates
 from trainer.methods.build import build_method, ignores_rewards
 from trainer.optim import learning_rate
 from trainer.runs.console import ConstantRewards, EarlyWarnings, sample_rows, show_samples
+from trainer.runs.curve import FEWEST, Curve, plan_curve
 from trainer.runs.objects import NO_OBJECTS, Objects
+from trainer.runs.space import check_space
 from trainer.runs.user_code import GuardedMethod, guarded, load_method, load_rewards
 from trainer.setup import Setup
 
@@ -36,29 +38,37 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
     phases, prompter = setup.phases()
     evaluator = setup.evaluator(prompter) if config.eval.name or config.eval.path else None
     facts: dict[str, Any] = {}
+    phases, shared = without_shared(phases, evaluator.all_tasks if evaluator else [], config)
     if evaluator and config.train.holdout:
         facts["before_holdout"] = hash_data(phases, evaluator.all_tasks)
         phases, evaluator = setup.hold_out(phases, prompter, evaluator)
     facts |= describe_data(phases, evaluator.all_tasks if evaluator else [])
+    if evaluator:
+        facts |= shared_facts(shared, config.train.keep_shared and not config.train.holdout)
     last_step = phases[(config.curriculum.stop_after or len(phases)) - 1].last_step
     last_step = min(last_step, config.train.stop_after or last_step)
 
     with setup.open_run(phases[-1].last_step, **facts) as run, setup.grader() as grader:
         if run.finished:
             return
+        setup.ranks.on_main(partial(check_space, config, setup.info, setup.hardware.optimizer, last_step))
         method = guarded(method, run.user_code)
         learner, sampler = setup.load_learner(method, config.rollout.temperature)
         groups = setup.group_sampler(sampler, grader, prompter)
         collector = setup.collector(method, mix, groups, run.stopper.interrupted, run.user_code)
         evaluate = setup.evaluation(evaluator, groups, learner.teacher, run.stopper.interrupted) if evaluator else None
+        if evaluator:
+            how: dict[str, Any] = {"groups": groups, "interrupted": run.stopper.interrupted}
+            run.without_template = partial(bare, **how) if (bare := evaluator.without_template(setup.info)) else None
+            if config.eval.every is None and (plan := plan_curve(run.steps, training_work(phases, config), FEWEST)):
+                run.curve = Curve(run.path, *plan, lambda samples: partial(evaluator.part(samples), **how), setup.ranks)
         early_warnings, constant_rewards = EarlyWarnings(), ConstantRewards()
         if isinstance(method, GuardedMethod):
             method.hold_back(learner.stepper.optimizers)
         several_updates = config.train.minibatches != 1 or config.train.epochs > 1
 
         run.begin(learner, evaluate, copy_each_step=isinstance(method, GuardedMethod) and several_updates)
-        if run.evaluation_due():  # the baseline, or an evaluation that a stop cut short
-            run.evaluate()
+        run.evaluate_as_due()  # the baseline, or an evaluation that a stop cut short
 
         for step in run.steps_left(last_step):
             run.stop_if_interrupted()
@@ -88,12 +98,11 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
                         run.tracker.samples(step, samples)
             run.call_on_step(row)
 
-            if step < last_step and run.checkpoint_due():
-                run.save()
-            if step < last_step and run.evaluation_due():
-                run.evaluate()
+            if step < last_step:
+                run.after_step()
 
         run.save_final(config.train.stop_after)
+        run.extend_curve()
         run.evaluate()
         results = run.write_results()
         if evaluator and setup.ranks.main:
@@ -108,14 +117,23 @@ def hash_data(phases: list[Phase], held_out: list[Task]) -> dict[str, str]:
 def describe_data(phases: list[Phase], held_out: list[Task]) -> dict[str, Any]:
     """For the run's record, where the hashes guard a resume."""
     tasks = [task for phase in phases for task in phase.tasks]
-    if shared := shared_problems([task.problem for task in tasks], [task.problem for task in held_out]):
-        log.warning("%d of the %d evaluation problems are also trained on", shared, len(held_out))
     return {
         **hash_data(phases, held_out),
         "problems": len(tasks),
-        "eval_problems_trained_on": shared,
+        "eval_problems_trained_on": 0,
         "prompts_too_long": sum(phase.too_long for phase in phases),
     }
+
+
+def training_work(phases: list[Phase], config: Config) -> float:
+    """The run's completions, where one that must be shorter than an evaluation's counts for that much less."""
+    return sum(
+        (phase.last_step - phase.first_step + 1)
+        * phase.prompts
+        * phase.group_size
+        * min(1.0, phase.max_new_tokens / config.eval.max_new_tokens)
+        for phase in phases
+    )
 
 
 def learn(

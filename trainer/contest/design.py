@@ -14,6 +14,8 @@ from evaluation.results import KINDS, REWARD
 from rewards.errors import UserError
 from trainer.config import Config, Stage
 from trainer.contest.tuning import LR, Grid, Setting, is_numeric, most_steps, plan_rounds, settings, survivors
+from trainer.runs.defaults import default_rate, follows_default
+from trainer.values import CHOICES
 
 AROUND = (0.1, 0.3, 1, 3, 10)  # times `optim.lr`, when `contest.lrs` is null
 TUNING_SEEDS = 1_000_000  # they begin this far from `seed`, so that no count of reported seeds reaches them
@@ -85,7 +87,7 @@ class Design:
         each = [sum(survivors(len(settings(arm.grid)), len(arm.rounds))) + arm.widen for arm in self.arms]
         return sum(each) * len(self.tuning_seeds)
 
-    def tests(self, every: int) -> int:
+    def tests(self, every: int | None) -> int:
         """Evaluations on the test set: of the starting model, and of each final run."""
         return len(self.seeds) + self.final_runs * (math.ceil(self.steps / every) if every else 1)
 
@@ -157,7 +159,7 @@ def digest(value: object) -> str:
 
 def _arm(config: Config, entry: str, updates: int | None, steps: int, allowance: int) -> Arm:
     contest, (method, *words) = config.contest, WORD.findall(entry)
-    grid = {LR: [f"{rate:.6g}" for rate in contest.lrs or [config.optim.lr * factor for factor in AROUND]]}
+    grid = {LR: [f"{rate:.6g}" for rate in contest.lrs or [_centre(config, words) * factor for factor in AROUND]]}
     overrides = [f"method={method}", *_updates(config, updates)]
     unreadable = UserError(f"contest.methods: cannot read {entry!r}; write a method, then key=value or key=a,b,c")
     if not re.fullmatch(r"[\w./-]+", method):
@@ -190,6 +192,17 @@ def _arm(config: Config, entry: str, updates: int | None, steps: int, allowance:
     short = _without_grid(entry)
     is_clear = [*map(_without_grid, contest.methods)].count(short) == 1
     return Arm(entry, updates, overrides, grid, rounds, widen, short if is_clear else entry)
+
+
+def _centre(config: Config, words: list[str]) -> float:
+    """The middle of an arm's rates: `optim.lr` if it was chosen, and else the default of its optimiser and adapter."""
+    if not follows_default(config, LR):
+        return config.optim.lr
+    names = {"optim": config.optim.name, "adapter": config.adapter.name}
+    for key, _, value in (word.lstrip("+").partition("=") for word in words):
+        if (group := key.removesuffix(".name")) in names and value in CHOICES[f"{group}.name"]:
+            names[group] = value
+    return default_rate(**names, command="train")
 
 
 def _values(word: str) -> list[str]:

@@ -14,6 +14,8 @@ from trainer.config import Config
 from trainer.contest.design import Arm, Design, digest, folder_name
 from trainer.contest.folder import ContestFolder
 from trainer.contest.tuning import DIVERGED, LR, Setting, Trial, Tuning, tune
+from trainer.keys import override
+from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS
 
 Runs = dict[str, list[str]]  # each run's folder within the contest's, and its overrides
 # One evaluation of the starting model serves all arms.
@@ -35,6 +37,10 @@ class Schedule:
         """`rewarded` has the arms that learn from rewards, of which one can serve as the control."""
         self.contest, self.design, self.folder, self.rewarded = config.contest, design, folder, rewarded
         self.tunings: dict[str, Tuning] = {}
+        self.every = config.eval.every or 0  # the default curve is not in a contest's cost, or on its page
+        # The starting model is asked as the arms ask it, and not as the run that it may have come from did.
+        keys = [key.split(".") for key in (*FORMAT_KEYS, *EPISODE_KEYS, "prompt.max_tokens", "eval.max_new_tokens")]
+        self.asking = [override(f"{section}.{name}", getattr(getattr(config, section), name)) for section, name in keys]
 
     def update(self) -> None:
         """Read the runs' results, store where the contest stands, and remove the checkpoints that it is done with."""
@@ -132,7 +138,7 @@ class Schedule:
         return [one for rival, one in self._rematches() if (rival, one.name) in due]
 
     def _starts(self) -> Runs:
-        evaluate = ["command=evaluate", *NO_MODEL, "teacher.name=null"]
+        evaluate = ["command=evaluate", *NO_MODEL, "teacher.name=null", *self.asking]
         return {f"start/seed={seed}": [*evaluate, f"seed={seed}"] for seed in self.design.seeds}
 
     def _final_run(self, one: Finalist, seed: int) -> str:
@@ -142,7 +148,12 @@ class Schedule:
         return (self._final_run(one, seed) for one in self._finalists() for seed in self.design.seeds)
 
     def _final_overrides(self, one: Finalist, seed: int) -> list[str]:
-        own = [f"seed={seed}", "checkpoint.final=false", *["reward.shuffle=true"] * one.is_control]
+        own = [
+            f"seed={seed}",
+            "checkpoint.final=false",
+            f"eval.every={self.every}",
+            *["reward.shuffle=true"] * one.is_control,
+        ]
         return [*one.arm.with_setting(one.setting), *TRAIN, *own, *NO_MODEL * (not self.contest.keep_models)]
 
     def _describe(self, arm: Arm) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from rewards.errors import UserError
 from trainer.config import Config, Stage
 from trainer.data import load_problems
 from trainer.data.prompts import Prompter, split_shots
+from trainer.data.shared import leave_out
 from trainer.data.sources import Records
 from trainer.data.tasks import Task, encode_tasks
 from trainer.data.verifying import check_rewards
@@ -73,6 +74,20 @@ def plan_phases(config: Config, info: ModelInfo, records: Records | None = None)
         phases.append(Phase(number, done + 1, done + steps, tasks, skipped, prompts, group_size, new_tokens))
     assert prompter is not None
     return [replace(phase, run_steps=phases[-1].last_step) for phase in phases], prompter
+
+
+def without_shared(phases: list[Phase], held_out: Sequence[Task], config: Config) -> tuple[list[Phase], int]:
+    """Leave the evaluation's problems out of every stage, and count those that any stage had."""
+    problems, shared, kept = [task.problem for task in held_out], set[int](), []
+    for phase in phases:
+        train = [task.problem for task in phase.tasks]
+        unwanted, found = leave_out(train, problems, config.train.keep_shared, bool(config.rollout.env))
+        shared |= found
+        kept.append(replace(phase, tasks=[task for index, task in enumerate(phase.tasks) if index not in unwanted]))
+    if not (config.curriculum.stages or config.train.steps):  # the run is one pass over what is left
+        steps = math.ceil(len(kept[0].tasks) / kept[0].prompts)
+        kept = [replace(kept[0], last_step=steps, run_steps=steps)]
+    return kept, len(shared)
 
 
 def take(items: Sequence[T], position: int, count: int, *stream: int) -> list[T]:

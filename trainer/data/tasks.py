@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evaluation.json_text import as_json
 from rewards.errors import UserError
@@ -17,11 +17,14 @@ from trainer.types import Problem
 
 log = logging.getLogger(__name__)
 
+FAIR_ROOM = 1024  # tokens; an evaluation's prompt may shorten its completions to this, where the model's positions end
+
 
 @dataclass(frozen=True)
 class Task:
     problem: Problem
     prompt: tuple[int, ...]
+    room: int | None = None  # the most new tokens, where the model's positions leave fewer than the limit
 
 
 def encode_tasks(
@@ -29,10 +32,15 @@ def encode_tasks(
 ) -> list[Task]:
     """A prompt is never cut. One that is too long is skipped in training, and is an error in evaluation."""
     limit, cause = max_tokens, f"prompt.max_tokens={max_tokens}"
-    if info.max_positions is not None and info.max_positions - new_tokens < limit:
-        limit = info.max_positions - new_tokens
-        cause = f"what {section}.max_new_tokens={new_tokens} leaves of the model's {info.max_positions} positions"
+    positions = info.max_positions
+    may_shorten = section.startswith("eval") and FAIR_ROOM < new_tokens < (positions or 0)
+    reserved = FAIR_ROOM if may_shorten else new_tokens
+    if positions is not None and positions - reserved < limit:
+        limit = positions - reserved
+        cause = f"what {section}.max_new_tokens={new_tokens} leaves of the model's {positions} positions"
     remedy = "raise it" if limit == max_tokens else f"lower {section}.max_new_tokens"
+    if limit == max_tokens and section.startswith("eval"):
+        cause, remedy = f"{max_tokens} tokens", f"raise {section}.max_prompt_tokens"
     tasks = [Task(problem, prompter.encode(problem)) for problem in problems]
     fitting = [task for task in tasks if len(task.prompt) <= limit]
     if len(fitting) < len(tasks):
@@ -41,7 +49,11 @@ def encode_tasks(
         if section.startswith("eval") or not fitting:
             raise UserError(f"{section}: {fault}, such as {first.problem.id} with {len(first.prompt)} tokens; {remedy}")
         log.warning("Training skips some problems: %s", fault)
-    return fitting
+    if positions is None or not (tight := [task for task in fitting if len(task.prompt) + new_tokens > positions]):
+        return fitting
+    message = "%s: the model's %d positions leave %d problems fewer than %d new tokens, and at least %d"
+    log.info(message, section, positions, len(tight), new_tokens, positions - max(len(task.prompt) for task in tight))
+    return [replace(task, room=min(new_tokens, positions - len(task.prompt))) for task in fitting]
 
 
 def tasks_sha256(tasks: Iterable[Task]) -> str:

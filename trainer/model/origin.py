@@ -1,33 +1,16 @@
-"""The run that a model came from, and how the settings of an evaluation differ from that run's."""
+"""How the settings of an evaluation differ from those of the run that its model came from."""
 
 import logging
 import shlex
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rewards.errors import UserError
 from trainer.config import Config
 from trainer.keys import override
-from trainer.system.run_config import read_record
+from trainer.system.run_config import find_run, trained_format
 
 log = logging.getLogger(__name__)
-
-MODEL_FOLDERS = ("model", "adapter", "checkpoints", "eval")  # of a run
-# What decides the text that a model sees, and how its reply is read.
-FORMAT_KEYS = ("prompt.style", "prompt.system", "prompt.thinking", "prompt.shots", "reward.answer", "rollout.stop")
-EPISODE_KEYS = ("rollout.tools", "rollout.env")  # which an older record lacks
-
-
-def find_run(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The folder and record of the run that wrote the model or checkpoint in `folder`."""
-    places = [path.parent for path in (folder, *folder.parents[:2]) if path.name in MODEL_FOLDERS]
-    for place in (*places, folder / "tether"):  # a pushed model carries its record
-        with suppress(UserError, OSError, ValueError, TypeError):  # some other program's config.yaml
-            if "run" in (record := read_record(place) or {}) and record.get("command") in ("train", "sft", "diagnose"):
-                return place, record
-    return None
 
 
 def warn_of_another_format(config: Config, folder: Path) -> None:
@@ -42,20 +25,10 @@ def warn_of_another_format(config: Config, folder: Path) -> None:
 
 
 def format_overrides(config: Config, record: dict[str, Any]) -> list[str]:
-    now, keys = asdict(config), [key.split(".") for key in FORMAT_KEYS]
-    keys += [key.split(".") for key in EPISODE_KEYS if "tools" in record["rollout"]]
-    if record["prompt"]["shots"]:  # the worked examples come from the training data
-        stage: dict[str, Any] = next(iter(record["curriculum"]["stages"]), {"data": {}, "filter": {}})
-        data = dict(record["data"])
-        if "name" in stage["data"]:  # the stage names another set
-            data |= {"path": None, "subset": None}
-        data |= stage["data"]
-        data["filter"] = data["filter"] | stage["filter"]
-        record = record | {"data": data}
-        if not config.curriculum.stages:
-            keys += [["data", name] for name in data]
+    now = asdict(config)
     return [
-        override(f"{section}.{name}", record[section][name])
-        for section, name in keys
-        if record[section][name] != now[section][name]
+        override(key, value)
+        for key, value in trained_format(record).items()
+        for section, name in [key.split(".")]
+        if value != now[section][name] and not (section == "data" and config.curriculum.stages)
     ]

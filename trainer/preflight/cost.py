@@ -21,9 +21,11 @@ from trainer.data.curriculum import Phase
 from trainer.data.tasks import Task
 from trainer.learn.teacher import Teacher
 from trainer.learn.update import Learner
+from trainer.model import ModelInfo
 from trainer.preflight.data import spread
 from trainer.preflight.parity import with_set_advantages
 from trainer.preflight.table import Check, judge
+from trainer.runs.space import REMEDY, measure_space
 from trainer.sampler import Request
 from trainer.sampler.vllm import VllmSampler
 from trainer.types import Completion
@@ -127,6 +129,14 @@ def project(config: Config, stages: Sequence[tuple[int, float]], evaluation: flo
         detail += f"; train.max_seconds={limit:g} will stop it early"
     metrics = {"seconds": total, "steps": steps, "evaluations": evaluations, "evaluation_seconds": evaluation}
     return Check("projected time", "warn" if early else "info", detail, metrics)
+
+
+def check_disk(config: Config, info: ModelInfo, kernel: str, steps: int) -> Check:
+    """It looks at the disk of this `output_dir`, so that should be the disk which the run will use."""
+    space = measure_space(config, info, kernel, steps)
+    return judge(
+        "disk", space.needed <= space.free, str(space), REMEDY, needed_bytes=space.needed, free_bytes=space.free
+    )
 
 
 def _clock(seconds: float) -> str:

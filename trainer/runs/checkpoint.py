@@ -43,8 +43,9 @@ def trained_weights(model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
     return {name: weight.cpu().contiguous() for name, weight in gathered if keep}
 
 
-def save_checkpoint(parent: Path, learner: Learner, progress: Progress, keep: int) -> None:
+def save_checkpoint(parent: Path, learner: Learner, progress: Progress, keep: int, by_time: bool = False) -> None:
     tensors, state = checkpoint_tensors(learner), checkpoint_state(learner, progress)
+    state |= {"by_time": True} if by_time else {}
     learner.ranks.on_main(lambda: write_checkpoint(parent, tensors, state, keep))
 
 
@@ -71,6 +72,7 @@ def _write(folder: Path, tensors: Tensors, state: dict[str, Any], keep: int) -> 
     draft = folder.with_name(".draft")
     try:
         shutil.rmtree(draft, ignore_errors=True)
+        _prune(folder.parent, max(keep - 1, 1))  # first, so that the disk need not hold one more than is kept
         draft.mkdir(parents=True)
         for name, content in zip(TENSOR_FILES, tensors, strict=True):
             save_file(content, draft / name)
@@ -84,8 +86,21 @@ def _write(folder: Path, tensors: Tensors, state: dict[str, Any], keep: int) -> 
         raise UserError(
             f"cannot write {folder} ({error}); earlier checkpoints are intact, so free some space and run again"
         ) from error
-    for old in list(numbered(folder.parent).values())[:-keep]:
-        shutil.rmtree(old.rename(draft))  # renamed first, so that a kill cannot leave half of one behind
+    _prune(folder.parent, keep)
+
+
+def _prune(parent: Path, keep: int) -> None:
+    """The newest checkpoint always stays. Those that the clock asked for go before those of the schedule."""
+    older = list(numbered(parent).values())[:-1]
+    for old in sorted(older, key=_is_scheduled)[: max(len(older) + 1 - keep, 0)]:
+        shutil.rmtree(old.rename(parent / ".draft"))  # renamed first, so that a kill cannot leave half of one behind
+
+
+def _is_scheduled(folder: Path) -> bool:
+    try:
+        return "by_time" not in read_state(folder)
+    except (OSError, ValueError):  # a damaged one is the first to go
+        return False
 
 
 def latest_checkpoint(parent: Path) -> Path | None:

@@ -21,8 +21,8 @@ Evaluate = Callable[[Path], Summary]  # fills an eval/step-N folder, and writes 
 
 
 class Evaluations:
-    def __init__(self, folder: Path, every: int, ranks: Ranks, models: KeptModels | None, baseline: bool = True):
-        self.parent, self.every, self.ranks, self.models = folder, every, ranks, models
+    def __init__(self, folder: Path, every: int | None, ranks: Ranks, models: KeptModels | None, baseline: bool = True):
+        self.parent, self.every, self.ranks, self.models = folder, every or 0, ranks, models
         self.baseline = baseline
 
     def folder(self, step: int) -> Path:

@@ -16,10 +16,12 @@ from torch import nn
 from evaluation.ownership import is_ours, is_page
 from evaluation.report import write_report
 from evaluation.results import FORMAT_VERSION, write_json
+from evaluation.runs import RAW_FOLDER, Evaluation, read_curve, with_best_start
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
 from trainer.runs.checkpoint import Progress
 from trainer.runs.console import progress_bar, step_line
+from trainer.runs.curve import Curve
 from trainer.runs.evaluations import Evaluate, Evaluations, Summary
 from trainer.runs.folder import RunFolder
 from trainer.runs.objects import OnStep
@@ -55,6 +57,8 @@ class RunManager:
     tracker: Tracker | None = field(default=None, init=False)  # on rank 0 alone
     learner: Learner | None = field(default=None, init=False)
     evaluator: Evaluate | None = field(default=None, init=False)
+    curve: Curve | None = field(default=None, init=False)  # a command sets these two before `begin`
+    without_template: Evaluate | None = field(default=None, init=False)
 
     @property
     def path(self) -> Path:
@@ -66,12 +70,14 @@ class RunManager:
         if learner:
             self.progress = self.checkpoints.resume(learner, copy_each_step)
         self.ranks.on_main(lambda: self.folder.rewind(self.progress.step))
+        if self.curve:
+            self.curve.rewind(self.progress.step)
 
     def steps_left(self, last: int) -> Iterable[int]:
         """The numbers of the steps up to `last`, with a progress bar. `train.max_seconds` counts from here."""
         if self.evaluator:
             self.stopper.evaluation_seconds = self.evaluations.stored(0).get("seconds", 0.0)
-        self.stopper.training_since = time.monotonic()
+        self.stopper.training_since = self.checkpoints.unsaved_since = time.monotonic()
         done = self.progress.step
         return progress_bar(range(done + 1, last + 1), "Training", "step", self.ranks.main, total=last, initial=done)
 
@@ -122,6 +128,31 @@ class RunManager:
     def save(self) -> None:
         self.checkpoints.save(self.progress)
 
+    def after_step(self) -> None:
+        """Save and evaluate as the schedule and the clock ask. The last step has the closing calls instead."""
+        if self.checkpoint_due():
+            self.save()
+        elif self.checkpoints.overdue(self.stopper.evaluation_seconds if self.evaluation_due() else 0.0):
+            self.checkpoints.save(self.progress, by_time=True)
+        self.evaluate_as_due()
+
+    def evaluate_as_due(self) -> None:
+        """Make what is due at this step, and what a stop cut short."""
+        if self.evaluation_due():
+            self.evaluate()
+            folder = self.path / RAW_FOLDER
+            bare = self.without_template if self.progress.step == 0 else None
+            if bare and not self.ranks.on_main((folder / "results.json").exists):
+                log.info("Step 0, without the chat template: Pass@1 %.4g", bare(folder)["Pass@1"])
+        self.extend_curve()
+
+    def extend_curve(self) -> None:
+        step = self.progress.step
+        if self.curve is None or (step % self.curve.every and step != self.steps):
+            return
+        if (metrics := self.curve.measure(step)) and self.tracker:
+            self.tracker.log({"step": step, **metrics})
+
     def evaluation_due(self) -> bool:
         """Also when one is stored for this step, since a kill may have come before its model was kept."""
         step = self.progress.step
@@ -163,6 +194,10 @@ class RunManager:
             results |= {"step": step, "finished": self.finished, **extra}
             if self.evaluator and self.learner and (baseline := evaluations.for_results(0)):
                 results["baseline"] = baseline
+            results = with_best_start(results, self.path) | _curve(self.path)
+            if "shared_problems" in (facts := self.folder.record["run"]):
+                results["shared_problems"] = facts["shared_problems"]
+                results |= {"shared_trained_on": True} if facts["eval_problems_trained_on"] else {}
             if evaluations.models and (best := evaluations.models.best()):
                 results["best"] = best
                 log.info("Best by %s: %s", best["metric"], self.path / best["model"])
@@ -184,3 +219,15 @@ class RunManager:
             write_report(self.path)
         if self.push and self.finished:
             self.push(self.path)
+
+
+def _curve(folder: Path) -> Summary:
+    """The default curve as results.json holds it."""
+    if not (points := read_curve(folder)):
+        return {}
+    first = next(iter(points.values()))
+    metric = Evaluation(folder, first).metrics[0]
+    size = {key: first[key] for key in ("problems", "samples", "examples") if key in first}
+    return {
+        "curve": {"metric": metric, **size, "steps": list(points), "values": [one[metric] for one in points.values()]}
+    }

@@ -18,6 +18,7 @@ from trainer.system.ranks import Ranks
 log = logging.getLogger(__name__)
 
 DISK_BYTES_A_SECOND = 100e6  # a slow network volume; assumed until a save has been timed
+MINUTES = 10.0  # the default of `checkpoint.minutes`
 
 
 class Checkpointer:
@@ -28,6 +29,7 @@ class Checkpointer:
         self.folder, self.config, self.ranks, self.stopper = folder, config, ranks, stopper
         self.max_nonfinite = max_nonfinite
         self.saved_step = 0
+        self.unsaved_since = time.monotonic()
         self.last_step: LastStep | None = None  # None until there is a learner
         self._latest: Path | None = None
 
@@ -51,12 +53,18 @@ class Checkpointer:
         log.info("Resuming after step %d", progress.step)
         return progress
 
-    def save(self, progress: Progress) -> None:
+    def overdue(self, evaluation_seconds: float) -> bool:
+        """Whether a crash in the next step could cost more than `checkpoint.minutes`. All ranks get one answer."""
+        minutes = MINUTES if self.config.minutes is None else self.config.minutes
+        at_stake = time.monotonic() - self.unsaved_since + evaluation_seconds + self.stopper.step_seconds
+        return minutes > 0 and self.ranks.any(at_stake >= 60 * minutes)
+
+    def save(self, progress: Progress, by_time: bool = False) -> None:
         if self.last_step and progress.step > self.saved_step:
             started = time.monotonic()
-            save_checkpoint(self.folder, self.last_step.learner, progress, self.config.keep)
+            save_checkpoint(self.folder, self.last_step.learner, progress, self.config.keep, by_time)
             self.stopper.save_seconds = 2 * (time.monotonic() - started)  # model/ is still to come
-            self.saved_step = progress.step
+            self.saved_step, self.unsaved_since = progress.step, time.monotonic()
 
     def rescue(self, progress: Progress, together: bool) -> None:
         """Save the last whole step after a stop or a failure. Unless `together`, other ranks may be gone."""

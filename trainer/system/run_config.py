@@ -1,5 +1,6 @@
 """Read the config.yaml of a run folder, for a resume or to learn where a model came from."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,11 @@ import yaml
 
 from evaluation.results import FORMAT_VERSION
 from rewards.errors import UserError
+
+MODEL_FOLDERS = ("model", "adapter", "checkpoints", "eval")  # of a run
+# What decides the text that a model sees, and how its reply is read.
+FORMAT_KEYS = ("prompt.style", "prompt.system", "prompt.thinking", "prompt.shots", "reward.answer", "rollout.stop")
+EPISODE_KEYS = ("rollout.tools", "rollout.env")  # which an older record lacks
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -20,3 +26,28 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     if stored["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} has format version {stored['format_version']}; upgrade Tether to read it")
     return stored
+
+
+def find_run(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The folder and record of the run that wrote the model or checkpoint in `folder`."""
+    places = [path.parent for path in (folder, *folder.parents[:2]) if path.name in MODEL_FOLDERS]
+    for place in (*places, folder / "tether"):  # a pushed model carries its record
+        with suppress(UserError, OSError, ValueError, TypeError):  # some other program's config.yaml
+            if "run" in (record := read_record(place) or {}) and record.get("command") in ("train", "sft", "diagnose"):
+                return place, record
+    return None
+
+
+def trained_format(record: dict[str, Any]) -> dict[str, Any]:
+    """The keys that make an evaluation ask a model as the run with this record did."""
+    names = [key.split(".") for key in (*FORMAT_KEYS, *EPISODE_KEYS)]
+    keys = {f"{section}.{name}": record[section][name] for section, name in names if name in record[section]}
+    if record["prompt"]["shots"]:  # the worked examples come from the training data
+        stage: dict[str, Any] = next(iter(record["curriculum"]["stages"]), {"data": {}, "filter": {}})
+        data = dict(record["data"])
+        if "name" in stage["data"]:  # the stage names another set
+            data |= {"path": None, "subset": None}
+        data |= stage["data"]
+        data["filter"] = data["filter"] | stage["filter"]
+        keys |= {f"data.{name}": value for name, value in data.items()}
+    return keys

@@ -1,0 +1,99 @@
+"""Find the problems that the training data shares with an evaluation, and leave them out of training."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from os.path import commonprefix
+
+from evaluation.json_text import as_json
+from rewards.errors import UserError
+from trainer.types import Problem
+
+log = logging.getLogger(__name__)
+
+Text = tuple[str, ...]  # the pieces of a problem, without spaces and in lower case
+# A problem can begin or end within a longer text at a line's end, after a sentence, or before a capital letter.
+CUT = re.compile(r"\n|(?<=[.?!:])\s|(?<=[。？！：])|\s(?=[A-Z])")
+SHORTEST_PART = 8  # characters; a shorter problem counts only where it is the whole text
+SHORTEST_CORE = 40  # what is left of a problem without its set's instruction must be long enough to identify it
+
+
+def leave_out(
+    train: Sequence[Problem], held_out: Sequence[Problem], keep: bool = False, by_columns: bool = False
+) -> tuple[set[int], set[int]]:
+    """Return the positions of the training problems to leave out, and of the held-out ones that are among them."""
+    trained, shared = find_shared(train, held_out, by_columns)
+    if by_columns and len(trained) == len(train):  # the environment makes its problems from their seeds alone
+        return set(), set()
+    if shared:
+        found = f"{len(shared)} of the {len(held_out)} evaluation problems"
+        if keep:
+            log.warning("%s are also trained on, since train.keep_shared is true", found)
+        elif len(trained) == len(train):
+            raise UserError(
+                f"every training problem is also an evaluation problem, such as {train[0].id}; evaluate on other "
+                "problems, or set train.keep_shared=true to measure what the model was trained on"
+            )
+        else:
+            log.info("%s are in the training data, so training leaves out %d of its rows", found, len(trained))
+    return set() if keep else trained, shared
+
+
+def shared_facts(count: int, trained_on: bool) -> dict[str, int]:
+    """For the run's record."""
+    return {"shared_problems": count, "eval_problems_trained_on": count if trained_on else 0}
+
+
+def find_shared(
+    train: Sequence[Problem], held_out: Sequence[Problem], by_columns: bool = False
+) -> tuple[set[int], set[int]]:
+    """The positions, in each set, of the problems that the other has too.
+
+    Spacing and letter case do not matter, and neither does an instruction before or after the problem. `by_columns`
+    is for an environment, which makes its problem from the whole row.
+    """
+    if not held_out:
+        return set(), set()
+    ours, theirs = ([_text(problem, by_columns) for problem in problems] for problems in (train, held_out))
+    pairs = [*_within(_cores(theirs), ours), *((one, other) for other, one in _within(ours, theirs))]
+    return {position for _, position in pairs}, {position for position, _ in pairs}
+
+
+def _text(problem: Problem, by_columns: bool) -> Text:
+    asked = [message["content"] for message in problem.messages or () if message["role"] == "user"] or [problem.text]
+    if by_columns:
+        return (json.dumps([asked, as_json(problem.columns)], sort_keys=True),)
+    pieces = "".join(CUT.sub("\0", "\n".join(asked)).casefold().split()).split("\0")
+    return tuple(filter(None, pieces))
+
+
+def _cores(texts: list[Text]) -> list[Text]:
+    """Take off the pieces with which all the texts begin or end, since the other set may have another instruction."""
+    if len(set(texts)) < 2:
+        return texts
+    start, end = len(commonprefix(texts)), len(commonprefix([text[::-1] for text in texts]))
+    cores = (text[start : len(text) - end] for text in texts)
+    return [core if sum(map(len, core)) >= SHORTEST_CORE else text for core, text in zip(cores, texts, strict=True)]
+
+
+def _within(parts: list[Text], wholes: list[Text]) -> Iterator[tuple[int, int]]:
+    """Pair the positions of texts in `parts` with those of the texts in `wholes` that hold them as a run of pieces."""
+    positions, lengths = defaultdict(list), defaultdict(set)
+    for position, text in enumerate(map("".join, parts)):
+        positions[text].append(position)
+        if len(text) >= SHORTEST_PART:
+            lengths[text[:SHORTEST_PART]].add(len(text))
+    for position, pieces in enumerate(wholes):
+        text, cuts = "".join(pieces), {0, *accumulate(map(len, pieces))}
+        runs = {
+            text[start : start + length]
+            for start in cuts
+            for length in lengths.get(text[start : start + SHORTEST_PART], ())
+            if start + length in cuts
+        }
+        yield from ((part, position) for run in runs | {text} for part in positions.get(run, ()))

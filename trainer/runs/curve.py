@@ -1,0 +1,65 @@
+"""The default curve: a small evaluation, the same at every point, that takes a small share of the run's time."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from evaluation.runs import CURVE_FOLDER, read_curve
+from trainer.runs.evaluations import Evaluate
+from trainer.system.disk import numbered
+from trainer.system.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+SHARE = 0.05  # of the work of training, for all the points together
+FEWEST = 16  # samples in a point; fewer would show only noise
+
+
+def plan_curve(steps: int, work: float, fewest: int) -> tuple[int, int] | None:
+    """Return the steps between points and the samples of each, or None if the run is too short for a curve.
+
+    `work` is that of all the run's training, counted in samples of an evaluation. The two ends are points too.
+    """
+    points = int(SHARE * work) // fewest
+    if points < 3 or steps < 2:
+        return None
+    # A point takes as long as its longest sample, however few it has, so a long run has ten steps or more between two.
+    every = max(min(10, math.ceil(steps / 4)), math.ceil(steps / 20), math.ceil(steps / (points - 1)))
+    return every, int(SHARE * work) // (math.ceil(steps / every) + 1)
+
+
+@dataclass
+class Curve:
+    """Every rank makes the same calls."""
+
+    run_folder: Path
+    every: int
+    samples: int
+    evaluation: Callable[[int], Evaluate]  # makes the evaluation that has at most this many samples
+    ranks: Ranks
+
+    def rewind(self, step: int) -> None:
+        """Remove the points that are about to be made again. A run that is extended keeps the size of its points."""
+
+        def earlier_size() -> int | None:
+            for later, folder in numbered(self.run_folder / CURVE_FOLDER).items():
+                if later > step or step == 0:
+                    shutil.rmtree(folder)
+            return next((point.get("samples") for point in read_curve(self.run_folder).values()), None)
+
+        self.samples = self.ranks.on_main(earlier_size) or self.samples
+
+    def measure(self, step: int) -> dict[str, float]:
+        """Make the point of this step unless it is there already, and return its metric."""
+        folder = self.run_folder / CURVE_FOLDER / f"step-{step}"
+        if self.ranks.on_main((folder / "results.json").exists):
+            return {}
+        summary = self.evaluation(self.samples)(folder)
+        metric = next(iter(summary.get("intervals", ["NLL"])))
+        log.info("Step %d, curve: %s %.4g", step, metric, summary[metric])
+        return {f"eval/curve/{metric}": summary[metric]}
