@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,10 @@ from trainer.data.sources import Records
 from trainer.data.tasks import encode_tasks
 from trainer.data.turns import TurnWriter
 from trainer.data.verifying import check_rewards, submit
+from trainer.envs.calls import choose_syntax
 from trainer.envs.session import World
 from trainer.learn.batching import batch_sha256
+from trainer.learn.earlier import carries_changes
 from trainer.learn.passes import Passes, default_tokens
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
@@ -42,7 +45,10 @@ from trainer.methods.build import method_name, reads_teacher
 from trainer.methods.protocol import Method
 from trainer.model import ModelInfo, export_model, load_model
 from trainer.model.policy import Policy
+from trainer.model.templates import rules_of
+from trainer.runs.beginning import settle_model
 from trainer.runs.checkpoint import trained_weights
+from trainer.runs.edits import hash_code
 from trainer.runs.evaluations import Evaluate, Evaluations
 from trainer.runs.folder import RunFolder
 from trainer.runs.kept_models import KeptModels, choose_metric
@@ -56,8 +62,9 @@ from trainer.runs.saving import Checkpointer
 from trainer.runs.stopping import Stopper
 from trainer.runs.teacher import plan_teacher
 from trainer.runs.tracking import Tracker
-from trainer.runs.user_code import UserCode, load_rewards, load_tools_and_env
-from trainer.sampler import FastSampler, PlainSampler, Sampler, vllm
+from trainer.runs.user_code import UserCode, load_in_time, load_rewards, load_tools_and_env
+from trainer.sampler import FastSampler, PlainSampler, Sampler
+from trainer.sampler.vllm.start import NotStarted, start_vllm
 from trainer.system.ranks import Ranks
 from trainer.types import Problem
 from trainer.unread import why_unread
@@ -79,21 +86,27 @@ class Setup:
         self.runtime = runtime = choose_runtime(config, self.ranks)
         self.info, self.hardware = runtime.info, runtime.hardware
         self.fast, self.sampler_name = runtime.fast, runtime.sampler
+        settle_model(self.info, config.output_dir, self.ranks)
         self.teacher_plan = plan_teacher(config, runtime) if config.teacher.name and reads_teacher(config) else None
+        if self.teacher_plan:
+            self.info = self.teacher_plan.for_student(self.info)
         if world and world.tools:
             self.info = replace(self.info, tools=world.tools.schemas)
         samples = config.command != "sft" or config.sft.evaluate
         self.episodes = self._episodes(world) if world and samples else None
         self._engines = ExitStack()
+        self._run: RunManager | None = None
         self._user_code = UserCode(self.ranks)  # the run gives it its watchdog
+        self._sets: dict[str, list[Problem]] = {}  # the problems read so far, by their section
         self.rewarded: set[str] = set()  # the labels of the eval sets that are measured by their reward
 
     def _episodes(self, world: World) -> Episodes:
         config, info = self.config, self.info
         writer = TurnWriter(Prompter(config.prompt, info.tokenizer, tools=info.tools))
         writer.check("tool" if world.tools else "user")
-        syntax = world.tools.syntax_of(writer.written) if world.tools else None
-        longest = max([config.prompt.max_tokens, *(stage.max_prompt_tokens or 0 for stage in config.curriculum.stages)])
+        syntax = choose_syntax(writer) if world.tools else None
+        of_stages = (stage.max_prompt_tokens or 0 for stage in config.curriculum.stages)
+        longest = max(config.prompt.max_tokens, config.eval.prompt_limit(config.prompt), *of_stages)
         limits = Limits(config.rollout.max_turns, config.rollout.tool_workers, longest, info.max_positions)
         rewarded = config.command in ("sft", "evaluate") or "rewards.environment" in config.reward.functions
         return Episodes(world, writer, syntax, limits, rewarded)
@@ -113,9 +126,12 @@ class Setup:
         builtin = self.sampler_for(policy, own_copy) if self.sampler_name == "builtin" else None
         if self.ranks.sharded:
             self.ranks.shard(policy)
-        reference = self.load_frozen(temperature) if config.kl.beta and config.adapter.name == "none" else None
+        reference = None
+        if config.kl.beta and config.adapter.name == "none" and not carries_changes(policy):
+            # The policy starts from fp32 weights, so a rounded reference would have a KL from it at the first step.
+            reference = Policy(self._load(config.adapter, False, torch.float32), self.hardware, self.fast, temperature)
         learner = build_learner(policy, method, config, self.ranks, reference, self.load_teacher())
-        return learner, builtin or self.sampler_for(policy)
+        return learner, builtin or self.sampler_for(policy, own_copy)
 
     def load_teacher(self) -> Teacher | None:
         if self.teacher_plan is None:
@@ -127,7 +143,7 @@ class Setup:
         adapter = self.config.adapter if self.config.adapter.name == "qlora" else AdapterConfig()
         return Policy(self._load(adapter, trainable=False), self.hardware, self.fast, temperature)
 
-    def _load(self, adapter: AdapterConfig, trainable: bool) -> Any:
+    def _load(self, adapter: AdapterConfig, trainable: bool, dtype: torch.dtype | None = None) -> Any:
         hardware = self.hardware
         # Only a resumed run comes here unchecked. A finished one loads nothing, and so needs no vLLM.
         if self.sampler_name == "vllm" and (reason := vllm_obstacle(self.config, self.ranks, self.info, hardware)):
@@ -137,24 +153,39 @@ class Setup:
             )
         log.info("Loading %s on %s in %s", self.config.model.name, hardware.name, hardware.precision)
         return load_model(
-            self.config.model, adapter, frozen_dtype=hardware.dtype, device=hardware.device, trainable=trainable
+            self.config.model,
+            adapter,
+            frozen_dtype=dtype or hardware.dtype,
+            device=hardware.device,
+            trainable=trainable,
         )
 
     def sampler_for(self, policy: Policy, own_copy: bool = False) -> Sampler:
         if self.sampler_name == "vllm":
-            return self._start_vllm(policy)
+            try:
+                return start_vllm(self.config, policy, self.info, self.ranks, self._engines)
+            except NotStarted as error:
+                if not self.runtime.sampler_may_change:
+                    raise
+                log.warning("This run goes on with the built-in sampler and not vLLM: %s", str(error))
+            self._give_up_vllm()
+            if own_copy and not policy.fast:  # The policy is sharded by now, and so cannot be copied.
+                whole = Policy(self._load(self.config.adapter, trainable=True), self.hardware, fast=False)
+                sampler = PlainSampler(whole, self.config.hardware, own_copy)
+                sampler.source = policy.base
+                return sampler
         if policy.fast:
             return FastSampler(policy, self.config.hardware)
         return PlainSampler(policy, self.config.hardware, own_copy)
 
-    def _start_vllm(self, policy: Policy) -> Sampler:
-        config = self.config.hardware
-        length = vllm.longest_sequence(self.config, self.info.max_positions)
-        cache = vllm.cache_bytes(config, policy)
-        log.info("Starting vLLM with a cache of %.3g GiB", cache / 2**30)
-        engine = vllm.Engine(policy, config, self.ranks.size, length, cache)
-        self._engines.callback(engine.close)
-        return vllm.VllmSampler(engine, policy, self.info.tokenizer, self.ranks.gather, config.sample_rows, length)
+    def _give_up_vllm(self) -> None:
+        """Name the built-in sampler in the run's record, which is written only after the weights have loaded."""
+        gc.collect()  # This frees what the engine took before it failed.
+        self.sampler_name = self.runtime.sampler = "builtin"
+        if self._run:
+            self._run.folder.record["run"].update(self.describe())
+            if self._run.tracker:
+                self._run.tracker.update_record()
 
     def grader(self) -> Grader:
         reward = self.config.reward
@@ -177,6 +208,7 @@ class Setup:
 
     def phases(self) -> tuple[list[Phase], Prompter]:
         phases, prompter = plan_phases(self.config, self.info, self.objects.data)
+        self._sets["data"] = [task.problem for phase in phases for task in phase.tasks]
         self._try_verifiers([phase.tasks[0].problem for phase in phases])
         return phases, prompter
 
@@ -185,13 +217,14 @@ class Setup:
         problems = load_problems(like_training(source, self.config.data), key, records, self.config.reward)
         check_rewards(problems[0], self.config.reward, key)
         self._try_verifiers(problems[:1])
+        self._sets[key] = problems
         return problems
 
     def _try_verifiers(self, problems: list[Problem]) -> None:
         """On an empty completion, which any model may write, to find a wrong path or column before weights load."""
         with self.grader() as grader:
             for problem in problems:
-                submit(grader, "", problem).result()
+                load_in_time(self.config, submit(grader, "", problem).result)
 
     def evaluator(self, prompter: Prompter) -> Evaluator:
         """That of the first eval set, which holds the others'."""
@@ -202,7 +235,8 @@ class Setup:
             key = f"eval.sets.{label}" if further else "eval"
             records = self.objects.eval_sets.get(label) if further else self.objects.eval_data
             problems = self.problems(settings, key, records)
-            tasks = encode_tasks(problems, prompter, self.info, config.prompt.max_tokens, settings.max_new_tokens, key)
+            longest = settings.prompt_limit(config.prompt)
+            tasks = encode_tasks(problems, prompter, self.info, longest, settings.max_new_tokens, key)
             reward, stop = config.reward, config.rollout.stop
             one = Evaluator(
                 tasks, settings, config.prompt, reward.answer, stop, config.seed, self.ranks, label, reward=reward
@@ -252,13 +286,14 @@ class Setup:
     @contextmanager
     def open_run(self, steps: int, **facts: Any) -> Iterator[RunManager]:
         """`facts` about the data go into the run's record, and guard a resume."""
-        run = self.run_manager(steps, facts)
+        self._run = run = self.run_manager(steps, facts)
         with hold(run, partial(self.tracker, run.folder), self.close, self.objects.owns_process):
             yield run
 
     def run_manager(self, steps: int, facts: dict[str, Any]) -> RunManager:
         config, ranks = self.config, self.ranks
-        folder = RunFolder(config, {**self.describe(), "steps": steps, **facts})
+        hashes = hash_code(config, self.objects, self._sets)
+        folder = RunFolder(config, {**self.describe(), "steps": steps, **facts, "hashes": hashes})
         stopper = Stopper(config.train)
         self._user_code.watchdog = stopper.watchdog
         nothing_held_out = facts.get("eval_sha256", "").startswith(batch_sha256([]))
@@ -290,7 +325,8 @@ class Setup:
         """What really runs, for the run's record."""
         method = "sft" if self.config.command == "sft" else method_name(self.config, self.objects.method)
         teacher = {"teacher": self.teacher_plan.describe()} if self.teacher_plan else {}
-        return describe_run(self.config, self.runtime, method) | teacher
+        prompts = {"prompts": asdict(rules_of(self.info.tokenizer))}
+        return describe_run(self.config, self.runtime, method) | teacher | prompts
 
 
 def build_learner(

@@ -45,6 +45,8 @@ class Episode:
     faults: list[str] = field(default_factory=list)  # each is `malformed`, `error` or `timeout`
     reward: float | None = None  # the sum of the environment's
     out_of_turns: bool = False
+    steps: int = 0  # calls of the environment's `step`
+    failure: str | None = None  # how one of those calls failed; the episode then gets its group's lowest reward
 
 
 @dataclass(eq=False)

@@ -108,7 +108,7 @@ def test_old_and_the_reference_stay_what_they_were(tiny, adapter, method):
     for completion, logp in base.log_probabilities(completions).items():
         torch.testing.assert_close(completion.ref_logp, logp, atol=1e-4, rtol=0)
         torch.testing.assert_close(completion.old_logp, sampling_weights[completion], atol=1e-4, rtol=0)
-    assert (learner.reference is None) == (adapter == "lora")
+    assert (learner.earlier.reference is None) == (adapter == "lora")
 
 
 def test_a_masked_completion_leaves_the_loss_and_the_denominator(tiny):

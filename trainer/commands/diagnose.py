@@ -69,6 +69,7 @@ def run(config: Config) -> None:
         learner, sampler = setup.load_learner(observer, config.rollout.temperature)
         if checkpoint:
             load_weights(checkpoint, learner.policy.model)
+        record.config["run"] |= setup.describe()  # The sampler is known only once it has started.
         record.begin()
         batch, stopped, error = None, None, None
         try:
@@ -137,13 +138,12 @@ def replay(
         log.warning("Every group has equal rewards, so no token can be removed; see reward.functions")
 
     sentinels = choose_sentinels(minibatches)
-    initial = learner.log_probabilities(sentinels)
+    initial = learner.log_probabilities(sentinels, exact=True)
     track(0, initial, initial, numbers, record)
     for minibatch in minibatches[1:]:  # `learn` would do this in one go, with no look at the clock
         if observer.interrupted():
             raise Interrupted
-        for completion, logp in learner.log_probabilities([c for c in minibatch if c.trained_tokens]).items():
-            completion.old_logp = logp
+        learner.earlier.keep_old([completion for completion in minibatch if completion.trained_tokens])
 
     count = len(minibatches) * config.train.epochs
     rates = [learning_rate(config.optim, 1, update, count, 1, 1) for update in range(count)]
@@ -173,7 +173,7 @@ def replay(
         record.add_update(entry, arrays)
         report(record.updates[-1], count)
         if update.bit_count() == 1 or update == count:  # 1, 2, 4, 8, 16, ...
-            track(update, learner.log_probabilities(sentinels), initial, numbers, record)
+            track(update, learner.log_probabilities(sentinels, exact=True), initial, numbers, record)
 
 
 def checked_updates(batch: FrozenBatch, count: int, interrupted: Callable[[], bool]) -> Iterator[int]:

@@ -16,14 +16,15 @@ from trainer.commands.sft import load_splits, sft_prompter
 from trainer.commands.train import learn
 from trainer.config import Config, ContestConfig
 from trainer.contest.design import projected_seconds
-from trainer.data.curriculum import Phase, take
+from trainer.data.curriculum import Phase, take, without_shared
 from trainer.learn.batching import batch_sha256
 from trainer.learn.update import Learner
 from trainer.methods import ScoreCentering
 from trainer.methods.build import build_method, ignores_rewards
 from trainer.methods.supervised import CrossEntropy
-from trainer.preflight import cost, data, descent, episodes, parity
+from trainer.preflight import cost, data, descent, episodes, parity, rounding
 from trainer.preflight.table import Check, Checklist, check_folder, judge
+from trainer.runs.defaults import with_command
 from trainer.runs.kept_models import choose_metric
 from trainer.runs.user_code import UserCode, guarded, load_method, load_rewards
 from trainer.setup import Setup
@@ -40,9 +41,8 @@ def run(config: Config) -> None:
     refuse_several_ranks("preflight")
     check_folder(Path(str(config.output_dir)))
     command = "sft" if data.is_supervised(config) else "train"
-    setup, checks = Setup(replace(config, command=command)), Checklist()
+    setup, checks = Setup(with_command(config, command)), Checklist()
     folder = Path(str(config.output_dir))
-    checks.facts["run"] = setup.describe()
     with closing(setup):
         if command == "sft":
             if config.sft.evaluate:  # its sets and their verifiers
@@ -51,6 +51,7 @@ def run(config: Config) -> None:
             check_sft(setup, checks)
         else:
             check_rl(setup, checks, folder)
+    checks.facts["run"] = setup.describe()  # The sampler is known only once it has started.
     checks.conclude(folder, command)
 
 
@@ -59,6 +60,8 @@ def check_rl(setup: Setup, checks: Checklist, folder: Path) -> None:
     method, mix = guarded(load_method(config, build_method), UserCode(setup.ranks)), load_rewards(config)
     phases, prompter = setup.phases()
     held_out = setup.evaluator(prompter).every_set if config.eval.name or config.eval.path else []
+    phases, _ = without_shared(phases, [task for one in held_out for task in one.tasks], config)
+    checks.add(cost.check_disk(config, setup.info, setup.hardware.optimizer, phases[-1].last_step))
     choose_metric(config, rewarded=setup.rewarded)
     stages = [f", stage {phase.number}" if len(phases) > 1 else "" for phase in phases]
 
@@ -179,6 +182,9 @@ def check_step(
     checks.add(reward_signal, *others)
     if collector.groups.episodes:
         checks.add(*episodes.check_episodes(groups, bool(config.rollout.tools), learner, stage))
+    with checks.attempt(name := rounding.NAME + stage):
+        completions = [completion for group in rollout.groups for completion in group.completions]
+        checks.add(replace(rounding.check_rounding(learner, completions), name=name))
 
     while True:
         scale = learner.stepper.scaler.get_scale()
@@ -207,6 +213,9 @@ def check_sft(setup: Setup, checks: Checklist) -> None:
     checks.add(Check("reward and sampler", "skip", "do not apply: supervised tuning samples and grades nothing"))
     checks.add(data.check_share("examples cut", train.cut, max(count, train.cut), what, data.CUT_OFF, "raise it"))
 
+    steps = config.train.steps or math.ceil(config.train.epochs * count / size)
+    checks.add(cost.check_disk(config, setup.info, setup.hardware.optimizer, steps))
+
     learner, _ = setup.load_learner(CrossEntropy(), temperature=1.0, dropout=True)
     batch = [replace(example) for example in take(train.completions, 0, size, config.seed)]
     checks.facts["fixture"] = {"batch_sha256": batch_sha256(batch)}
@@ -231,5 +240,4 @@ def check_sft(setup: Setup, checks: Checklist) -> None:
         checks.add(Check("training step", "pass", f"{seconds:.1f} s for {size} examples", {"seconds": seconds}))
         learner.log_probabilities(batch)
         scoring = (time.perf_counter() - started - seconds) / size
-        steps = config.train.steps or math.ceil(config.train.epochs * count / size)
         checks.add(cost.project(config, [(steps, seconds)], scoring * len(held_out.ids), scoring * len(test.ids)))

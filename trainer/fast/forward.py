@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from trainer.fast.head import choose_head
+from trainer.fast.lora import base_of, lora_factors, lora_of
 from trainer.kernels.choice import build_decoder
 from trainer.kernels.packing import Layout
 from trainer.kernels.protocol import Attend, Kernels, Layer, Linear, Rotation
@@ -47,32 +48,6 @@ class PackedForward:
             # With nothing left pending, only one tensor is kept for each layer.
             return checkpoint(lambda x: self.decoder.layer(layer(), x, rotation, attend), x, use_reentrant=False), None
         return self.decoder.block(layer(), x, pending, rotation, attend)
-
-
-def base_of(module: Any) -> Any:
-    return getattr(module, "base_layer", module)
-
-
-def lora_of(module: Any) -> tuple[Tensor, Tensor, float] | None:
-    """A, B and the scale of a linear module's adapter."""
-    if not hasattr(module, "lora_A"):
-        return None
-    (name,) = module.active_adapters
-    return module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
-
-
-def lora_factors(
-    modules: Sequence[Any], read: Callable[[Tensor], Tensor] = lambda weight: weight
-) -> tuple[list[Tensor], Tensor]:
-    """Each A of a fused projection's adapters, and one scaled, block-diagonal B for them all."""
-    downs, ups = [], []
-    for module in modules:
-        if lora := lora_of(module):
-            downs.append(read(lora[0]))
-            ups.append(read(lora[1]) * lora[2])
-        else:
-            ups.append(torch.zeros(module.out_features, 0, device=module.weight.device))
-    return downs, torch.block_diag(*ups)
 
 
 def _live_projection(products: Products, *modules: Any) -> Linear:

@@ -18,7 +18,7 @@ from trainer.kernels.torch.softmax import SOFTMAX, Softmax
 SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and what keeps a GPU busy
 
 
-def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
+def vocabulary_slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     width = max(1, SLICE_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(hidden) // 128) * 128
     return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
 
@@ -27,13 +27,13 @@ def _each_slice(
     hidden: Tensor, weight: Tensor, ids: Tensor, products: Products
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
     """A slice, its rows of the weight, its logits, each id's column in it, and whether the id is there at all."""
-    for part in _slices(hidden, weight):
+    for part in vocabulary_slices(hidden, weight):
         rows = weight[part].to(hidden.dtype)
         columns, inside = ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
         yield part, rows, products.product_fp32(hidden, rows), columns, inside
 
 
-def _combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
+def combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
     """The log of each row's total mass [T, 1], and its entropy [T]."""
     peaks, masses, moments = torch.stack(summaries, dim=2)
     normaliser = (peaks + masses.log()).logsumexp(1, keepdim=True)
@@ -65,7 +65,7 @@ class ChunkedHead(torch.autograd.Function):
         for _, _, logits, columns, inside in _each_slice(hidden, kept, ids, products):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
-        normaliser, entropy = _combine(summaries)
+        normaliser, entropy = combine(summaries)
         ctx.save_for_backward(hidden, weight, kept, ids, normaliser)
         ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
         ctx.mark_non_differentiable(entropy)
@@ -118,7 +118,7 @@ class FrozenHead(torch.autograd.Function):
             products.add_input_gradient(others, probabilities.to(hidden.dtype), rows)
             peak = summary[0]
             summaries.append(summary)
-        normaliser, entropy = _combine(summaries)
+        normaliser, entropy = combine(summaries)
         logp = picked / temperature - normaliser
         own = weight[ids[:, 0]].to(hidden.dtype) * -logp.expm1()
         ctx.save_for_backward(own.sub_(others.mul_((peak[:, None] - normaliser).exp())).div_(temperature))

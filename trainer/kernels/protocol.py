@@ -13,6 +13,7 @@ from trainer.kernels.packing import Layout
 
 if TYPE_CHECKING:
     from trainer.kernels.torch.matmul import Products
+    from trainer.kernels.torch.pairs import Pairs
     from trainer.kernels.torch.softmax import Softmax
     from trainer.sampler.protocol import Sampling
 
@@ -75,6 +76,7 @@ class Kernels(Protocol):
     head_size: int
     products: Products  # with the weights
     softmax: Softmax  # the head's passes over logits
+    pairs: Pairs  # the same operations on a value and its change
     cache_type: type[KVCache]
 
     def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:

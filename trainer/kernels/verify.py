@@ -13,6 +13,7 @@ from rewards.errors import UserError
 from trainer.kernels.packing import pack
 from trainer.kernels.protocol import Seats
 from trainer.kernels.torch.decoder import Decoder, attention_shape
+from trainer.kernels.torch.pairs import Pair
 from trainer.types import Completion
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of each result's norm
@@ -30,7 +31,7 @@ def stand_in(config: Any, device: torch.device) -> Any:
 def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, str]:
     """The kernels, by attribute, that raise or disagree with the reference, and what went wrong with each."""
     faults = {}
-    for name in Trial.KERNELS:
+    for name in Trial.KERNELS + (() if ours.dtype == torch.float32 else Trial.HALF_KERNELS):
         expected = getattr(Trial(reference, model), name)()
         try:
             pairs = zip(getattr(Trial(ours, model), name)(), expected, strict=True)
@@ -64,6 +65,7 @@ class Trial:
     """Each method runs one kernel on inputs that are the same for every decoder, and returns all that comes out."""
 
     KERNELS = ("embed", "add_norm", "rotate_pair", "gate", "products", "attend", "softmax", "draw", "cache_type")
+    HALF_KERNELS = ("pairs",)  # which fp32 never runs
 
     def __init__(self, decoder: Decoder, model: Any) -> None:
         self.decoder, self.config, self.device = decoder, model.config, model.device
@@ -139,6 +141,20 @@ class Trial:
             places = [count + step for count in counts], [0, 1, 0], [lanes - 1, 0, 0], readers, prompts
             results += cache.attend(1, cache.locate(Seats(*map(self._ids, places)), 608), *self._split(self._qkv(3)))
         return results
+
+    def pairs(self) -> list[Tensor]:
+        pairs, width = self.decoder.pairs, self.config.hidden_size
+
+        def pair(*shape: int, dtype: torch.dtype = pairs.dtype) -> Pair:
+            return Pair(self._fp32(*shape).to(dtype), (self._fp32(*shape) / 1000).to(dtype))
+
+        layout = pack([Completion((0,) * 9, [0] * length) for length in (70, 3)], self.device)
+        x, gain, weight = pair(TOKENS, width, dtype=torch.float32), self._fp32(width), self._fp32(32, width)
+        normed = pairs.add_norm(x, pair(TOKENS, width), gain + self._fp32(width) / 1000, gain)
+        qkv = pair(len(layout.ids), self.decoder.heads + 2 * self.decoder.kv_heads, self.decoder.head_size)
+        attended = pairs.attend(layout, *map(Pair, *map(self._split, qkv)))
+        projected = pairs.linear(normed, [weight + self._fp32(32, width) / 1000], [weight])
+        return [*x, *normed, *attended, *projected, *pairs.gate(pair(TOKENS, 2 * self.config.intermediate_size))]
 
     def _twice(self, function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
         """Outputs and gradients after two passes, as the second adds to the first's."""

@@ -16,7 +16,7 @@ from trainer.model.collate import collate
 from trainer.model.policy import Policy
 from trainer.system.hardware import is_out_of_memory
 from trainer.system.ranks import Ranks
-from trainer.types import Completion
+from trainer.types import Batch, Completion
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,9 +39,9 @@ class Passes:
         self.asked_tokens = tokens
         self.tokens = tokens  # halved whenever memory runs out
 
-    def split(self, completions: Sequence[Completion], policy: Policy) -> list[list[Completion]]:
-        """This rank's passes."""
-        passes = split_passes(self.ranks.share(completions), self.tokens, policy.fast)
+    def split(self, completions: Sequence[Completion], policy: Policy, exact: bool = False) -> list[list[Completion]]:
+        """This rank's passes. Exact passes are never packed."""
+        passes = split_passes(self.ranks.share(completions), self.tokens, policy.fast and not exact)
         if self.ranks.sharded:  # every pass gathers weights from all ranks, so all must run as many
             most = max(self.ranks.gather(len(passes)))
             passes += [[IDLE]] * (most - len(passes))
@@ -51,19 +51,36 @@ class Passes:
         """Each rank's result of `work`, which begins again with smaller passes if memory runs out."""
         return self.ranks.gather(self._within_memory(work))
 
+    def log_probabilities(
+        self, completions: Sequence[Completion], policy: Policy, exact: bool = False
+    ) -> dict[Completion, Tensor]:
+        """`exact` asks for values that are free of half precision's rounding, which costs several ordinary passes."""
+
+        def score(part: list[Completion], batch: Batch) -> Tensor:
+            return policy.exact_logp(part, batch.tokens) if exact else policy.score(part, batch).logp
+
+        return self.token_values(completions, policy, score, exact)
+
     @torch.no_grad()
-    def log_probabilities(self, completions: Sequence[Completion], policy: Policy) -> dict[Completion, Tensor]:
+    def token_values(
+        self,
+        completions: Sequence[Completion],
+        policy: Policy,
+        forward: Callable[[list[Completion], Batch], Tensor],
+        exact: bool = False,
+    ) -> dict[Completion, Tensor]:
+        """Run `forward` on each pass, and give every rank the values of all the completions."""
         unique = list(dict.fromkeys(completions))
 
-        def forward() -> list[Tensor]:
+        def work() -> list[Tensor]:
             rows: list[Tensor] = []
-            for part in self.split(unique, policy):
-                logp = policy.score(part, collate(part, policy.hardware.device)).logp
+            for part in self.split(unique, policy, exact):
+                values = forward(part, collate(part, policy.hardware.device))
                 if part[0] is not IDLE:
-                    rows += by_completion(logp, part)
+                    rows += by_completion(values, part)
             return rows
 
-        every_row = [row for rows in self.run(forward) for row in rows]
+        every_row = [row for rows in self.run(work) for row in rows]
         return dict(zip(unique, every_row, strict=True))
 
     def _within_memory(self, work: Callable[[], T]) -> T:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from rewards.errors import UserError
+from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.kl import kl_estimate, kl_penalty
 from trainer.learn.passes import IDLE, Passes, by_completion
 from trainer.learn.stepper import OptimStepper
@@ -23,7 +23,6 @@ from trainer.learn.teacher import Teacher
 from trainer.methods.averages import token_weights
 from trainer.methods.distill import reverse_kl
 from trainer.methods.protocol import Method, can_skip, loss_metrics, uses_old
-from trainer.model.collate import collate
 from trainer.model.policy import Policy
 from trainer.types import Batch, Completion, Scores, trained_only
 
@@ -65,7 +64,7 @@ class Learner:
         self.device, self.ranks = policy.hardware.device, passes.ranks
         self.max_new_tokens = max_new_tokens  # for the `budget` average
         self.beta = beta  # of the KL penalty
-        self.reference = reference  # None stands for the policy with its adapter off
+        self.earlier = EarlierPolicies(policy, passes, bool(beta), reference)
         self.supervised = supervised  # no sampler drew the completions
         self.teacher = teacher
 
@@ -73,22 +72,25 @@ class Learner:
         """Make one update for each minibatch in turn, all from one rollout. A minibatch may recur."""
         completions = [completion for minibatch in minibatches for completion in minibatch]
         if self.beta:
-            self.add_reference(completions)
+            self.earlier.keep_reference(completions)
         if self.teacher:
             self.teacher.score(completions, self.policy.temperature)
         needs_old = uses_old(self.method) or bool(self.beta)
         on_policy = True  # until the weights move, `old` is p itself and costs no pass
-        for index, (minibatch, rate) in enumerate(zip(minibatches, rates, strict=True)):
-            active = set(self._needing_pass(minibatch, on_policy))
-            keep_old = needs_old and on_policy and bool(active)
-            if keep_old:  # the last chance to see the weights that sampled
-                self._add_old(minibatches[index + 1 :], but=active)
-            outcome = self.update(minibatch, rate, on_policy)
-            if keep_old:
-                for completion, logp in outcome.logp.items():
-                    completion.old_logp = logp
-            on_policy = on_policy and not outcome.stepped
-            yield outcome
+        try:
+            for index, (minibatch, rate) in enumerate(zip(minibatches, rates, strict=True)):
+                active = set(self._needing_pass(minibatch, on_policy))
+                keep_old = needs_old and on_policy and bool(active)
+                if keep_old:  # the last chance to see the weights that sampled
+                    later = [c for part in minibatches[index + 1 :] for c in self._needing_pass(part, on_policy=False)]
+                    self.earlier.keep_old(later, in_next_update=active)
+                outcome = self.update(minibatch, rate, on_policy)
+                if keep_old:
+                    self.earlier.keep_updated(outcome.logp)
+                on_policy = on_policy and not outcome.stepped
+                yield outcome
+        finally:
+            self.earlier.forget_rollout()
 
     def update(self, minibatch: list[Completion], rate: float, on_policy: bool = True) -> Outcome:
         """One optimiser step. No gradient at all, or a non-finite one, leaves weights and optimiser alone."""
@@ -110,22 +112,11 @@ class Learner:
         logps = [logp for _, rows in shares for logp in rows]
         return Outcome(loss=loss, metrics=metrics, logp=dict(zip(active, logps, strict=True)))
 
-    def log_probabilities(
-        self, completions: Sequence[Completion], policy: Policy | None = None
-    ) -> dict[Completion, Tensor]:
-        """Score completions without training on them."""
-        return self.passes.log_probabilities(completions, policy or self.policy)
-
-    def add_reference(self, completions: Sequence[Completion]) -> None:
-        with nullcontext() if self.reference else self.policy.adapter_off():
-            for completion, logp in self.log_probabilities(completions, self.reference).items():
-                completion.ref_logp = logp
-
-    def _add_old(self, minibatches: Sequence[list[Completion]], but: set[Completion]) -> None:
-        needing = [c for minibatch in minibatches for c in self._needing_pass(minibatch, on_policy=False)]
-        missing = [c for c in needing if c not in but and c.old_logp is None]
-        for completion, logp in self.log_probabilities(missing).items():
-            completion.old_logp = logp
+    def log_probabilities(self, completions: Sequence[Completion], exact: bool = False) -> dict[Completion, Tensor]:
+        """Score completions without training on them. `exact` leaves out half precision's rounding."""
+        return self.passes.log_probabilities(
+            completions, self.policy, exact and self.policy.hardware.precision != "fp32"
+        )
 
     def _needing_pass(self, minibatch: list[Completion], on_policy: bool) -> list[Completion]:
         trained = [completion for completion in minibatch if completion.trained_tokens]
@@ -142,13 +133,10 @@ class Learner:
         seen: dict[str, list[Tensor]] = defaultdict(list)
         logps: list[Tensor] = []
         for completions in self.passes.split(active, self.policy):
-            batch = collate(completions, self.device)
-            scores = self.policy.score(completions, batch)
+            scores, batch = self.earlier.score(completions, on_policy)
             if completions[0] is IDLE:
                 scale(scores.logp.sum() * 0).backward()
                 continue
-            if on_policy:
-                batch = replace(batch, old_logp=scores.logp.detach())
             logp = scores.logp
             scores, batch = trained_only(scores, batch)
             loss = self._loss(scores, batch, torch.tensor([weights[c] for c in completions], device=self.device))

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trainer.fast.change import ChangeForward
 from trainer.fast.forward import PackedForward
+from trainer.fast.snapshot import Snapshot
 from trainer.kernels.packing import pack
+from trainer.model.exact import SplitProducts, in_fp32
 from trainer.system.hardware import Hardware
 from trainer.types import Batch, Completion, Scores
 
@@ -25,6 +28,7 @@ class Policy(nn.Module):
         self.model, self.hardware, self.fast = model, hardware, fast
         self.temperature, self.dropout = temperature, dropout
         self.packed_forward = PackedForward(self.base, hardware) if fast else None
+        self.change_forward = ChangeForward(self.base, self.packed_forward.decoder) if self.packed_forward else None
         if hardware.gradient_checkpointing and not fast:
             name = "activation_checkpointing_enable"  # in newer transformers
             getattr(self.base, name if hasattr(self.base, name) else "gradient_checkpointing_enable")()
@@ -42,13 +46,31 @@ class Policy(nn.Module):
         logp, entropy = self(completions, torch.cat([batch.tokens[:, None], batch.support_ids], dim=1))
         return Scores(logp[:, 0], logp[:, 1:], entropy)
 
+    def change_since(self, snapshot: Snapshot, completions: Sequence[Completion], tokens: Tensor) -> Tensor:
+        """On the fast path, give log p of the completions' tokens less its value under the snapshot's weights."""
+        assert self.change_forward
+        return self.change_forward(pack(completions, tokens.device), tokens[:, None], self.temperature, snapshot)
+
+    @torch.no_grad()
+    def exact_logp(self, completions: Sequence[Completion], tokens: Tensor, split: bool = True) -> Tensor:
+        """Give log p of the completions' tokens without half precision's rounding, by the plain path.
+
+        A GPU runs the linear layers as split products, unless `split` is false.
+        """
+        self.model.eval()
+        on_tensor_cores = split and self.hardware.device.type != "cpu" and self.hardware.precision != "fp32"
+        with in_fp32(self.model, self.layers), SplitProducts(self.hardware.dtype) if on_tensor_cores else nullcontext():
+            return self._plain_forward(completions, tokens[:, None], exact=True)[0][:, 0]
+
     def forward(self, completions: Sequence[Completion], ids: Tensor) -> tuple[Tensor, Tensor]:
         self.model.train(self.dropout and torch.is_grad_enabled())
         if self.packed_forward:
             return self.packed_forward(pack(completions, ids.device), ids, self.temperature)
         return self._plain_forward(completions, ids)
 
-    def _plain_forward(self, completions: Sequence[Completion], ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _plain_forward(
+        self, completions: Sequence[Completion], ids: Tensor, exact: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The model's own forward and its own logits, so soft caps and recurrent layers are right by construction."""
         if self.hardware.gradient_checkpointing and torch.is_grad_enabled() and not self.dropout:
             self._checkpoint_without_dropout()
@@ -58,7 +80,7 @@ class Policy(nn.Module):
         trims = "logits_to_keep" in inspect.signature(self.base.forward).parameters
         skipped = min(len(completion.prompt) for completion in completions) - 1 if trims else 0
         options = {"logits_to_keep": inputs.shape[1] - skipped} if trims else {}
-        with self.hardware.autocast():
+        with nullcontext() if exact else self.hardware.autocast():
             logits = self.base(inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
         scored = [
             row[len(completion.prompt) - 1 - skipped :][: len(completion.ids)]

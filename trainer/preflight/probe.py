@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.update import Learner
 from trainer.methods import Method
 from trainer.model.policy import Policy
@@ -53,6 +54,7 @@ def variant(learner: Learner, method: Method, policy: Policy | None = None) -> L
     other = copy.copy(learner)
     other.passes, other.stepper = copy.copy(learner.passes), copy.copy(learner.stepper)  # it counts its own faults
     other.method, other.policy, other.beta = method, policy or learner.policy, 0.0
+    other.earlier = EarlierPolicies(other.policy, other.passes)
     return other
 
 

@@ -92,8 +92,9 @@ class Ranks:
             # Token weights already count the whole update, so the ranks' gradients add up.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            if hasattr(module, "packed"):
-                register_fsdp_forward_method(module, "packed")
+            for method in ("packed", "paired", "change_since", "exact_logp"):  # each reads weights as `forward` does
+                if hasattr(module, method):
+                    register_fsdp_forward_method(module, method)
 
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Data parallelism's one exchange an update. Passes need none, so ranks may run unequal numbers."""

@@ -13,6 +13,7 @@ from trainer.kernels.cpu.attention import NativeAttention
 from trainer.kernels.cpu.cache import NativeCache
 from trainer.kernels.cpu.library import Library, load_library
 from trainer.kernels.cpu.memory import empty
+from trainer.kernels.cpu.pairs import NativePairs
 from trainer.kernels.cpu.products import NativeProducts, with_recipe
 from trainer.kernels.cpu.softmax import NativeSoftmax
 from trainer.kernels.packing import Layout
@@ -33,6 +34,7 @@ class NativeDecoder(Decoder):
         paired = model.config.hidden_size % 2 == model.config.intermediate_size % 2 == 0  # a word holds two numbers
         if paired and self.library.functions.has_products():
             self.products = NativeProducts(self.library)
+        self.pairs = NativePairs(self.library, self.eps, self.products)
 
     def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
         # A sparse gradient is added into the head's dense one, which spares a second table of that size.

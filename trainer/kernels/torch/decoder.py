@@ -15,6 +15,7 @@ from trainer.kernels.torch.cache import Cache
 from trainer.kernels.torch.draw import draw
 from trainer.kernels.torch.lean import LeanGate, LeanNorm
 from trainer.kernels.torch.matmul import PRODUCTS
+from trainer.kernels.torch.pairs import Pairs
 from trainer.kernels.torch.softmax import SOFTMAX
 from trainer.system.hardware import Hardware
 
@@ -55,6 +56,7 @@ class Decoder:
         self.eps: float = config.rms_norm_eps
         self.dtype, self.attention = hardware.dtype, hardware.attention
         self.products, self.softmax = PRODUCTS, SOFTMAX
+        self.pairs = Pairs(self.dtype, self.eps, self.products)
         self.frequencies = model.model.rotary_emb.inv_freq.float()
         self.amplitude: float = model.model.rotary_emb.attention_scaling
         self.lean = not hardware.compile  # the compiler makes its own choice of what to keep

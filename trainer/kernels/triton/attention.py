@@ -40,7 +40,7 @@ def _head_in_page(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
     if INTERPRETED:  # the interpreter would multiply the bits of bf16 as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee")
@@ -101,12 +101,12 @@ def _attend_chunk(
         page = tl.load(table + owner * table_width + start // PAGE).to(tl.int64) * (LAYERS * 2 * KV_HEADS * PAGE * HEAD)
         real = start + offsets < end
         stored = real[:, None] & (numbers < HEAD)[None, :]
-        scores = _dot(query, tl.trans(tl.load(keys + page, stored, 0.0)), INTERPRETED) * HEAD**-0.5
+        scores = dot(query, tl.trans(tl.load(keys + page, stored, 0.0)), INTERPRETED) * HEAD**-0.5
         scores = tl.where(real[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         shrink, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
         values = tl.load(keys + page + KV_HEADS * PAGE * HEAD, stored, 0.0)
-        total = total * shrink[:, None] + _dot(weights.to(values.dtype), values, INTERPRETED)
+        total = total * shrink[:, None] + dot(weights.to(values.dtype), values, INTERPRETED)
         mass, peak = mass * shrink + tl.sum(weights, 1), higher
     at = (row * parts + first_part + chunk) * (KV_HEADS * SHARE) + query_head
     tl.store(outputs + at[:, None] * HEAD + numbers[None, :], total / mass[:, None], wanted)

@@ -11,6 +11,7 @@ from trainer.kernels.torch.decoder import Decoder
 from trainer.kernels.triton.cache import PagedCache
 from trainer.kernels.triton.draw import draw
 from trainer.kernels.triton.norm import AddNorm
+from trainer.kernels.triton.pairs import TritonPairs
 from trainer.kernels.triton.products import InPlaceEmbedding, InPlaceProducts
 from trainer.kernels.triton.softmax import TritonSoftmax
 from trainer.system.hardware import Hardware
@@ -27,6 +28,7 @@ class TritonDecoder(Decoder):
     def __init__(self, model: Any, hardware: Hardware) -> None:
         super().__init__(model, hardware)
         self.products, self.softmax = InPlaceProducts(hardware.sharded), TritonSoftmax(self.dtype)
+        self.pairs = TritonPairs(self.dtype, self.eps, self.products)
 
     def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
         if self.products.running_gradient(table.weight) is None:

@@ -68,7 +68,7 @@ def _add_norm_backward(
         tl.store(to_weight + part * WIDTH + columns, to_gain, inside)
 
 
-def _settings(width: int) -> dict[str, int]:
+def row_settings(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
 
@@ -83,7 +83,7 @@ class AddNorm(torch.autograd.Function):
         x, weight = x.contiguous(), weight.contiguous()
         output = torch.empty_like(x, dtype=dtype)
         pending, new = (None, None) if pending is None else (pending.contiguous(), torch.empty_like(x))
-        _add_norm[(len(x),)](x, pending, weight, new, output, float(eps), **_settings(x.shape[1]))
+        _add_norm[(len(x),)](x, pending, weight, new, output, float(eps), **row_settings(x.shape[1]))
         total = x if new is None else new
         ctx.eps, ctx.dtype = float(eps), dtype
         ctx.save_for_backward(total, weight)
@@ -100,5 +100,5 @@ class AddNorm(torch.autograd.Function):
         to_pending = torch.empty_like(to_output) if ctx.needs_input_grad[1] else None
         to_weight = total.new_empty(parts, width) if ctx.needs_input_grad[2] else None
         results = to_x, to_pending, to_weight
-        _add_norm_backward[(parts,)](total, weight, to_total, to_output, *results, rows, ctx.eps, **_settings(width))
+        _add_norm_backward[(parts,)](total, weight, to_total, to_output, *results, rows, ctx.eps, **row_settings(width))
         return to_x, to_pending, None if to_weight is None else to_weight.sum(0), None, None

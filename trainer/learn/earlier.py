@@ -1,0 +1,100 @@
+"""The two earlier policies that a loss compares with: `old`, and the KL penalty's reference.
+
+A log ratio must not be the difference of two half-precision passes, whose rounding would swamp it. So in half
+precision the ratio is computed apart, and subtracted from the training pass's log-probability to give the earlier
+one. That pass's rounding then cancels in `scores.logp - batch.old_logp`, and in `scores.logp - batch.ref_logp`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trainer.fast.snapshot import Snapshot
+from trainer.learn.passes import Passes
+from trainer.model.collate import collate
+from trainer.model.policy import Policy
+from trainer.types import Batch, Completion, Scores
+
+
+def carries_changes(policy: Policy) -> bool:
+    """Whether the policy's log ratios come from `trainer.fast.change`, which needs no reference model."""
+    return policy.fast and policy.hardware.precision != "fp32"
+
+
+class EarlierPolicies:
+    """How a log ratio is found depends on the policy.
+
+    - In fp32, ordinary passes score the completions under the earlier weights, and the completions keep the scores.
+    - In half precision on the plain path, exact passes do that, and score them again before each training pass.
+    - In half precision on the fast path, the earlier weights are kept, and a pass carries the change since then.
+    """
+
+    def __init__(self, policy: Policy, passes: Passes, penalised: bool = False, reference: Policy | None = None):
+        """`penalised` says that there is a KL penalty. The policy must then still have its starting weights."""
+        self.policy, self.passes = policy, passes
+        self.half, self.carried = policy.hardware.precision != "fp32", carries_changes(policy)
+        self.reference = reference  # None stands for the policy with its adapter off
+        self.start = Snapshot(policy.model, compact=True) if penalised and self.carried else None
+        self.forget_rollout()
+
+    def forget_rollout(self) -> None:
+        self.has_old = False
+        self.old: Snapshot | None = None
+        self.from_reference: dict[Completion, Tensor] = {}  # log old - log ref, in half precision
+
+    def keep_reference(self, completions: Sequence[Completion]) -> None:
+        """Compare the completions with the reference. The weights must still be those that sampled them."""
+        if start := self.start:
+            self.from_reference = self.passes.token_values(
+                completions, self.policy, lambda part, batch: self.policy.change_since(start, part, batch.tokens)
+            )
+            return
+        with nullcontext() if self.reference else self.policy.adapter_off():
+            scored = self.passes.log_probabilities(completions, self.reference or self.policy, exact=self.half)
+        for completion, logp in scored.items():
+            completion.ref_logp = logp
+        if self.half:
+            for completion, logp in self.passes.log_probabilities(completions, self.policy, exact=True).items():
+                completion.old_logp, self.from_reference[completion] = logp, logp - scored[completion]
+
+    def keep_old(self, completions: Sequence[Completion], in_next_update: Collection[Completion] = ()) -> None:
+        """Remember `old` for these completions. The weights must still be those that sampled them."""
+        self.has_old = self.has_old or bool(completions)
+        if self.carried:
+            if self.has_old and self.old is None:
+                self.old = Snapshot(self.policy.model)
+            return
+        free = () if self.half else in_next_update  # `keep_updated` takes these from the update's own pass
+        missing = [c for c in completions if c not in free and c.old_logp is None]
+        for completion, logp in self.passes.log_probabilities(missing, self.policy, exact=self.half).items():
+            completion.old_logp = logp
+
+    def keep_updated(self, scored: Mapping[Completion, Tensor]) -> None:
+        """In fp32, the first update's own pass gives `old` for its completions' later epochs."""
+        if not self.half:
+            for completion, logp in scored.items():
+                completion.old_logp = logp
+
+    def score(self, completions: Sequence[Completion], on_policy: bool) -> tuple[Scores, Batch]:
+        """Make a training pass. `on_policy` says that the weights are still those that sampled."""
+        policy, batch = self.policy, collate(completions, self.policy.hardware.device)
+        ratio = None  # This is found first, while no activations take up memory.
+        if self.half and self.has_old and not on_policy:
+            if self.old:
+                ratio = policy.change_since(self.old, completions, batch.tokens)
+            else:
+                ratio = policy.exact_logp(completions, batch.tokens) - batch.old_logp
+        scores = policy.score(completions, batch)
+        if on_policy:
+            batch = replace(batch, old_logp=scores.logp.detach())
+        elif ratio is not None:
+            batch = replace(batch, old_logp=scores.logp.detach() - ratio)
+        if completions[0] in self.from_reference:
+            from_reference = torch.cat([self.from_reference[completion] for completion in completions])
+            batch = replace(batch, ref_logp=batch.old_logp - from_reference.to(batch.old_logp.device))
+        return scores, batch

@@ -1,0 +1,74 @@
+"""Run any transformers model, without gradients, as exactly as fp32 would. The plain path takes its ratios from this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trainer.kernels.torch.matmul import product_fp32
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+@contextmanager
+def in_fp32(model: nn.Module, layers: list[nn.Module]) -> Iterator[None]:
+    """Widen the half-precision weights of each layer while it runs, so that no fp32 copy of the model exists."""
+    within = {module for layer in layers for module in layer.modules()}
+    outside = [module for module in model.modules() if module not in within and not any(module.children())]
+    with ExitStack() as stack:
+        for module in [*layers, *outside]:
+            if isinstance(module, nn.Embedding):  # widening the rows that were read is as exact, and far smaller
+                stack.enter_context(module.register_forward_hook(lambda _, __, rows: rows.float()))
+            else:
+                _widen_in_calls(module, stack)
+        yield
+
+
+def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
+    restore = stack.enter_context(ExitStack())
+
+    def replace(module: nn.Module, name: str, value: Any) -> None:
+        restore.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+
+    def widen(*_: Any) -> None:
+        for module in unit.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight.dtype in HALF:
+                    replace(module, name, nn.Parameter(weight.float(), requires_grad=False))
+            if getattr(module, "compute_dtype", None) in HALF:  # a 4-bit layer
+                replace(module, "compute_dtype", torch.float32)
+
+    # FSDP2's own hooks must gather the weights before these run, and free them afterwards.
+    stack.enter_context(unit.register_forward_pre_hook(widen))
+    stack.enter_context(unit.register_forward_hook(lambda *_: restore.close(), prepend=True))
+
+
+class SplitProducts(TorchFunctionMode):
+    """Run fp32 linear layers on a GPU's tensor cores, which are many times as fast as its fp32 units.
+
+    Each operand is split into a rounded part and the rounded rest. Three products of those parts, summed in fp32, keep
+    16 bits of each number in bf16, where one product keeps 8.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._linear if func is F.linear else func)(*args, **kwargs or {})
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        (x, x_rest), (w, w_rest) = self._split(input.reshape(-1, input.shape[-1])), self._split(weight)
+        y = product_fp32(torch.cat([x_rest, x, x], dim=1), torch.cat([w, w_rest, w], dim=1))
+        return (y if bias is None else y.add_(bias)).view(*input.shape[:-1], len(weight))
+
+    def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rounded = x.to(self.dtype)
+        return rounded, (x - rounded).to(self.dtype)
