@@ -83,7 +83,7 @@ def longest_sequence(config: Config, positions: int | None) -> int:
         if config.command != "evaluate"
     ]
     if config.eval.name or config.eval.path:
-        lengths += [config.prompt.max_tokens + one.max_new_tokens for one in config.eval.every_set().values()]
+        lengths += [one.prompt_limit(config.prompt) + one.max_new_tokens for one in config.eval.every_set().values()]
     longest = max(*lengths, 2 * NEW_TOKENS)  # the check after a refresh needs a few
     return min(longest, positions or longest)
 
