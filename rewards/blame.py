@@ -2,10 +2,11 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from rewards.errors import UserError
+from rewards.secrets import safe_message
 
 # Frames that only lead to the user's code.
 CALLERS = (
@@ -21,7 +22,9 @@ def blame(what: str) -> Iterator[None]:
     """Turn all that the block raises, `sys.exit()` too, into a UserError. Ctrl-C passes, with `what` as a note."""
     try:
         yield
-    except UserError:
+    except UserError as error:
+        if place(error):  # The user's own code raised it.
+            safe_message(error)
         raise
     except KeyboardInterrupt as error:
         error.add_note(what)
@@ -31,9 +34,7 @@ def blame(what: str) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    message = ""
-    with suppress(Exception):  # its __str__ is the user's code too
-        message = " ".join(str(error).split())[:300]
+    message = " ".join(safe_message(error).split())[:300]
     if isinstance(error, BaseExceptionGroup):
         return describe(error.exceptions[0])
     kind = type(error).__name__
