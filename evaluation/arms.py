@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from evaluation.edits import edited
 from evaluation.keys import ARM, defaults_of, ignored_by, matches_any
 from evaluation.runs import Evaluation, Run, flatten, show
 from rewards.errors import UserError
@@ -38,9 +39,9 @@ def group_seeds(runs: Sequence[Run]) -> list[Arm]:
     arms: list[Arm] = []
     flats = [_flat(run) for run in runs]
     absent = defaults_of({key: value for flat in flats for key, value in flat.items()})
-    for run, flat in zip(runs, flats, strict=True):
-        filled = flat | {key: value for key, value in absent.items() if key not in flat}
-        settings = _settings(filled) if flat else {}
+    recipes = [_settings(flat | {k: v for k, v in absent.items() if k not in flat}) if flat else {} for flat in flats]
+    for run, recipe in zip(runs, recipes, strict=True):
+        settings = recipe | _versions(run, [one for one, other in zip(runs, recipes, strict=True) if other == recipe])
         for arm in arms:
             same = arm.settings == settings and arm.runs[0].finished == run.finished
             if same and run.config and all(other.config["seed"] != run.config["seed"] for other in arm.runs):
@@ -50,6 +51,21 @@ def group_seeds(runs: Sequence[Run]) -> list[Arm]:
             arms.append(Arm(settings, [run]))
     _name(arms)
     return arms
+
+
+def _versions(run: Run, alike: Sequence[Run]) -> dict[str, str]:
+    """The code and training columns in which runs of the same settings differ, as further settings."""
+    facts = [one.config.get("run", {}) for one in (run, *alike)]
+    hashes = [one.get("hashes", {}) for one in facts]
+    versions = {}
+    for key in sorted({key for first in hashes for second in hashes for key in edited(first, second)}):
+        role, name, part = key.split(":", 2)
+        if role != "column" or name == "data":  # `check_comparable` sees to the evaluation's problems.
+            label = f"column {part}" if role == "column" else f"{role} {name.rpartition('.')[2]} in {part}"
+            versions[label.replace(".", "/")] = hashes[0].get(key, "unknown")
+    if any(one.get("edits") for one in facts):
+        versions["edited after step"] = ", ".join(str(edit["step"]) for edit in facts[0].get("edits", ())) or "none"
+    return versions
 
 
 def differing(arms: Sequence[Arm]) -> list[str]:

@@ -158,6 +158,10 @@ class VerifierPool(WorkerPool):
             job = _packed(completion, mode, columns)
         return self._send(job)
 
+    def summarise(self, columns: list[str]) -> Future[Any]:
+        """The verifier's `Reach.summary`, or an error as text."""
+        return self._send(_packed(columns))
+
     def _greet(self, process: subprocess.Popen[bytes]) -> str | None:
         _write_line(process, self._greeting)
         line = _read_line(process, START_SECONDS)

@@ -1,6 +1,7 @@
 """The process that runs a verifier. Each line in holds a pickle, first of the verifier and then of each job.
 
-Each line out is JSON: the answer and the verdict, an error as text, or null if memory ran out.
+Each line out is JSON: the answer and the verdict, an error as text, or null if memory ran out. A job that holds
+only the names of columns asks for the verifier's hashes.
 """
 
 import base64
@@ -17,6 +18,8 @@ import psutil
 from rewards.blame import describe
 from rewards.calls import load_function
 from rewards.errors import UserError
+from rewards.reach import Reach
+from rewards.secrets import safe_message
 from rewards.verifiers import Verifier, verify
 from rewards.worker import MEMORY_BYTES, follow_parent
 
@@ -41,7 +44,7 @@ def serve(timeout: float) -> None:
         try:
             job = _unpacked(line)
             signal.setitimer(signal.ITIMER_PROF, timeout)
-            reply = verify(verifier, *job)
+            reply = verify(verifier, *job) if job[1:] else Reach(verifier).summary(*job)
         except MemoryError:
             pass
         except BaseException as error:
@@ -63,4 +66,4 @@ def _unpacked(line: bytes) -> Any:
 
 
 def _message(error: BaseException) -> str:
-    return str(error) if isinstance(error, UserError) else describe(error)
+    return safe_message(error) if isinstance(error, UserError) else describe(error)

@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from evaluation.contest import RECORD, VERDICTS, read_contest
+from evaluation.edits import describe_edits, edited
 from evaluation.keys import ARM, defaults_of, ignored_by, matches_any
 from evaluation.ownership import check_replaceable, is_page, record_with
 from evaluation.results import FORMAT_VERSION, write_json
@@ -71,7 +72,7 @@ class ContestFolder:
         """Take up this design, and note how it differs from the stored one. `recipes` has each arm's own keys."""
         begun = [run for run in self._runs() if has_progress(run)]
         self.record = {"format_version": FORMAT_VERSION, "design": design, "recipes": recipes}
-        self.record |= {"changes": [], "scores": {}, "inputs": {}}
+        self.record |= {"changes": [], "scores": {}, "inputs": {}, "hashes": {}}
         if not begun:
             return
         stored = read_contest(self.path)
@@ -91,6 +92,7 @@ class ContestFolder:
             "changes": stored["changes"],
             "scores": stored["scores"],
             "inputs": stored.get("inputs", {}),
+            "hashes": stored.get("hashes", {}),
         }
         for key, (before, after) in changed.items():
             log.warning("The design changes, and the page will say so: %s was %r, and is now %r", key, before, after)
@@ -116,6 +118,36 @@ class ContestFolder:
             raise UserError(
                 f"the {' and the '.join(name for key, name in INPUTS.items() if key in changed)} have changed since "
                 f"{self.path} began. Restore them and delete {', '.join(strays)} there, or set another output_dir"
+            )
+        self._check_code()
+
+    def _check_code(self) -> None:
+        """Every run must have used the same code. The user may delete the runs on either side of an edit."""
+        hashes, scores = self.record["hashes"], self.record["scores"]
+        for run in [run for run in hashes if not (self.path / run).exists()]:
+            del hashes[run]
+            for key in [key for key in scores if key.startswith(f"{run}/")]:
+                del scores[key]
+        edits: dict[str, list[str]] = {}
+        for folder in self._runs():
+            run = str(folder.relative_to(self.path))
+            if stored := begun_record(folder):
+                own = stored["run"].get("hashes", {})
+                mixed = [key for edit in stored["run"].get("edits", ()) for key in edit["changed"]]
+                if any(key.startswith(f"{run}/") for key in scores):
+                    mixed += edited(hashes.get(run, {}), own)
+                edits[run], hashes[run] = mixed, hashes.get(run, own) if mixed else own
+        first: dict[str, str] = {}
+        for run, own in hashes.items():  # They stand in the order in which they were first seen.
+            edits[run] = edits.get(run, []) + edited(first, own)
+            first = own | first
+        if changed := list(dict.fromkeys(key for keys in edits.values() for key in keys)):
+            later = [run for run, keys in edits.items() if keys]
+            earlier = [run for run, own in hashes.items() if run not in later and own.keys() & set(changed)]
+            raise UserError(
+                f"since {self.path} began, there was a change to {describe_edits(changed)}. Undo it and delete "
+                f"{', '.join(later)} there, or keep it and delete {', '.join(earlier or later)}, or set "
+                "another output_dir"
             )
 
     def save(self, **state: Any) -> None:

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from evaluation.edits import describe_edits, edited
 from evaluation.keys import RESUME, defaults_of, ignored_by, matches_any
 from evaluation.ownership import check_replaceable, is_page
-from evaluation.results import FORMAT_VERSION, atomic_writer, write_json
+from evaluation.results import FORMAT_VERSION, REWARD, atomic_writer, write_json
 from evaluation.runs import DIVERGED_FILE, flatten
 from rewards.errors import UserError
 from trainer.config import Config
@@ -37,6 +39,12 @@ OURS = (
     DIVERGED_FILE,
 )
 FREE_KEYS = ignored_by(RESUME)
+NAMED_CODE = {
+    "reward.functions": "reward",
+    "reward.verifier": "verifier",
+    "rollout.tools": "tool",
+    "rollout.env": "environment",
+}
 
 
 class RunFolder:
@@ -48,6 +56,7 @@ class RunFolder:
         self.path = Path(config.output_dir)
         self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
         self._lock = FileLock(self.path / ".lock", timeout=0)
+        self._edited: list[str] = []  # the keys of `run.hashes` that differ from the stored run's
 
     def claim(self) -> None:
         """Take the folder, unless another process has it or it holds another run. Nothing in it changes."""
@@ -59,15 +68,25 @@ class RunFolder:
         except Timeout:
             raise UserError(f"another process is using {self.path}; wait for it, or set another output_dir") from None
         stored = self.stored_record()
+        if stored and has_progress(self.path):
+            self._edited = _edits(stored, self.record)
+            self.record["run"] |= {key: stored["run"][key] for key in ["edits"] if key in stored["run"]}
         if stored is None:
             if taken := [name for name in ("config.yaml", ".export", *OURS) if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds {taken[0]} but no Tether run; set another output_dir")
         elif differences := _differences(stored, self.record):
             if has_progress(self.path):
+                differences += [describe_edits(self._edited)] if self._edited else []
                 raise UserError(
                     f"{self.path} holds a run that differs in {'; '.join(differences)}. "
                     "Restore these to resume it, or set another output_dir"
                 )
+        elif self._edited and not self.record["train"]["accept_edits"] and self._has_more_than_a_baseline():
+            raise UserError(
+                f"{self.path} holds a run from before a change to {describe_edits(self._edited)}. Undo the change to "
+                "resume it, or set another output_dir. To go on with the change, as after a bug fix, set "
+                "train.accept_edits=true"
+            )
         elif stored["run"]["steps"] < self.record["run"]["steps"]:
             before, steps = stored["run"]["steps"], self.record["run"]["steps"]
             if self.results().get("finished") and before not in numbered(self.path / "checkpoints"):
@@ -78,6 +97,21 @@ class RunFolder:
             check_replaceable({self.path / name: lambda _: False for name in ("model", "adapter")}, "move it away")
         if not self.finished():
             check_replaceable({self.path / "report.html": is_page}, "move it away")
+
+    def _has_more_than_a_baseline(self) -> bool:
+        return bool(self.metrics() or self.results() or not self.record["run"]["steps"])
+
+    def _take_edits(self, step: int) -> None:
+        """Note where the code changed, and drop the evaluations that would mix the old code with the new."""
+        log.warning("The run goes on after step %d with a change to %s", step, describe_edits(self._edited))
+        if step:
+            self.record["run"].setdefault("edits", []).append({"step": step, "changed": self._edited})
+        only_training = all(key.startswith(("method:", "reward:", "column:data:")) for key in self._edited)
+        for number, folder in numbered(self.path / "eval").items():
+            summary = folder / "results.json"
+            rewarded = not summary.exists() or f'"{REWARD}"' in summary.read_text()
+            if not summary.exists() or (number == step == 0 and (rewarded or not only_training)):
+                shutil.rmtree(folder)
 
     def release(self) -> None:
         self._lock.release()
@@ -109,6 +143,11 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Begin, or go on after `step`: what came later is about to be made again."""
+        if edits := self.record["run"].pop("edits", None):  # The steps that follow `step` all use today's code.
+            kept = [edit | {"step": min(edit["step"], step)} for edit in edits]
+            self.record["run"] |= {"edits": kept} if step else {}
+        if self._edited:
+            self._take_edits(step)
         with atomic_writer(self.path / "config.yaml") as file:
             yaml.safe_dump(self.record, file, sort_keys=False)
         with atomic_writer(self.path / "metrics.jsonl") as file:
@@ -175,7 +214,7 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     found = [
         f"{key} ({before.get(key)!r}, now {after.get(key)!r})"
         for key in dict.fromkeys([*before, *after])
-        if before.get(key) != after.get(key) and not matches_any(key, FREE_KEYS)
+        if _unhashed(key, before) != _unhashed(key, after) and not matches_any(key, FREE_KEYS)
     ]
     was, now = stored["run"], new["run"]
     if now["steps"] < was["steps"]:
@@ -195,6 +234,23 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
         if now["steps"] and was["kernels"]["optimizer"] != now["kernels"]["optimizer"]:
             found.append(f"hardware.optimizer ({was['kernels']['optimizer']}, now {now['kernels']['optimizer']})")
     return found
+
+
+def _edits(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The name of a lambda or closure ends in a hash, which tells of an edit even to a run that recorded no others."""
+    found = edited(stored["run"].get("hashes", {}), new["run"].get("hashes", {}))
+    before, after = _both_settings(stored, new)
+    for key, role in NAMED_CODE.items():
+        for was, now in zip(
+            *(re.findall(r"([\w.]+)#(\w+)", str(one.get(key))) for one in (before, after)), strict=False
+        ):
+            if was != now and not any(edit.startswith(f"{role}:{now[0]}:") for edit in found):
+                found.append(f"{role}:{now[0]}:{now[0].rpartition('.')[0]}")
+    return found
+
+
+def _unhashed(key: str, settings: dict[str, Any]) -> Any:
+    return re.sub(r"#\w+", "#", str(settings.get(key))) if key in NAMED_CODE else settings.get(key)
 
 
 def _both_settings(stored: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

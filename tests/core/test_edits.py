@@ -1,0 +1,142 @@
+"""Edited code and columns: a resume stops, and neither a comparison nor a contest pools the runs."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import yaml
+
+from evaluation.arms import group_seeds
+from evaluation.runs import Run, load_run
+from rewards.errors import UserError
+from tests.parts import configure, metrics, run
+from trainer.contest.folder import ContestFolder
+from trainer.runs.edits import hash_code
+from trainer.runs.objects import Objects
+from trainer.types import Problem
+
+CODE = """
+from trainer.methods import GRPO
+
+def score(completions, level, **_):
+    return [len(text) * 1 + each for text, each in zip(completions, level)]
+
+class Method(GRPO):
+    def advantages(self, rewards):
+        return rewards * 2
+
+def tool():
+    return 3
+
+class Env:
+    def reset(self, hint):
+        return 4
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(old="", new="", **cells):
+        (tmp_path / "edited.py").write_text(CODE.replace(old, new))
+        (tmp_path / "judge.py").write_text("def right(completion):\n    return 5 > 0\n".replace(old, new))
+        row = {"problem": "Go.", "answer": "1", "level": 1, "note": "a"} | cells
+        (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+        sys.modules.pop("edited", None)
+
+    write()
+    yield write
+    sys.modules.pop("edited", None)
+
+
+def test_a_resume_stops_at_an_edit_until_it_is_accepted(tiny, tmp_path, write):
+    def go(*overrides):
+        own = [f"data.path={tmp_path}/rows.jsonl", "reward.functions=[edited.score]", "rollout.prompts=2"]
+        return run(tiny(), tmp_path / "run", *own, "train.steps=3", *overrides)
+
+    folder = go("train.stop_after=1")
+    write("* 1", "* -100")
+    with pytest.raises(UserError, match=r"of edited that the reward edited.score uses.*train.accept_edits=true"):
+        go()
+    write(level=2)
+    with pytest.raises(UserError, match="change to the column 'level' of data. Undo"):
+        go()
+    write("def score", "# A comment.\ndef  score", note="b")
+    go("train.stop_after=2")
+    assert "edits" not in load_run(folder).config["run"]
+    write("* 1", "* -100")
+    go("train.accept_edits=true")
+    assert [row["reward"] > 0 for row in metrics(go())] == [True, True, False]
+    assert load_run(folder).config["run"]["edits"] == [{"step": 2, "changed": ["reward:edited.score:edited"]}]
+
+    record = load_run(folder).config  # A run of the last release has no hashes.
+    del record["run"]["hashes"], record["train"]["accept_edits"]
+    (folder / "config.yaml").write_text(yaml.safe_dump(record))
+    write()
+    assert len(metrics(go("train.steps=4"))) == 4
+
+
+def test_every_kind_of_code_has_a_hash_of_its_own(tiny, write):
+    config = configure(tiny(), "unused")
+    config.reward.functions, config.method = ["rewards.correctness", "edited.score"], {"_target_": "edited.Method"}
+    config.rollout.tools, config.rollout.env = ["edited.tool"], "edited.Env"
+
+    def hashes(verifier="maths", **cells):
+        columns = {"level": 1, "hint": 1, "note": 1} | cells
+        return hash_code(config, Objects(), {"data": [Problem("p", "", "1", columns=columns, verifier=verifier)]})
+
+    def differences(before, after):
+        return [key for key in before if before[key] != after[key]]
+
+    first, verified = hashes(), hashes("judge.right")
+    assert differences(first, hashes(hint=2, note=2)) == ["column:data:hint"]
+    for number, name in enumerate(["reward:edited.score", "method:edited.Method", "tool:edited.tool"], start=1):
+        write(f" {number}", " 99")
+        assert differences(first, hashes()) == [f"{name}:edited"]
+    write("4", "99")
+    assert differences(first, hashes()) == ["environment:edited.Env:edited"]
+    write("5", "99")
+    assert differences(verified, hashes("judge.right")) == ["verifier:judge.right:judge"]
+
+
+def test_a_comparison_pools_only_the_seeds_of_one_version(tmp_path):
+    def arms(*facts):
+        configs = [{"command": "train", "seed": n, "run": {"method": "grpo", **one}} for n, one in enumerate(facts)]
+        found = group_seeds([Run(tmp_path, config, {"finished": True}) for config in configs])
+        return {arm.name: [one.config["seed"] for one in arm.runs] for arm in found}
+
+    old, new = ({"hashes": {"reward:mine.score:mine": digest}} for digest in "ab")
+    assert arms(old, {}, old) == {"grpo": [0, 1, 2]}
+    assert arms(old, new, old, {}) == {
+        "reward score in mine=a": [0, 2],
+        "reward score in mine=b": [1],
+        "reward score in mine=unknown": [3],
+    }
+    assert list(arms(new, new | {"edits": [{"step": 5}]})) == ["edited after step=none", "edited after step=5"]
+    assert len(arms(*({"hashes": {"column:data:level": digest}} for digest in "ab"))) == 2
+
+
+def test_a_contest_stops_at_an_edit_until_one_side_of_it_is_deleted(tmp_path):
+    def add(name, hashes):
+        (folder := tmp_path / name).mkdir(parents=True)
+        record = {"format_version": 1, "train": {"holdout": None}, "run": {"hashes": hashes}}
+        (folder / "config.yaml").write_text(yaml.safe_dump(record))
+        (folder / "metrics.jsonl").write_text("{}\n")
+
+    contest = ContestFolder(tmp_path)
+    contest.register({}, {})
+    add("tuning/a", {"method:mine.M:mine": "1"})
+    add("tuning/other", {})
+    contest.check_inputs()
+    contest.record["scores"] = {"tuning/a/eval/step-1": 1.0, "tuning/other/eval/step-1": 2.0}
+    add("final/a", {"method:mine.M:mine": "2"})
+    with pytest.raises(
+        UserError, match="the method mine.M uses. Undo it and delete final/a there, or keep it and delete tuning/a,"
+    ):
+        contest.check_inputs()
+    shutil.rmtree(tmp_path / "tuning/a")
+    contest.check_inputs()
+    assert contest.record["scores"] == {"tuning/other/eval/step-1": 2.0}
