@@ -259,7 +259,6 @@ def test_a_faulty_environment_stops_the_run_with_the_cause(tiny, reset, step, fa
     ("kind", "overrides", "fault"),
     [
         ("qwen2", [CALCULATOR], "does not show rollout.tools.*chatml_tools"),
-        ("qwen2", [CALCULATOR, f"model.chat_template={TEMPLATES}/glm4moe.jinja"], "which Tether cannot read"),
         ("llama", [CHATML], "needs the tokens"),
         ("qwen2", [f"model.chat_template={TEMPLATES}/absent.jinja"], "model.chat_template"),
         ("qwen2", [CALCULATOR, "prompt=raw"], "use prompt=chat"),

@@ -13,11 +13,14 @@ from typing import Any
 from rewards.blame import blame, describe
 from rewards.calls import load_function
 from rewards.errors import UserError
+from rewards.secrets import hide_values
 from trainer.config import RolloutConfig
 from trainer.envs.calls import Syntax
 from trainer.envs.protocol import Environment, Step
 from trainer.envs.timed import Overdue, within
-from trainer.envs.tools import Tools, as_message, error_reply
+from trainer.envs.tools import Tools, as_message
+from trainer.envs.workers import error_reply
+from trainer.system.sentinel import Sentinel
 from trainer.types import Episode, Messages, Problem
 
 
@@ -28,6 +31,7 @@ class World:
     tools: Tools | None
     make_env: Callable[[], Environment] | None
     seconds: float
+    sentinel: Sentinel
 
 
 def load_world(config: RolloutConfig, given: Mapping[str, Any]) -> World | None:
@@ -45,7 +49,7 @@ def load_world(config: RolloutConfig, given: Mapping[str, Any]) -> World | None:
             inspect.signature(make_env).bind()
         except TypeError as error:
             raise UserError(f"rollout.env={config.env} is called without arguments ({error}); give defaults") from None
-    return World(Tools(functions) if functions else None, make_env, config.tool_timeout)
+    return World(Tools(functions) if functions else None, make_env, config.tool_timeout, Sentinel(config.tool_timeout))
 
 
 class Session:
@@ -54,7 +58,6 @@ class Session:
         self.env: Environment | None = None
         self.episode = Episode()
         self.broken = False  # the environment ran out of time, which leaves it in no known state
-        self.raised: str | None = None  # what its `step` last raised, and where
 
     def reset(self, problem: Problem, seed: int) -> str:
         """The text to add to the prompt."""
@@ -72,27 +75,24 @@ class Session:
         what = f"rollout.env: reset() for problem {problem.id}"
         with blame(f"{what} failed"):
             try:
-                opening = within(seconds, begin)
+                opening = within(seconds, begin, partial(self.world.sentinel.watching, what))
             except Overdue:
                 raise UserError(f"{what} took longer than rollout.tool_timeout={seconds:g}; raise it") from None
         if not isinstance(opening, str | None):
             raise UserError(f"{what} must return text or None, not {opening!r:.60}")
-        return opening or ""
+        return hide_values(opening or "")
 
     def step(self, text: str) -> Messages:
         """The answer to a turn. None is an empty list, and ends the episode."""
         tools, episode = self.world.tools, self.episode
-        thought, end, said = text.rpartition("</think>")  # a call that is only thought about is not made
-        content, calls = self.syntax(said, tools.types) if tools and self.syntax else (said, [])
+        content, calls = self.syntax(text, tools.types) if tools and self.syntax else (text, [])
         readable = calls and not any(call.fault for call in calls)
-        episode.messages.append(
-            as_message((thought + end + content).strip(), calls) if readable else as_message(text, [])
-        )
+        episode.messages.append(as_message(content.strip(), calls) if readable else as_message(text, []))
         if not (tools and calls):
             return self._ask_env(self.env, text) if self.env is not None else []
         answers = []
         for call in calls:
-            reply, fault = tools.answer(call, self.world.seconds)
+            reply, fault = tools.answer(call, self.world.seconds, self.world.sentinel)
             answers.append({"role": "tool", "name": call.name, "content": reply})
             episode.calls += 1
             episode.faults += [fault] if fault else []
@@ -100,22 +100,25 @@ class Session:
 
     def _ask_env(self, env: Environment, text: str) -> Messages:
         episode = self.episode
+        episode.steps += 1
+        watch = partial(self.world.sentinel.watching, f"{type(env).__name__}.step() on the turn {text[-200:]!r}")
         try:
-            step = within(self.world.seconds, lambda: env.step(text))
+            step = within(self.world.seconds, lambda: env.step(text), watch)
         except Overdue:
             episode.faults.append("timeout")
+            episode.failure = f"took longer than rollout.tool_timeout={self.world.seconds:g}"
             self.broken = True
             return []
         except BaseException as error:
             episode.faults.append("error")
-            self.raised = describe(error)
             step = Step(error_reply(error))
+            episode.failure = f"raised {describe(error)}"
         _check(step)
         if step.reward is not None:
             episode.reward = (episode.reward or 0.0) + float(step.reward)
         if isinstance(step.observation, str):
-            return [{"role": "user", "content": step.observation}]
-        return [dict(message) for message in step.observation or []]
+            return [{"role": "user", "content": hide_values(step.observation)}]
+        return [{**message, "content": hide_values(message["content"])} for message in step.observation or []]
 
 
 def _check(step: object) -> None:

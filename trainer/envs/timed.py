@@ -1,35 +1,40 @@
-"""Call a user's function, plain or async, and stop waiting for it after a time."""
+"""Call a user's function, plain or async, in this process, and stop waiting for it after a time."""
 
 import asyncio
 import ctypes
 import inspect
+import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-_STARTING = threading.Lock()
-_loops: list[asyncio.AbstractEventLoop] = []
+log = logging.getLogger(__name__)
+
+LOOK_EVERY = 0.05  # seconds
+SHORT_WAIT = 1.0  # seconds that a call waits for its turn on a loop, once a call is known to block
+
+Watch = Callable[[], AbstractContextManager[None]]
 
 
 class Overdue(BaseException):
     """Not an Exception, so that it passes the handlers in the code that it ends."""
 
 
-def within(seconds: float, function: Callable[[], Any]) -> Any:
+def within(seconds: float, function: Callable[[], Any], watch: Watch = nullcontext) -> Any:
     """Raise Overdue after `seconds`. A coroutine is then cancelled, and Python code ends at its next line.
 
-    Nothing can end a call into C from outside, so that is left to run on in its thread.
+    Nothing can end a call into C from outside, so that is left to run on in its thread. A `watch` is entered
+    for as long as the call really runs.
     """
     outcome: Future[Any] = Future()
 
     def call() -> None:
         try:
-            result = function()
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(_awaited(result, seconds), _loop()).result()
-                if isinstance(result, SystemExit):
-                    raise result
+            with watch():
+                result = function()
             outcome.set_result(result)
         except BaseException as error:
             if not outcome.done():
@@ -37,28 +42,72 @@ def within(seconds: float, function: Callable[[], Any]) -> Any:
 
     thread = threading.Thread(target=call, name="tool", daemon=True)
     thread.start()
+    if not wait([outcome], seconds).done:
+        _interrupt(thread)
+        raise Overdue
+    return _await(result, seconds, watch) if inspect.isawaitable(result := outcome.result()) else result
+
+
+class _Loop:
+    """All async calls share one loop, since a client that tools share is bound to the loop that first used it."""
+
+    current: "_Loop | None" = None
+    replacing = threading.Lock()
+
+    def __init__(self, blocks: bool) -> None:
+        self.loop, self.blocks, self.moved_at = asyncio.new_event_loop(), blocks, 0.0
+        self.thread = threading.Thread(target=self._run, name="async tools", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        while True:
+            with suppress(Overdue, SystemExit):  # Either may come from a call, and the other calls must go on.
+                self.loop.run_forever()
+
+    @classmethod
+    def get(cls, blocked: "_Loop | None" = None) -> "_Loop":
+        with cls.replacing:
+            if cls.current is None or cls.current is blocked:
+                if blocked and not blocked.blocks:
+                    log.warning("An async tool or environment blocks its event loop, so later calls get a new one")
+                cls.current = cls(blocks=blocked is not None)
+            return cls.current
+
+
+def _await(awaitable: Awaitable[Any], seconds: float, watch: Watch) -> Any:
+    """The time counts from when a loop takes the call up, so a call does not pay for one that blocks before it."""
+    outcome: Future[Any] = Future()
+    begun: Future[tuple[_Loop, asyncio.Task[Any] | None]] = Future()
+    claim = threading.Lock()
+
+    async def run(home: _Loop) -> None:
+        if claim.acquire(blocking=False):  # The call may have been offered to two loops.
+            home.moved_at = time.monotonic()
+            begun.set_result((home, asyncio.current_task()))
+            try:
+                with watch():
+                    result = await awaitable
+                outcome.set_result(result)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    home = None
+    while not begun.done():
+        if home is not (home := _Loop.get()):
+            offered_at = time.monotonic()
+            asyncio.run_coroutine_threadsafe(run(home), home.loop)
+        patience = SHORT_WAIT if home.blocks else max(seconds, SHORT_WAIT)
+        if not wait([begun], LOOK_EVERY).done and time.monotonic() - max(offered_at, home.moved_at) > patience:
+            _Loop.get(blocked=home)
     if wait([outcome], seconds).done:
         return outcome.result()
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Overdue))
+    home, task = begun.result()
+    assert task
+    home.loop.call_soon_threadsafe(task.cancel)
+    if asyncio.current_task(home.loop) is task and not wait([outcome], LOOK_EVERY).done:  # It does not await.
+        _interrupt(home.thread)
     raise Overdue
 
 
-async def _awaited(result: Awaitable[Any], seconds: float) -> Any:
-    try:
-        async with asyncio.timeout(seconds) as limit:
-            return await result
-    except TimeoutError:
-        if limit.expired():
-            raise Overdue from None
-        raise
-    except SystemExit as error:  # raised here, it would end the loop
-        return error
-
-
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since a client that tools share is bound to the loop that first used it."""
-    with _STARTING:
-        if not _loops:
-            _loops.append(asyncio.new_event_loop())
-            threading.Thread(target=_loops[0].run_forever, name="async tools", daemon=True).start()
-        return _loops[0]
+def _interrupt(thread: threading.Thread) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Overdue))

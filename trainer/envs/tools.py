@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from rewards.errors import UserError
-from trainer.envs.calls import SYNTAXES, Call, Syntax
+from rewards.secrets import hide_values, redact
+from trainer.envs.arithmetic import calculator
+from trainer.envs.calls import Call
 from trainer.envs.timed import Overdue, within
+from trainer.envs.workers import Workers, error_reply, obstacle
+from trainer.system.sentinel import Sentinel
+
+log = logging.getLogger(__name__)
 
 Schema = dict[str, Any]
 
@@ -42,20 +49,21 @@ class Tools:
         named = {path: schema["function"] for path, schema in described.items()}
         self.functions = {named[path]["name"]: function for path, function in functions.items()}
         self.types = {tool["name"]: tool["parameters"]["properties"] for tool in named.values()}
+        self.workers: Workers | None = None
 
-    def syntax_of(self, write: Callable[[dict[str, Any]], str]) -> Syntax:
-        """The form that reads back a call which the chat template has written, given a message."""
-        call = Call(next(iter(self.functions)), {"first": "a b", "second": "7"})
-        written = write(as_message("", [call])).rpartition("</think>")[2]
-        for syntax in SYNTAXES:
-            if syntax(written, {})[1] == [call]:
-                return syntax
-        raise UserError(
-            f"the model's chat template writes a tool call as {written!r:.200}, which Tether cannot read; set "
-            "model.chat_template to one in the form of Qwen or Llama 3, or read the calls in a rollout.env"
-        )
+    def start_workers(self, make_env: Any, seconds: float) -> None:
+        """Move each of the user's tools that shares no state with this process to worker processes."""
+        movable = {}
+        for name, function in self.functions.items():
+            if function is calculator:  # It bounds its own work.
+                continue
+            if reason := obstacle(function, [*self.functions.values(), make_env]):
+                log.info("The tool %s runs in the trainer's process, because %s", name, reason)
+            else:
+                movable[name] = function
+        self.workers = Workers(movable, seconds) if movable else None
 
-    def answer(self, call: Call, seconds: float) -> tuple[str, str | None]:
+    def answer(self, call: Call, seconds: float, sentinel: Sentinel) -> tuple[str, str | None]:
         """The reply, and what kind of fault it reports: `malformed`, `error`, `timeout` or none."""
         if call.fault:
             return f"Error: {call.fault}", "malformed"
@@ -66,15 +74,16 @@ class Tools:
         except TypeError as error:
             return f"Error: {error}", "malformed"
         try:
-            return str(within(seconds, partial(function, **call.arguments))), None
+            if self.workers and call.name in self.workers.names:
+                return hide_values(self.workers.call(call.name, call.arguments)), None
+            watch = partial(
+                sentinel.watching, f"the tool {call.name}, called with {redact(f'{call.arguments!r:.999}'):.200}"
+            )
+            return hide_values(str(within(seconds, partial(function, **call.arguments), watch))), None
         except Overdue:
             return f"Error: no result within {seconds:g} seconds", "timeout"
         except BaseException as error:  # sys.exit() too
             return error_reply(error), "error"
-
-
-def error_reply(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def as_message(content: str, calls: list[Call]) -> dict[str, Any]:

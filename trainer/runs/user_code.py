@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def _load_in_time(config: Config, load: Callable[[], T]) -> T:
+def load_in_time(config: Config, load: Callable[[], T]) -> T:
     """Import a user's code, unless that hangs until `train.deadline`. Signals still have their usual effect."""
     with Watchdog(Stopper(config.train).interrupted) as watchdog:
         try:
@@ -41,19 +41,22 @@ def _load_in_time(config: Config, load: Callable[[], T]) -> T:
 
 def load_method(config: Config, build: Callable[[Config], Method]) -> Method:
     with blame(f"method._target_={config.method['_target_']} did not load"):
-        return _load_in_time(config, partial(build, config))
+        return load_in_time(config, partial(build, config))
 
 
 def load_rewards(config: Config, given: Mapping[str, Callable[..., Any]] | None = None) -> RewardMix:
     reward = config.reward
-    return _load_in_time(config, partial(RewardMix, reward.functions, reward.weights, reward.clamp, given))
+    return load_in_time(config, partial(RewardMix, reward.functions, reward.weights, reward.clamp, given))
 
 
 def load_tools_and_env(config: Config, given: Mapping[str, Any]) -> World | None:
     """Supervised tuning that samples nothing still shows the tools in its prompts."""
     samples = config.command != "sft" or config.sft.evaluate
     rollout = config.rollout if samples else replace(config.rollout, env=None)
-    return _load_in_time(config, partial(load_world, rollout, given))
+    world = load_in_time(config, partial(load_world, rollout, given))
+    if world and world.tools and samples:
+        world.tools.start_workers(world.make_env, world.seconds)
+    return world
 
 
 class UserCode:

@@ -32,6 +32,7 @@ class Watchdog:
     def __init__(self, due: Callable[[], bool] = bool) -> None:
         self.due = due
         self.active = self.broke_off = False
+        self.signals: int | None = None  # the socket on which signals wait to be read
         self._heard = self._watching = False
         self._due_at: float | None = None
         self._next_try = 0.0
@@ -54,6 +55,7 @@ class Watchdog:
             self._undo.callback(signal.set_wakeup_fd, former_fd)
             self._undo.callback(_entered.remove, self)
             _entered.append(self)
+            self.signals = reader.fileno()
             thread.start()
             self.active = True
         return self
@@ -120,6 +122,11 @@ class Watchdog:
 
 
 _entered: list[Watchdog] = []
+
+
+def signal_socket() -> int | None:
+    """The file descriptor on which another process can see the signals that this one has not yet read."""
+    return _entered[-1].signals if _entered else None
 
 
 def _before_fork() -> None:

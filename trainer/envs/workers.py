@@ -1,0 +1,171 @@
+"""Run tools in worker processes, where the time limit holds even for a call that never lets another thread run.
+
+A copy of the trainer is forked before any weights load, and it forks a worker whenever the others are busy. So a
+tool finds its modules as the user's program left them, and nothing is imported or pickled again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import inspect
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from rewards.reach import Reach
+from rewards.secrets import safe_message
+from rewards.worker import follow_parent
+from trainer.envs.timed import Overdue
+
+GRACE = 1.0  # seconds after its time limit in which a call may clean up, before its worker is killed
+BUSY = 0.05  # seconds that a call waits for a free worker, before it asks for a new one
+# These libraries keep threads, devices or connections that a fork does not carry over.
+UNFORKABLE = {"torch", "transformers", "sentence_transformers", "jax", "tensorflow", "ray", "grpc", "wandb"}
+
+
+class Raised(Exception):
+    """A tool failed in a worker. The message is the reply for the model."""
+
+
+def error_reply(error: BaseException) -> str:
+    return str(error) if isinstance(error, Raised) else f"{type(error).__name__}: {safe_message(error)}"
+
+
+def obstacle(tool: Callable[..., Any], others: list[Any]) -> str | None:
+    """Why the tool must stay in the trainer's process. `others` are the run's other tools and its environment."""
+    if sys.platform != "linux":
+        return "forking is safe only on Linux"
+    # Any function beside the tool may change what the tool reads, as a reward function or `on_step` may.
+    spaces = {id(function.__globals__): function.__globals__ for function in Reach(tool).functions}
+    neighbours = [
+        value
+        for space in spaces.values()
+        for value in list(space.values())
+        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == space.get("__name__")
+    ]
+    reach = Reach(tool, {name for other in (*others, *neighbours) for name in Reach(other).changed})
+    shared = [*reach.state, *sorted(reach.libraries & UNFORKABLE)]
+    return f"it uses {shared[0]}" if shared else None
+
+
+class Workers:
+    """They end when this object is collected, or with the process."""
+
+    def __init__(self, functions: Mapping[str, Callable[..., Any]], seconds: float) -> None:
+        self.names, self.seconds = set(functions), seconds
+        self._orders, theirs = socket.socketpair()
+        if not (pid := _fork()):
+            _leave_after(lambda: _make_workers(theirs, functions, seconds))
+        theirs.close()
+        weakref.finalize(self, _end, os.getpid(), pid, self._orders)
+        self._ordering = threading.Lock()
+        self._free: queue.LifoQueue[tuple[int, Connection]] = queue.LifoQueue()
+        self._free.put(self._new())
+
+    def call(self, name: str, arguments: dict[str, Any]) -> str:
+        """The tool's reply. This raises Overdue or Raised if there is none."""
+        try:
+            pid, pipe = self._free.get(timeout=BUSY)
+        except queue.Empty:
+            pid, pipe = self._new()
+        try:
+            pipe.send((name, arguments))
+            kind, text = pipe.recv() if pipe.poll(self.seconds + GRACE) else ("overdue", "")
+        except (EOFError, OSError):
+            kind, text = "ended", "Error: the tool's process ended, perhaps for lack of memory"
+        if kind in ("overdue", "ended"):
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)  # The programs that the tool started end too.
+            pipe.close()
+        else:
+            self._free.put((pid, pipe))
+        if kind != "reply":
+            raise Overdue if kind == "overdue" else Raised(text)
+        return text
+
+    def _new(self) -> tuple[int, Connection]:
+        ours, theirs = socket.socketpair()
+        with self._ordering, theirs:
+            socket.send_fds(self._orders, [b"+"], [theirs.fileno()])
+        pipe = Connection(ours.detach())
+        return pipe.recv(), pipe
+
+
+def _fork() -> int:
+    sys.stdout.flush()  # Else both processes would write what is in the buffers.
+    sys.stderr.flush()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Python warns if there are threads.
+        return os.fork()
+
+
+def _leave_after(work: Callable[[], None]) -> NoReturn:
+    """A forked process must never return into the trainer's code, nor run its exit handlers."""
+    try:
+        os.setsid()  # The terminal's Ctrl-C is for the trainer alone.
+        follow_parent()
+        signal.signal(signal.SIGINT, lambda *_: None)  # Unlike ignoring it, this does not pass to a tool's programs.
+        work()
+    finally:
+        os._exit(0)
+
+
+def _end(owner: int, pid: int, orders: socket.socket) -> None:
+    if os.getpid() == owner:
+        orders.close()
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGKILL)  # Its workers follow it.
+            os.waitpid(pid, 0)
+
+
+def _make_workers(orders: socket.socket, functions: Mapping[str, Callable[..., Any]], seconds: float) -> None:
+    gc.freeze()  # A collection would write to every object, and so copy the memory that the processes share.
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while files := socket.recv_fds(orders, 1, 1)[1]:
+        with Connection(files[0]) as pipe:
+            if not _fork():
+                _leave_after(lambda: _serve(pipe, functions, seconds))
+
+
+def _serve(pipe: Connection, functions: Mapping[str, Callable[..., Any]], seconds: float) -> None:
+    def overdue(*_: object) -> None:
+        nonlocal late
+        late = True
+        raise Overdue
+
+    late, runner = False, asyncio.Runner()
+    os.set_inheritable(pipe.fileno(), False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, overdue)  # Regular expressions, huge powers and sleeps all notice a signal.
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()  # Else all workers would draw the same numbers. Python reseeds `random` by itself.
+    pipe.send(os.getpid())
+    while True:
+        name, arguments = pipe.recv()
+        try:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                result = functions[name](**arguments)
+                answer = "reply", str(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        except BaseException as error:
+            answer = "raised", error_reply(error)
+        if late:
+            runner.close()  # This cancels the coroutine.
+        sys.stdout.flush()
+        pipe.send(("overdue", "") if late else answer)
+
+
+async def _awaited(result: Any) -> Any:
+    return await result
