@@ -19,8 +19,10 @@ def summarise_rewards(samples_file: Path, *, sampling: dict[str, Any], reward: d
     totals: dict[str, list[float]] = defaultdict(list)
     parts: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     counts: Counter[str] = Counter()
+    sound: set[str] = set()  # the problems with an episode in which the environment did not fail
     for row in read_lines(samples_file):
         counts.update(samples=1, truncated=int(row["truncated"]), unscored=int(row["reward"] is None))
+        counts.update(failed=int("failure" in row))
         name = row["problem_id"]
         if row["reward"] is None:
             continue
@@ -28,11 +30,16 @@ def summarise_rewards(samples_file: Path, *, sampling: dict[str, Any], reward: d
             labels: Row = {label: row[label] for label in ("subject", "level") if label in row}
             problems[name] = {"problem_id": name, "key": sample_key(row), **labels}
         totals[name].append(row["reward"])
+        if not row.get("failure"):
+            sound.add(name)
         for function, value in row["reward_parts"].items():
             if value is not None:
                 parts[function][name].append(value)
     if not problems:
         return None
+    lowest = min(map(min, totals.values()))
+    for name in totals.keys() - sound:  # Its own group has no reward that a failure could be held below.
+        totals[name] = [lowest] * len(totals[name])
     rows = [row | {"samples": len(totals[name]), "reward": fmean(totals[name])} for name, row in problems.items()]
     with atomic_writer(samples_file.with_name("problems.jsonl")) as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -45,6 +52,7 @@ def summarise_rewards(samples_file: Path, *, sampling: dict[str, Any], reward: d
         "reward_parts": {function: fmean(map(fmean, each.values())) for function, each in parts.items()},
         "truncated": counts["truncated"] / counts["samples"],
         "unscored": counts["unscored"] / counts["samples"],
+        **({"failed": counts["failed"] / counts["samples"]} if counts["failed"] else {}),
         "problems": len(rows),
         **({"distinct_problems": len(set(keys))} if len(set(keys)) < len(keys) else {}),
         "samples": counts["samples"],

@@ -1,4 +1,4 @@
-"""An environment of your own: `rollout.env=examples.guessing.Guess reward.functions=[rewards.environment]`."""
+"""An environment of your own: `rollout.env=examples.guessing.Guess`."""
 
 import random
 import re

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 PATIENCE = 1.0
 PROMPT_ANSWER = 0.01  # seconds of each wait that do not count, so that quick tools never use it up
 LOOK_EVERY = 0.1  # seconds, for a signal, while there is nothing to sample
+MOST_FAILED = 32  # episodes in a row, after which an environment that once worked counts as broken
 LONGEST_TOKEN = 256  # characters; an answer that cannot fit even so is not tokenized
 
 
@@ -53,6 +54,7 @@ class Episodes:
     limits: Limits
     rewarded: bool = True  # false if no reward function is known to read the environment's rewards
     said: set[str] = field(default_factory=set)
+    failed_in_a_row: int | None = None  # episodes since a round in which the environment worked; None before the first
 
     def generate(
         self,
@@ -70,6 +72,21 @@ class Episodes:
             raise StepFailed(str(error)) from error
         finally:
             play.over = True
+
+    def check_working(self, outcomes: Sequence[str | None]) -> None:
+        """Stop if the environment failed in a whole round. `outcomes` has the failure of each episode that reached it.
+
+        Once it has worked, a few failures may be chance, and a resumed run would only meet them again.
+        """
+        if not all(outcomes):
+            self.failed_in_a_row = 0
+        elif self.failed_in_a_row is not None and self.failed_in_a_row + len(outcomes) < MOST_FAILED:
+            self.failed_in_a_row += len(outcomes)
+        elif outcomes:
+            raise StepFailed(
+                f"rollout.env failed in every one of the last {len(outcomes)} episodes: step() {outcomes[0]}. "
+                "Fix it; to answer a bad move, return a Step with a low reward"
+            )
 
     def first_turns(self) -> Episodes:
         return replace(self, limits=replace(self.limits, turns=1))
@@ -187,8 +204,10 @@ class Play:
     def _extend(self, one: Live, answers: Messages) -> bool:
         """Add the answers' tokens, if a turn can follow them. They are never cut."""
         episodes, session, request = self.episodes, one.session, one.request
-        if session.raised:
-            episodes.warn_once("raised", f"rollout.env: step() raised {session.raised}, which the model is told")
+        if failure := session.episode.failure:
+            episodes.warn_once(
+                "failed", f"rollout.env: step() {failure}. Such episodes get their group's lowest reward"
+            )
         if "timeout" in session.episode.faults:
             episodes.warn_once("timeout", f"A call took longer than rollout.tool_timeout={episodes.world.seconds:g}")
         if session.episode.reward and not episodes.rewarded:
@@ -247,6 +266,7 @@ def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:
         "env/malformed": faults.count("malformed"),
         "env/errors": faults.count("error"),
         "env/timeouts": faults.count("timeout"),
+        "env/failed": fmean(bool(episode.failure) for episode in episodes),
     }
 
 
@@ -256,4 +276,5 @@ def episode_fields(completion: Completion) -> dict[str, Any]:
         return {}
     opening = [{"role": "user", "content": episode.opening}] if episode.opening else []
     counts = {"turns": episode.turns, "tool_calls": episode.calls, "faults": episode.faults}
+    counts |= {"failure": episode.failure} if episode.failure else {}
     return {"transcript": opening + episode.messages, **counts}

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewards import Grader, Verdict
 from rewards.errors import VerifierFailed
 from rewards.extract import open_thought
-from trainer.collect.episodes import Episodes
+from trainer.collect.episodes import LOOK_EVERY, Episodes
 from trainer.data.tasks import Task
 from trainer.data.verifying import submit
 from trainer.errors import StepFailed
@@ -22,6 +23,8 @@ from trainer.sampler import Request, Sampler, Sampling, StopStrings
 from trainer.system.ranks import Ranks
 from trainer.system.seeds import derive_seed
 from trainer.types import Completion, Group, Problem
+
+log = logging.getLogger(__name__)
 
 # A tag that a prompt leaves open for the reply to go on from. One that names the speaker is not the reply's.
 OPEN_TAG = re.compile(r"(?:<(?!(?:assistant|bot|model|s|bos|\w*start\w*_turn)>)[a-z][\w:-]*>|\[THINK\])\s*\Z", re.I)
@@ -101,6 +104,7 @@ class GroupSampler:
     waited: float = 0.0  # seconds that grading took after sampling had ended
     ranks: Ranks | None = None
     episodes: Episodes | None = None  # None when a completion is one turn
+    _told_of_timeouts: bool = field(default=False, init=False)
 
     def sample(
         self, tasks: dict[int, Task], size: int, new_tokens: int, sampling: Sampling, *stream: int | str
@@ -110,13 +114,30 @@ class GroupSampler:
         Draws derive from `stream`, the task's number and the sample's, and from nothing else.
         Every rank calls this at the same point, and all raise if a verifier or an environment failed on one.
         """
-        fault = None
+        fault, missing, timeouts = None, len(tasks), 0
+        outcomes: list[str | None] = []
+        failed: list[tuple[int, Group]] = []  # These wait, so that no evaluation stores a broken environment's work.
         try:
-            yield from self._sample(tasks, size, new_tokens, sampling, stream)
+            for number, group in self._sample(tasks, size, new_tokens, sampling, stream):
+                missing -= 1
+                timeouts += sum(verdict.timed_out for verdict in group.verdicts)
+                outcomes += [c.episode.failure for c in group.completions if c.episode and c.episode.steps]
+                if outcomes and all(outcomes):
+                    failed.append((number, group))
+                else:
+                    yield number, group
         except (VerifierFailed, StepFailed) as error:
             fault = str(error)
-        if faults := [fault for fault in (self.ranks.gather(fault) if self.ranks else [fault]) if fault]:
-            raise StepFailed(faults[0])
+        own = fault, missing, timeouts, outcomes
+        faults, stopped, late, shares = zip(*(self.ranks.gather(own) if self.ranks else [own]), strict=True)
+        if any(faults):
+            raise StepFailed(next(filter(None, faults)))
+        if any(late) and not self._told_of_timeouts:
+            self._told_of_timeouts = True
+            log.warning("%d verdicts took longer than reward.timeout, and count as wrong answers", sum(late))
+        if self.episodes and not any(stopped):
+            self.episodes.check_working([outcome for share in shares for outcome in share])
+            yield from failed
 
     def env_row(self, number: int) -> int | None:
         """What tells a task from others of its text, where an environment makes the problem."""
@@ -127,7 +148,7 @@ class GroupSampler:
     ) -> Iterator[tuple[int, Group]]:
         numbers = list(tasks)
         requests = [
-            Request(task.prompt, derive_seed(*stream, number, sample), new_tokens)
+            Request(task.prompt, derive_seed(*stream, number, sample), min(new_tokens, task.room or new_tokens))
             for number, task in tasks.items()
             for sample in range(size)
         ]
@@ -156,5 +177,14 @@ class GroupSampler:
             while sampled and all(verdict.done() for _, _, verdict in members[sampled[0]].values()):
                 yield graded(sampled.popleft())
         started = time.perf_counter()
-        yield from map(graded, sampled)
+        for number in sampled:
+            while wait([verdict for _, _, verdict in members[number].values()], LOOK_EVERY).not_done:
+                if sampling.interrupted():
+                    return
+            yield graded(number)
         self.waited += time.perf_counter() - started
+
+
+def all_failed(group: Group) -> bool:
+    """Whether the environment failed in every episode of the group."""
+    return all(completion.episode and completion.episode.failure for completion in group.completions)

@@ -17,7 +17,7 @@ from evaluation.json_text import as_json
 from rewards import RewardMix
 from rewards.errors import UserError
 from trainer.collect.episodes import episode_metrics
-from trainer.collect.groups import GroupSampler, Reader
+from trainer.collect.groups import GroupSampler, Reader, all_failed
 from trainer.config import RewardConfig, RolloutConfig
 from trainer.data.curriculum import Phase, take
 from trainer.data.tasks import Task
@@ -113,7 +113,11 @@ class Collector:
         texts = [self.reward_texts(group) for group in groups]
         self.user_code.together(lambda: reward_groups(groups, self.mix, step - 1, phase.run_steps, texts))
         self.groups.waited += time.perf_counter() - started
-        return [group for share in self.ranks.gather(groups) for group in share]
+        groups = [group for share in self.ranks.gather(groups) for group in share]
+        for group in filter(all_failed, groups):  # It teaches nothing, but must not raise the mean reward either.
+            lowest = min((reward for other in groups for reward in other.scored.values()), default=math.nan)
+            group.rewards = [lowest] * len(group.rewards)
+        return groups
 
 
 def reward_texts(group: Group, reader: Reader, reward: RewardConfig, stops: Sequence[str]) -> list[str]:
@@ -208,10 +212,16 @@ def reward_groups(
     start = 0
     for group in groups:
         end = start + len(group.texts)
-        group.rewards = totals[start:end]
+        group.rewards = _without_gain_by_failure(totals[start:end], episodes[start:end])
         group.reward_parts = {name: values[start:end] for name, values in parts.items()}
         group.extra = {name: as_json(cells[start:end]) for name, cells in extra.items()}
         start = end
+
+
+def _without_gain_by_failure(rewards: list[float], episodes: Sequence[Episode | None]) -> list[float]:
+    """Give the group's lowest reward to each episode whose environment failed, as it may have escaped a penalty."""
+    lowest = min((reward for reward in rewards if not math.isnan(reward)), default=math.nan)
+    return [lowest if e and e.failure else reward for reward, e in zip(rewards, episodes, strict=True)]
 
 
 def _as_messages(reply: str, episode: Episode | None) -> list[dict[str, Any]]:

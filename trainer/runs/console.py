@@ -22,7 +22,7 @@ SHOWN = (
     *("reward", "correct", "teacher_kl", "loss", "grad_norm", "entropy"),
     *("completion_length", "truncated", "kl", "time/step"),
 )
-SHOWN_OF_EPISODES = ("env/turns", "env/malformed", "env/errors", "env/timeouts")
+SHOWN_UNLESS_ZERO = ("env/turns", "env/malformed", "env/errors", "env/timeouts", "env/failed", "grader_timeouts")
 EARLY_STEPS = 3
 CONSTANT_STEPS = 3
 
@@ -38,7 +38,7 @@ def logging_above_bars() -> AbstractContextManager[None]:
 
 def step_line(row: dict[str, Any], steps: int) -> str:
     metrics = "  ".join(f"{name} {row[name]:.3g}" for name in SHOWN if row.get(name) is not None)
-    metrics += "".join(f"  {name} {row[name]:.3g}" for name in SHOWN_OF_EPISODES if row.get(name))
+    metrics += "".join(f"  {name} {row[name]:.3g}" for name in SHOWN_UNLESS_ZERO if row.get(name))
     return f"step {row['step']}/{steps}  {metrics}"
 
 
