@@ -75,7 +75,7 @@ def save_adapter(base, folder, trained=True, **edits):
     return folder
 
 
-@pytest.mark.parametrize("key", ["model.name", "teacher.name"])
+@pytest.mark.parametrize("key", ["model.name", pytest.param("teacher.name", marks=pytest.mark.slow)])
 def test_an_adapter_that_would_change_nothing_is_refused(tiny, tmp_path, key):
     def build(folder):
         teacher = ["method=distill", f"teacher.name={tiny()}"]
@@ -98,6 +98,7 @@ def test_an_adapter_that_would_change_nothing_is_refused(tiny, tmp_path, key):
         build(merged)
 
 
+@pytest.mark.slow
 def test_the_student_stops_where_its_teacher_ends_a_turn(tiny, tmp_path):
     student = shutil.copytree(tiny("qwen2"), tmp_path / "base")
     (student / "chat_template.jinja").unlink()

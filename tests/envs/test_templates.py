@@ -3,7 +3,9 @@
 import importlib.util
 import json
 import re
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow
 import pytest
@@ -19,6 +21,7 @@ from trainer.data.prompts import Prompter
 from trainer.data.turns import TurnWriter
 from trainer.envs.calls import Call, choose_syntax
 from trainer.envs.tools import Tools
+from trainer.model.templates import PromptRules
 from trainer.model.turn_ends import turn_ends
 from trainer.types import Problem
 
@@ -216,6 +219,15 @@ def test_a_reply_keeps_its_channel_where_the_template_rewrites_earlier_turns():
     text = tokenizer.decode(encode_example(Example(Problem("p", "?", ""), turns), prompter, 10**5).ids)
     assert text.startswith("<|channel|>analysis<|message|>Ask.")
     assert text.endswith("analysis<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>Wet<|return|>")
+
+
+@pytest.mark.parametrize("name", ["llama3_2", "gptoss"])
+def test_a_fixed_clock_changes_only_the_date(name, monkeypatch):
+    tokenizer, then = published(name), datetime(2031, 2, 3)
+    tokenizer.prompt_rules = PromptRules(then.isoformat())
+    fixed = Prompter(PromptConfig(system=None), tokenizer).render(Problem("p", USER["content"], ""))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: then))
+    assert "2031" in fixed and fixed == rendered(tokenizer, [USER])
 
 
 def test_an_unknown_form_is_refused_unless_the_tokenizer_has_a_response_template():

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,7 +12,7 @@ from rewards.errors import UserError
 from rewards.verifiers import GYM
 from trainer.config import MATHS_SYSTEM, PromptConfig
 from trainer.data.quoting import Quoting
-from trainer.model.templates import rules_of
+from trainer.model.templates import rules_of, with_clock
 from trainer.model.turn_ends import ASKED, REASONING_KEYS, REPLY
 from trainer.system.downloads import one_line
 from trainer.types import PLACEHOLDER, Messages, Problem
@@ -50,8 +49,9 @@ class Prompter:
         first = tokenizer.encode("a")[:1]
         self._bos = first if first == [tokenizer.bos_token_id] else []
         self.tools, self.rules = list(tools), rules_of(tokenizer)
-        clock = self.rules.clock
-        self._clock = {"strftime_now": datetime.fromisoformat(clock).strftime} if clock else {}
+        self._template = None
+        if self.rules.clock and config.style == "chat":
+            self._template = with_clock(tokenizer.get_chat_template(None, self.tools or None), self.rules.clock)
         frame = ""
         if config.style == "chat":
             if ASKED[0]["content"] not in self.render_chat(ASKED, "with one user's turn", reply=True):
@@ -128,7 +128,7 @@ class Prompter:
                 tokenize=False,
                 add_generation_prompt=reply,
                 enable_thinking=self.config.thinking,
-                **self._clock,
+                chat_template=self._template,
             )
         except (TemplateError, TypeError) as error:
             raise UserError(

@@ -1,6 +1,8 @@
 """Set `model.chat_template` in place of the model's own template, and hold the rules by which a run renders it."""
 
+import re
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,13 @@ class PromptRules:
 def rules_of(tokenizer: Any) -> PromptRules:
     """The rules travel with the tokenizer, as its template does. They are not saved with it."""
     return getattr(tokenizer, "prompt_rules", PromptRules())
+
+
+def with_clock(template: str, clock: str) -> str:
+    """The template with a `strftime_now` of its own, which always gives the time `clock`."""
+    time, codes = datetime.fromisoformat(clock), sorted(set(re.findall(r"%-?[a-zA-Z]", template)))
+    filters = "".join(f" | replace({code!r}, {time.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
 def set_template(tokenizer: Any, choice: str) -> None:
