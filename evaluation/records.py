@@ -47,11 +47,17 @@ Columns = dict[str, str | None]
 
 
 def read_samples(
-    path: Path, chosen: Mapping[str, str | None], *, skip_invalid: bool = False, verified: bool = False
+    path: Path,
+    chosen: Mapping[str, str | None],
+    *,
+    skip_invalid: bool = False,
+    verified: bool = False,
+    as_maths: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Yield ungraded rows of samples.jsonl. `chosen` names columns by the roles of USUAL_COLUMNS.
 
-    Rows that are to be `verified` need no gold, and keep their `columns`.
+    Rows that are to be `verified` need no gold, and keep their `columns`. Rows that look like another
+    verifier's are refused, unless the user asked to grade them `as_maths`.
     """
     problems = _Problems()
     first: Columns | None = None
@@ -61,8 +67,8 @@ def read_samples(
         rows += 1
         try:
             columns = _columns(tuple(row), tuple(chosen.items()), verified)
-            if not verified and first is None:
-                _warn_of_puzzles(row, columns, file)
+            if not (verified or as_maths or chosen.get("gold")) and first is None:
+                _refuse_puzzles(row, columns)
             first = first or columns
             for role in USUAL_COLUMNS:
                 # Without this a row that lacks `gold` would fall back on `answer`, which may be the model's own.
@@ -96,12 +102,14 @@ def read_samples(
         log.warning("A backslash was lost in %d of %d rows; the first is %s", len(doubts), rows, doubts[0])
 
 
-def _warn_of_puzzles(row: dict[str, Any], columns: Columns, file: Path) -> None:
+def _refuse_puzzles(row: dict[str, Any], columns: Columns) -> None:
     if "timed_out" in row and "columns" in row:
-        log.warning("%s was not graded as maths before, but is now; --verifier names another check", file)
-    elif str(columns["gold"]).lower() == "target" and find_column(list(row), ["numbers", "nums"]):
-        message = "%s looks like Countdown, but stating its target counts as correct; add --verifier rewards.countdown"
-        log.warning(message, file)
+        raise UserError("it was not graded as maths before; name its --verifier again, or add --verifier maths")
+    if str(columns["gold"]).lower() == "target" and find_column(list(row), ["numbers", "nums"]):
+        raise UserError(
+            "it looks like Countdown, where stating the target solves nothing; add --verifier rewards.countdown, or "
+            "--verifier maths if the target is the gold"
+        )
 
 
 def _verifier_columns(row: dict[str, Any], columns: Columns, sample: dict[str, Any]) -> dict[str, Any]:

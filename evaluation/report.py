@@ -10,6 +10,7 @@ from typing import Any
 
 from evaluation import browse, plots
 from evaluation.curves import AGAINST_K, TITLES, curve, duration
+from evaluation.edits import describe_edits
 from evaluation.page import Section, Table, Tile, write_page
 from evaluation.paired import Difference, change, differences, headline, intervals, number, scores, span
 from evaluation.plots import COLOURS, GREY, Chart, Series
@@ -30,7 +31,9 @@ def write_run(run: Run, refresh: float | None = None) -> Path:
     changes = _changes(run)
     trust = [key for key in _logged(run) if key.startswith("trust/") and key != "trust/delta"]
     parts = [key for key in _logged(run) if key.startswith("reward/")]
-    details = ["correct", "truncated", "constant_groups", "grad_norm", "lr"] + (parts if len(parts) > 1 else [])
+    details = ["correct", "truncated", "constant_groups", "env/failed", "grad_norm", "lr"] + (
+        parts if len(parts) > 1 else []
+    )
     if run.method == "sft":
         main, details = ["loss", "entropy"], ["grad_norm", "lr"]
     else:
@@ -85,7 +88,17 @@ def _warnings(run: Run) -> list[str]:
         warnings.append(shared_note(run.results))
     for label, one in (run.results.get("sets") or {"": run.results}).items():
         if (start := one.get("best_start")) and start["without_template"] > start["with_template"]:
-            warnings.append(f"{label}{': ' * bool(label)}{start_note(start)} Any further gain may be format alone.")
+            warnings.append(f"{label}{': ' * bool(label)}{start_note(start)} The rest of the gain may be format alone.")
+    each_set = (run.results.get("sets") or {"": run.results}).values()
+    late = {"training": sum(row.get("grader_timeouts") or 0 for row in run.history)}
+    late["the evaluation"] = sum(one.get("timeouts") or 0 for one in each_set)
+    for where, count in late.items():
+        if count:
+            warnings.append(
+                f"{count:,} verdicts in {where} took longer than reward.timeout, and count as wrong answers."
+            )
+    for edit in run.config.get("run", {}).get("edits", ()):
+        warnings.append(f"After step {edit['step']:,}, there was a change to {describe_edits(edit['changed'])}.")
     if run.results.get("cut"):
         warnings.append(f"{run.results['cut']:,} examples were cut at sft.max_length.")
     return warnings
@@ -311,7 +324,9 @@ def _results(run: Run, changes: dict[str, Difference]) -> Section:
     for name in run.results.get("reward_parts", ()):
         values = [one.summary["reward_parts"].get(name) for _, _, one in sides]
         rows.append([f"reward/{name}", *("–" if value is None else number(REWARD, value) for value in values)])
-    for key, form in (("truncated", ".1%"), ("unanswered", ".1%"), ("unscored", ".1%"), ("timeouts", ",")):
+    for key, form in (
+        dict.fromkeys(("truncated", "unanswered", "unscored", "failed"), ".1%") | {"timeouts": ","}
+    ).items():
         if all(one.summary.get(key) is not None for _, _, one in sides):
             rows.append([key.capitalize(), *(format(one.summary[key], form) for _, _, one in sides)])
     columns = ["Metric", *labels, "95% interval"] + (["Change", "Paired 95% interval", "Verdict"] if changes else [])

@@ -63,7 +63,14 @@ def run(args: argparse.Namespace) -> None:
     verifier = None if (named := getattr(args, "verifier", None)) == MATHS else named
     if verifier is not None:
         load_function(verifier, "--verifier")
-    read = partial(read_samples, source, chosen, skip_invalid=args.skip_invalid, verified=verifier is not None)
+    read = partial(
+        read_samples,
+        source,
+        chosen,
+        skip_invalid=args.skip_invalid,
+        verified=verifier is not None,
+        as_maths=named == MATHS,
+    )
     with Grader(args.answer, args.workers, args.timeout) as grader:
         # Reading is cheap beside grading, so a bad last row is refused before any work is done.
         counts = Counter(sample["problem_id"] for sample in read())

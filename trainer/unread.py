@@ -121,11 +121,12 @@ RULES: list[tuple[Callable[[Config], object], str, str]] = [
     (
         _is("evaluate"),
         f"""{NOT_EPISODES} method.* optim.* kl.* checkpoint.* eval.every curriculum.stop_after adapter.* !adapter.name
-        train.* !train.deadline !train.accept_edits rollout.* !rollout.stop !rollout.sampler
+        train.* !train.deadline !train.accept_edits !train.keep_shared rollout.* !rollout.stop !rollout.sampler
         hardware.optimizer hardware.gradient_checkpointing hardware.strategy
         !train.micro_batch_tokens""",
         SELF,
     ),
+    (lambda c: c.command == "evaluate" and not c.prompt.shots, "train.keep_shared", SELF),
     (lambda c: c.command == "evaluate" and not c.teacher.name, "train.micro_batch_tokens hardware.pass_tokens", SELF),
     (
         _is("sft"),

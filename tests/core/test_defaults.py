@@ -10,7 +10,7 @@ from evaluation.results import print_table
 from evaluation.runs import RAW_FOLDER, load_run, read_lines, with_best_start
 from rewards.errors import UserError
 from tests.entry.support import merge_files_once  # noqa: F401
-from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results, run
+from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results, run, run_arguments
 from trainer.data.shared import find_shared
 from trainer.model import describe_model
 from trainer.runs import curve, saving
@@ -56,6 +56,7 @@ def test_a_disk_that_is_too_small_is_refused_before_the_weights_load(tiny, tmp_p
         run(tiny(), tmp_path, *keys)
 
 
+@pytest.mark.slow
 def test_a_resume_needs_no_room_for_the_checkpoints_that_it_replaces(tiny, tmp_path, monkeypatch):
     run(tiny(), tmp_path, *SFT, "checkpoint.every=1")
     with_free(monkeypatch, size(tmp_path / "checkpoints/step-2") // 2)
@@ -97,6 +98,7 @@ def test_the_curve_stays_within_its_share(steps, a_step):
         assert 3 <= points <= 21 and samples >= curve.FEWEST and points * samples <= 0.05 * steps * a_step
 
 
+@pytest.mark.slow
 def test_the_points_of_the_curve_differ_only_by_the_weights(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(curve, "SHARE", 1.0)
     keys = [*SMALL_EVAL, "eval.limit=40", "eval.samples=1", "train.steps=4"]
@@ -171,6 +173,7 @@ def test_each_set_may_have_an_instruction_of_its_own():
     assert find_shared(train, test) == ({1}, {0})
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("keys", [["rollout.prompts=2"], SFT], ids=["train", "sft"])
 def test_shared_problems_are_left_out_and_counted(tiny, tmp_path, keys):
     clean = ["Double 4.", "Double 9."]
@@ -185,6 +188,36 @@ def test_shared_problems_are_left_out_and_counted(tiny, tmp_path, keys):
     assert "were left out of training" in (folder / "report.html").read_text()
     with pytest.raises(UserError, match="every training problem is also an evaluation problem.*keep_shared=true"):
         run(tiny(), tmp_path / "same", *keys, f"data.path={paths['eval']}")
+
+
+def test_a_worked_example_may_not_be_an_evaluation_problem(tiny, tmp_path):
+    rows = [{"problem": f"Double {n}.", "solution": f"\\boxed{{{2 * n}}}"} for n in range(4)]
+    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(UserError, match="worked example 1 of prompt=few_shot is also an evaluation problem"):
+        run(tiny(), tmp_path / "run", "command=evaluate", "prompt=few_shot", f"data.path={path}", f"eval.path={path}")
+
+
+def test_calls_of_tools_that_the_model_would_not_see_are_refused(tiny, tmp_path):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "clock", "arguments": {}}}]}
+    row = {"messages": [{"role": "user", "content": "Time?"}, call], "tools": [{"name": "clock"}]}
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    with pytest.raises(UserError, match="`tools` column is not shown"):
+        run(tiny(), tmp_path / "run", *SFT, "prompt=chat", f"data.path={path}")
+
+
+@pytest.mark.slow
+def test_a_pushed_model_is_evaluated_as_it_was_trained(tiny, tmp_path, monkeypatch):
+    trained = run(tiny(), tmp_path / "run", *SMALL_EVAL, "train.steps=1")
+    snapshot = shutil.copytree(trained / "model", tmp_path / ("c" * 40))
+
+    def download(name, file, revision):
+        (snapshot / file).parent.mkdir()
+        shutil.copy(trained / "config.yaml", snapshot / file)
+
+    monkeypatch.setattr("trainer.model.files.fetch", lambda *_: snapshot)
+    monkeypatch.setattr("trainer.model.origin.hf_hub_download", download)
+    keys = ["command=evaluate", "model.name=me/mine", "hardware=cpu", "hardware.kernels=torch", *SMALL_EVAL[:-1]]
+    assert results(run_arguments(keys, tmp_path / "again"))["measured"] == results(trained)["measured"]
 
 
 def test_olympiadbench_fits_the_default_models_positions(tiny, tmp_path):

@@ -138,7 +138,8 @@ def test_the_later_jobs_of_a_sweep_are_like_its_first(tmp_path, former):
     ("stored", "centres"), [(1e-6, ["1e-06"] * 3), (None, ["1e-06", "1e-05", "0.0003"])], ids=["former", "new"]
 )
 def test_each_arm_of_a_contest_is_tuned_around_its_own_rate(tmp_path, stored, centres):
-    line = """command=contest train.steps=8 'contest.methods=[grpo,"grpo adapter=lora","grpo adapter=lora optim=dimuon"]'"""
+    arms = 'contest.methods=[grpo,"grpo adapter=lora","grpo adapter=lora optim=dimuon"]'
+    line = f"command=contest train.steps=8 '{arms}'"
     config = compose(line)
     begin(tmp_path / "tuning/grpo/seed=1", config, former=bool(stored))
     design = design_keys(config) | {"optim.lr": stored}
@@ -164,6 +165,7 @@ def test_an_evaluation_asks_a_model_as_its_run_did(called, tmp_path):
     assert (chosen.prompt, chosen.reward.answer, chosen.rollout.stop) == (Config().prompt, "marked", ["END"])
 
 
+@pytest.mark.slow
 def test_a_models_record_does_not_choose_the_code_that_runs(tmp_path):
     for name, tool in {"shipped": "trainer.envs.calculator", "own": "my.search"}.items():
         begin(tmp_path / name, compose(f"rollout.tools=[{tool}]"))

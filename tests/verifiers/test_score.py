@@ -31,9 +31,12 @@ def test_a_verifier_grades_a_file_without_golds_and_then_its_own_output(puzzles,
 
 
 @pytest.mark.slow
-def test_without_it_the_target_is_not_quietly_the_gold(puzzles, tmp_path, caplog):
-    score(puzzles, tmp_path / "out")
-    assert "add --verifier rewards.countdown" in caplog.text
+def test_without_it_the_target_is_not_quietly_the_gold(puzzles, tmp_path, capsys):
+    assert main(["score", str(puzzles), "--out", str(tmp_path / "out")]) == 1
+    assert "add --verifier rewards.countdown" in capsys.readouterr().err
+    assert score(puzzles, tmp_path / "out", "--verifier", "maths")["Pass@1"] == 100 * 6 / 8
+    score(puzzles, tmp_path / "first", *COUNTDOWN)
+    assert main(["score", str(tmp_path / "first" / "samples.jsonl"), "--out", str(tmp_path / "again")]) == 1
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from trainer.config import Config
 from trainer.data import Example, load_examples, load_problems
 from trainer.data.curriculum import take
 from trainer.data.prompts import Prompter, split_shots
-from trainer.data.shared import leave_out, shared_facts
+from trainer.data.shared import leave_out, refuse_shown, shared_facts
 from trainer.data.tasks import tasks_sha256
 from trainer.learn.batching import batch_sha256
 from trainer.learn.update import summarise_updates
@@ -47,6 +47,7 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
         example.problem for example in others[1] if not config.data.path or config.sft.test_path != config.data.path
     ]
     tested += [task.problem for task in evaluator.all_tasks] if evaluator else []
+    refuse_shown(prompter.shots, tested, config.train.keep_shared)
     unwanted, shared = leave_out([example.problem for example in examples], tested, config.train.keep_shared)
     examples = [example for index, example in enumerate(examples) if index not in unwanted]
     train, held_out, test = encode_splits(prompter, config.sft.max_length, examples, *others)
@@ -158,7 +159,11 @@ def split_examples(setup: Setup, prompter: Prompter) -> tuple[list[Example], lis
     examples = load_examples(config.data, "data", setup.objects.data)
     examples = [example for example in examples if all(example.problem.text != shot.text for shot in prompter.shots)]
     if not prompter.tools and any(example.problem.columns.get("tools") for example in examples):
-        log.warning("The data's `tools` column is not shown to the model; list the functions in rollout.tools")
+        fault = "the data's `tools` column is not shown to the model; list the functions in rollout.tools"
+        calls = any(turn.get("tool_calls") for example in examples for turn in example.turns)
+        if calls and prompter.rules.revised:  # a run from before this check goes on
+            raise UserError(f"{fault}, or remove the column to teach calls of tools that the model is not told of")
+        log.warning(fault)
     random.Random(sft.split_seed).shuffle(examples)
     count = min(len(examples) // 10, MOST_HELD_OUT) if sft.holdout is None else sft.holdout
     if count >= len(examples):

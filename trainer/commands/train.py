@@ -11,7 +11,7 @@ from evaluation.results import print_table
 from trainer.collect.rollout import Rollout
 from trainer.config import Config
 from trainer.data.curriculum import Phase, without_shared
-from trainer.data.shared import shared_facts
+from trainer.data.shared import refuse_shown, shared_facts
 from trainer.data.tasks import Task, tasks_sha256
 from trainer.learn.batching import batch_sha256, split_minibatches
 from trainer.learn.kl import adapt_beta
@@ -38,7 +38,9 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
     phases, prompter = setup.phases()
     evaluator = setup.evaluator(prompter) if config.eval.name or config.eval.path else None
     facts: dict[str, Any] = {}
-    phases, shared = without_shared(phases, evaluator.all_tasks if evaluator else [], config)
+    tested = evaluator.all_tasks if evaluator else []
+    refuse_shown(prompter.shots, [task.problem for task in tested], config.train.keep_shared)
+    phases, shared = without_shared(phases, tested, config)
     if evaluator and config.train.holdout:
         facts["before_holdout"] = hash_data(phases, evaluator.all_tasks)
         phases, evaluator = setup.hold_out(phases, prompter, evaluator)

@@ -44,6 +44,15 @@ def leave_out(
     return set() if keep else trained, shared
 
 
+def refuse_shown(shots: Sequence[Problem], held_out: Sequence[Problem], keep: bool) -> None:
+    """A worked example that is an evaluation problem would put that problem's answer into its own prompt."""
+    if shots and not keep and (shown := find_shared(shots, held_out)[0]):
+        raise UserError(
+            f"the worked example {shots[min(shown)].id} of prompt=few_shot is also an evaluation problem; remove it "
+            "from one of the sets, or set train.keep_shared=true"
+        )
+
+
 def shared_facts(count: int, trained_on: bool) -> dict[str, int]:
     """For the run's record."""
     return {"shared_problems": count, "eval_problems_trained_on": count if trained_on else 0}

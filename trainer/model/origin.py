@@ -2,15 +2,34 @@
 
 import logging
 import shlex
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trainer.config import Config
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from trainer.config import Config, ModelConfig
 from trainer.keys import override
+from trainer.model.files import locate
+from trainer.system.downloads import download
 from trainer.system.run_config import find_run, trained_format
 
 log = logging.getLogger(__name__)
+
+
+def fetch_origin(model: ModelConfig) -> Path:
+    """Return the model's folder. If the model is on the Hub and a run pushed it, fetch that run's record too."""
+    source = locate(model.name, model.revision)
+
+    def fetch_record() -> None:
+        with suppress(EntryNotFoundError):
+            hf_hub_download(source.name, "tether/config.yaml", revision=source.revision)
+
+    if source.revision:
+        download(fetch_record, "model", source.name)
+    return source.folder
 
 
 def warn_of_another_format(config: Config, folder: Path) -> None:

@@ -81,12 +81,17 @@ def follows_default(config: Config, key: str) -> bool:
     return key in (keys := open_keys(config)) and not keys[key].kept
 
 
-def settle(config: Config, folder: Path | None = None, sweep: Path | None = None) -> Settings:
-    """Give the open keys their values, and return those that `folder`, or the `sweep` around it, keeps as they were."""
+def settle(
+    config: Config, folder: Path | None = None, sweep: Path | None = None, model_folder: Path | None = None
+) -> Settings:
+    """Give the open keys their values, and return those that `folder`, or the `sweep` around it, keeps as they were.
+
+    `model_folder` is where a model from the Hub has been fetched to.
+    """
     keys = open_keys(config)
     plain = _settings(vars(config)) | {key: one.plain for key, one in keys.items()}
     own = _derive(plain)
-    derived = own | _from_origin(plain, keys.keys())
+    derived = own | _from_origin(plain, keys.keys(), model_folder or Path(config.model.name).resolve())
     former = plain | {LR: default_rate(plain["optim.name"], "none", "train"), KEEP_SHARED: True}
     begun = _begun(folder) if folder else None
     # Every job that began under the former defaults has kept its shared problems, which tells it from later ones.
@@ -111,9 +116,9 @@ def settle(config: Config, folder: Path | None = None, sweep: Path | None = None
     return kept
 
 
-def unchosen_episodes(config: Config) -> Settings:
+def unchosen_episodes(config: Config, model_folder: Path) -> Settings:
     """The tools and the environment that the evaluated model was trained with, where the config says nothing."""
-    found, values, keys = find_run(Path(config.model.name).resolve()), _settings(vars(config)), open_keys(config)
+    found, values, keys = find_run(model_folder), _settings(vars(config)), open_keys(config)
     trained = trained_format(found[1]) if found else {}
     unchosen = [key for key in EPISODE_KEYS if key in keys and not keys[key].kept and not values[key]]
     return {key: trained[key] for key in unchosen if trained.get(key)}
@@ -130,9 +135,9 @@ def _derive(settings: Settings) -> Settings:
     return derived
 
 
-def _from_origin(settings: Settings, open_keys: Iterable[str]) -> Settings:
+def _from_origin(settings: Settings, open_keys: Iterable[str], model_folder: Path) -> Settings:
     """An evaluation asks a run's model as that run did, and gives it as much room."""
-    found = find_run(Path(settings["model.name"]).resolve()) if settings["command"] == "evaluate" else None
+    found = find_run(model_folder) if settings["command"] == "evaluate" else None
     if found is None:
         return {}
     record, chosen = _settings(found[1]), set(KEYS) - set(open_keys)
