@@ -21,11 +21,13 @@ MEMORY_BYTES = 2 << 30
 PR_SET_PDEATHSIG = 1
 
 
-def equivalent(answer: str, gold: str) -> bool:
+def equivalent(answer: str, gold: str) -> bool | float | None:
+    """Whether the two mean the same. Without a gold, the reply is the answer's sketch, by which Maj@k sorts answers."""
     from rewards.algebra import same_answer
+    from rewards.sketch import sketch
 
     try:
-        return same_answer(answer, gold)
+        return same_answer(answer, gold) if gold else sketch(answer)
     except Exception:  # the parser raises plain Exception on whatever is not maths
         return False
 

@@ -27,7 +27,9 @@ from trainer.types import Completion, Group, Problem
 log = logging.getLogger(__name__)
 
 # A tag that a prompt leaves open for the reply to go on from. One that names the speaker is not the reply's.
-OPEN_TAG = re.compile(r"(?:<(?!(?:assistant|bot|model|s|bos|\w*start\w*_turn)>)[a-z][\w:-]*>|\[THINK\])\s*\Z", re.I)
+OPEN_TAG = re.compile(
+    r"(?:<(?!(?:assistant|bot|model|s|bos|\w*start\w*_turn)>)[a-z][\w:-]*>|\[THINK\]|<\|channel>thought)\s*\Z", re.I
+)
 CLOSING_TAG = re.compile(r"</[\w:-]+>")
 OPEN_ANSWER = re.compile(r"(?:<answer>|\\boxed\{)\s*\Z", re.I)
 WRITTEN = ("content", "reasoning_content", "reasoning", "thinking")  # the keys of a message that hold its text
