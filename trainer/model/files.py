@@ -14,9 +14,9 @@ from huggingface_hub.utils import filter_repo_objects
 from evaluation.results import FORMAT_VERSION
 from rewards.errors import UserError
 from trainer.config import ModelConfig
-from trainer.model.origin import find_run
 from trainer.system.disk import file_sha256, numbered
 from trainer.system.downloads import download
+from trainer.system.run_config import find_run
 
 ADAPTER_CONFIG = "adapter_config.json"
 CHECKPOINT_WEIGHTS = "weights.safetensors"
