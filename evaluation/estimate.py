@@ -4,6 +4,8 @@ import math
 import re
 from functools import lru_cache
 
+from rewards.sketch import value_of
+
 _TOKEN = re.compile(r"\d+(?:\.\d+)?|\\[a-zA-Z]+|[a-zA-Z]+|\S")
 _TIMES = ("*", r"\cdot", r"\times")
 LARGEST = 1e9  # beyond it, rounding could pass for a difference
@@ -11,14 +13,14 @@ LARGEST = 1e9  # beyond it, rounding could pass for a difference
 
 def surely_differ(first: str, second: str) -> bool:
     """False says nothing. The margin is wider than any rounding that the grader forgives."""
-    ours, theirs = _estimate(first), _estimate(second)
+    ours, theirs = estimate(first), estimate(second)
     if ours is None or theirs is None:
         return False
     return abs(ours - theirs) > 1e-3 * max(abs(ours), abs(theirs), 0.1)
 
 
 @lru_cache(maxsize=8192)
-def _estimate(text: str) -> complex | None:
+def estimate(text: str) -> complex | None:
     """The value with a fixed number for each letter. None for whatever could be read in two ways."""
     if re.search(r"\de[-+\d]", text):  # 2e-1
         return None
@@ -94,5 +96,5 @@ def _bounded(value: complex) -> complex:
     return value
 
 
-_LETTERS: dict[str, complex] = {letter: 1 + math.sqrt(ord(letter)) * 7 % 1 for letter in "abcfgjkmnpqrstuvwxyz"}
+_LETTERS: dict[str, complex] = {letter: value_of(letter) for letter in "abcfgjkmnpqrstuvwxyz"}
 _LETTERS |= {"i": 1j, "e": math.e, r"\pi": math.pi}

@@ -17,25 +17,46 @@ from sympy.functions.elementary.trigonometric import TrigonometricFunction
 
 from rewards.latex import parse
 from rewards.units import letters
-from rewards.values import rounds_to, slack
+from rewards.values import ABOUT, TOLERANCE, rounds_to, slack
 
 # Two expressions made of these alone that agree at random points agree everywhere. With |x| or a root they need not.
 _ANALYTIC = (sympy.Symbol, sympy.Add, sympy.Mul, sympy.exp, TrigonometricFunction, sympy.factorial, sympy.binomial)
+_CONSTANT = re.compile(r"[CcK](?:_\{?\d\}?)?")  # of integration
+_VARIABLES = ("x", "y", "z", "t", "u", "theta")
 
 
 def same_answer(answer: str, gold: str) -> bool:
+    is_measured, gold = gold.startswith(ABOUT), gold.removeprefix(ABOUT)
     is_real = "i" not in letters(answer + " " + gold)
     ours, theirs = parse(answer, is_real), parse(gold, is_real)
     braced = [text.startswith(r"\{") for text in (answer, gold)]
     if any(braced) and any(isinstance(side, sympy.Tuple) for side in (ours, theirs)):
         return False  # a bare list may stand for a tuple, and a set may not
-    return _Judge(slack(answer, gold), either=bool(re.search(r"\bor\b", f"{answer} {gold}"))).same(ours, theirs)
+    words = _conjunction(answer), _conjunction(gold)
+    if set(words) == {"and", "or"} and _are_conditions(ours) and _are_conditions(theirs):
+        return False
+    rounding = slack(answer, gold)
+    if is_measured:
+        rounding = max(rounding, TOLERANCE * abs(Fraction(str(theirs.doit()))))
+    return _Judge(rounding, words).same(ours, theirs)
+
+
+def _conjunction(text: str) -> str:
+    return next((word for word in ("or", "and") if re.search(rf"\b{word}\b", text)), "")
+
+
+def _are_conditions(side: Any) -> bool:
+    """Whether it lists relations for which `and` is not `or`. The roots x = 1 and x = 2 are alternatives either way."""
+    items = _items(side)
+    if len(items) < 2 or not all(map(_links, items)):
+        return False
+    return not all(isinstance(item, sympy.Eq) and item.free_symbols == items[0].free_symbols for item in items)
 
 
 @dataclass(frozen=True)
 class _Judge:
     slack: Fraction  # what rounding explains
-    either: bool  # whether listed inequalities are alternatives
+    words: tuple[str, str]  # what joins the items of our list and of the gold's: `and`, `or` or nothing
 
     def same(self, ours: Any, gold: Any) -> bool:
         ours, gold = self._stated(ours), self._stated(gold)
@@ -48,8 +69,9 @@ class _Judge:
             return shaped and self._in_order(list(ours), list(gold))
         if all(isinstance(side, sympy.Expr) for side in both):
             return self._same_value(ours, gold)
-        if any(isinstance(side, sympy.Set) and not _is_list(side) or _region(side) is not None for side in both):
-            return self._same_sets(self._as_set(ours), self._as_set(gold))
+        is_set = any(isinstance(side, sympy.Set) and not _is_list(side) or region_of(side) is not None for side in both)
+        if is_set or (any(map(_are_conditions, both)) and any(_is_pair_of_numbers(side) for side in both)):
+            return self._same_sets(*map(self._as_set, both, self.words))
         items, gold_items = _items(ours), _items(gold)
         if any(isinstance(side, sympy.Tuple) for side in both):
             return self._in_order(items, gold_items)
@@ -88,7 +110,7 @@ class _Judge:
         return sympy.Eq(*terms, evaluate=False) if len(terms) == 2 else side
 
     def _same_relations(self, ours: Any, gold: Any) -> bool:
-        regions = _region(ours), _region(gold)
+        regions = region_of(ours), region_of(gold)
         if None not in regions:
             return ours.free_symbols == gold.free_symbols and self._same_sets(*regions)
         if isinstance(ours, sympy.And) or isinstance(gold, sympy.And):
@@ -110,15 +132,15 @@ class _Judge:
         factor = sympy.simplify(gap / gold_gap)
         return bool(factor.is_number and factor.is_finite and (factor != 0 if symmetric else factor.is_positive))
 
-    def _as_set(self, side: Any) -> Any:
+    def _as_set(self, side: Any, word: str) -> Any:
         if isinstance(side, sympy.Tuple) and len(side) == 2:
             return sympy.Interval.open(*side.doit()) if side[0].doit() < side[1].doit() else None
-        if _is_list(side) and None not in (regions := [_region(item) for item in _items(side)]):
+        if _is_list(side) and None not in (regions := [region_of(item) for item in _items(side)]):
             if len({frozenset(item.free_symbols) for item in _items(side)}) > 1:
                 return None
             common = sympy.Intersection(*regions)
-            return sympy.Union(*regions) if self.either or common.is_empty else common
-        return side.doit() if isinstance(side, sympy.Set) else _region(side)
+            return sympy.Union(*regions) if word == "or" or (not word and common.is_empty) else common
+        return side.doit() if isinstance(side, sympy.Set) else region_of(side)
 
     def _same_sets(self, ours: Any, gold: Any) -> bool:
         if ours is None or gold is None:
@@ -138,7 +160,7 @@ class _Judge:
             return False
         if ours == gold:
             return True
-        gap = ours - gold
+        gap = _gap(ours, gold)
         if gap.has(sympy.oo, -sympy.oo, sympy.nan):
             return False
         if self.slack and gap.is_number and gold.is_number:
@@ -149,6 +171,32 @@ class _Judge:
         if False in vanishes:
             return False
         return all(vanishes) and _is_analytic(gap) or sympy.simplify(gap).is_zero is True
+
+
+def arbitrary_constants(expression: Any) -> set[Any]:
+    """The constants of integration in a function of one variable, as in x^2 + C or c_1 e^t + c_2."""
+    constants = {symbol for symbol in expression.free_symbols if _CONSTANT.fullmatch(symbol.name)}
+    others = [symbol.name for symbol in expression.free_symbols - constants]
+    if not constants or len(others) != 1 or others[0] not in _VARIABLES:
+        return set()
+    is_solution = expression.expand().is_Add or expression.has(sympy.exp)  # unlike the distance ct
+    return constants if is_solution and not any(expression.diff(one).has(*constants) for one in constants) else set()
+
+
+def _gap(ours: Any, gold: Any) -> Any:
+    """What must be zero for the two to be the same. The name of a constant of integration does not count."""
+    own, golds = arbitrary_constants(ours), arbitrary_constants(gold)
+    if not own or not golds:
+        return ours - gold
+    is_added = all(side.diff(one) == 1 for side, some in ((ours, own), (gold, golds)) for one in some)
+    # A capital C absorbs any constant term. With a small c alone, x^2 + c may be a polynomial.
+    if is_added and len(own) == len(golds) == 1 and any(one.name[0] == "C" for one in own | golds):
+        variables = (ours.free_symbols | gold.free_symbols) - own - golds
+        return (ours - gold).diff(*variables) if len(variables) == 1 else ours - gold
+    names = {one.name.lower(): one for one in golds}
+    if len(names) < len(golds) or len({one.name.lower() for one in own}) < len(own):  # c and C are both in use
+        return ours - gold
+    return ours.xreplace({one: names.get(one.name.lower(), one) for one in own}) - gold
 
 
 def _vanishes(gap: Any, seed: int) -> bool | None:
@@ -178,6 +226,10 @@ def _is_analytic(expression: Any) -> bool:
     return isinstance(expression, _ANALYTIC) and all(map(_is_analytic, expression.args))
 
 
+def _is_pair_of_numbers(side: Any) -> bool:
+    return isinstance(side, sympy.Tuple) and len(side) == 2 and all(end.is_number for end in side)
+
+
 def _is_list(side: Any) -> bool:
     return isinstance(side, sympy.FiniteSet)
 
@@ -196,7 +248,7 @@ def _links(side: Any) -> list[Any]:
     return [side] if isinstance(side, Relational) else []
 
 
-def _region(side: Any) -> Any:
+def region_of(side: Any) -> Any:
     """The set that bounds on one variable give, as in 1 < x < 2. It is None for x^2 < 4, which is yet to be solved."""
     links = _links(side)
     for link in links:

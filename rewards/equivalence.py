@@ -7,7 +7,7 @@ from math import gcd
 from rewards.labels import without_labels
 from rewards.normalise import tidy
 from rewards.units import PRODUCT, QUALIFIER, disagree, letters, plain, split_unit
-from rewards.values import UNSIGNED, rounds_to, slack, time_of_day, value
+from rewards.values import ABOUT, UNSIGNED, is_measured, is_near, rounds_to, slack, time_of_day, value
 
 _BASE = re.compile(r"\(? ?(-?\d[\dA-F.]*|[A-F][\dA-F]+) ?\)? ?(?:_ ?\{? ?|\(?(?:in )?base[ -])(\d+) ?[})]?")
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[.:)]|$))(?: (?![-+*/^=] )(.+))?")
@@ -19,11 +19,15 @@ _SENTENCE = re.compile(rf"((?:[A-Za-z][A-Za-z']*[,:]? )+)\**(-?(?:{UNSIGNED}))\*
 _ONE_LETTER_UNIT = re.compile(rf"(-?(?:{UNSIGNED})) ([mgshL])(?:\^\{{?[23]\}}?)?")
 _ONE_TUPLE = re.compile(r"\([^()]*\)")
 _NEXT_ITEM = re.compile(r"(?<=\d)[ \r]*\n\s*(?=-?\d|[A-Za-z] ?=)")  # joined by a space, 5 and -3 would be 2
+_IN_CONTEXT = re.compile(r"=|\\in\b|\\approx|^[-+ ]*[\d., ]+e[+-]?\d+$")  # a label, or an e that may be Euler's
 _LOOSE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
-def compare(answer: str, gold: str) -> bool | tuple[str, str]:
-    """The verdict or, when it takes algebra, the two LaTeX expressions to hand to SymPy."""
+def compare(answer: str, gold: str, tolerant: bool = False) -> bool | tuple[str, str]:
+    """The verdict or, when it takes algebra, the two LaTeX expressions to hand to SymPy.
+
+    If `tolerant`, a decimal gold may have been rounded. Maj@k compares two answers, and so allows no such tolerance.
+    """
     if answer == gold:
         return True
     if "\n" in answer and "\n" in gold and "\\" not in gold:
@@ -47,7 +51,19 @@ def compare(answer: str, gold: str) -> bool | tuple[str, str]:
         gold += gold_bare
     elif (unit := marked + bare + _unit_in(answer)) and disagree(unit, gold_marked + gold_bare + _unit_in(gold)):
         return False
-    return _compare(*without_labels(*without_labels(answer, gold)))  # twice, for `AB = CD = 5`
+    return _compare(*without_labels(*without_labels(answer, gold)), tolerant)  # twice, for `AB = CD = 5`
+
+
+def standalone(answer: str) -> tuple[str, str] | None:
+    """The answer's spelling and its LaTeX, or None if how it is read may depend on what it is compared with.
+
+    Two standalone answers are the same only if their spellings are equal, or their LaTeX means the same.
+    """
+    _, text, marked, bare = _read(answer)
+    is_plain = text and not (marked or bare or "\n" in answer or _IN_CONTEXT.search(text)) and not time_of_day(text)
+    if not is_plain or _CHOICE.fullmatch(text) or _BASE.fullmatch(text) or _stated_number(text) != text:
+        return None
+    return text.replace(" ", "").casefold(), _as_latex(text, "")
 
 
 @lru_cache(maxsize=4096)  # a group's completions share their gold, and often their answer
@@ -56,7 +72,7 @@ def _read(text: str) -> tuple[str, str, str, str]:
     return plain(text), *split_unit(text)
 
 
-def _compare(answer: str, gold: str) -> bool | tuple[str, str]:
+def _compare(answer: str, gold: str, tolerant: bool) -> bool | tuple[str, str]:
     if not answer or not gold:
         return False
     if _LOOSE_SPACE.sub("", answer) == _LOOSE_SPACE.sub("", gold):
@@ -82,11 +98,12 @@ def _compare(answer: str, gold: str) -> bool | tuple[str, str]:
             return False
         return (based[1] if based else answer) == (gold_based[1] if gold_based else gold)
 
-    gold_value = value(gold)
+    gold_value, tolerant = value(gold), tolerant and is_measured(gold)
     if gold_value is not None:
         answer = _stated_number(answer)
         if (found := value(answer)) is not None:
-            return found == gold_value or rounds_to(found - gold_value, gold_value, slack(answer, gold))
+            is_rounded = rounds_to(found - gold_value, gold_value, slack(answer, gold))
+            return found == gold_value or is_rounded or (tolerant and is_near(answer, found, gold, gold_value))
         if re.fullmatch(r"[\d ,.]+|\D*", answer) and not re.search(r"\\|\b[ei]\b|[/-]", answer):
             return False  # several numbers, or none
     if "no" in (answer.lower(), gold.lower()):
@@ -100,7 +117,7 @@ def _compare(answer: str, gold: str) -> bool | tuple[str, str]:
         return False  # the parser would skip the dots
     if " or " in answer and _ONE_TUPLE.fullmatch(gold) and not re.search(r"[<>]|\\[lg]e", answer):
         return False  # a choice between 1 and 2 is not the pair (1, 2)
-    return _as_latex(answer, gold), _as_latex(gold, answer)
+    return _as_latex(answer, gold), ABOUT * tolerant + _as_latex(gold, answer)
 
 
 def _lines(text: str) -> list[str]:

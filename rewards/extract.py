@@ -10,7 +10,15 @@ ANSWER_MODES = ("marked", "boxed", "last_number")
 MAX_ANSWER_CHARS = 2000
 
 _OTHER_SPACES = re.compile("[\\t\\u00a0\\u2000-\\u200a\\u202f\\u3000]")
-_THOUGHT_TAG = re.compile(r"<(/?)(?:(?:seed:)?think|thinking|thought|reasoning)>|\[(/?)THINK\]", re.IGNORECASE)
+# gpt-oss, Muse and Inkling end every message with one token, so for them the start of the answer closes the thought.
+_THOUGHT_TAG = re.compile(
+    r"(?P<closes></(?:(?:\w+[:_])?think|thinking|thought|reasoning)>|\[/THINK\]|◁/think▷|<channel\|>"
+    r"|<\|(?:end_of_thought|END_THINKING|inner_suffix|content_text)\|>|(?:<\|channel\|>final|to=user)<\|message\|>)"
+    r"|<(?:(?:\w+[:_])?think|thinking|thought|reasoning)>|\[THINK\]|◁think▷|<\|channel>thought"
+    r"|<\|(?:begin_of_thought|START_THINKING|inner_prefix|content_thinking)\|>"
+    r"|<\|channel\|>analysis|to=self<\|message\|>",
+    re.IGNORECASE,
+)
 _BOX_PARTS = re.compile(r"(?P<box>\\(?:boxed|fbox)\s{0,8}\{)|\\boxed {1,8}(?P<bare>[^\s${}]+)|\\[\\{}]|[{}]")
 _LAYOUT = r"(?:[\s$*.(){}~]|\\[][(),;:! ]|\\(?:q?quad|text|mbox))*+"
 _JOINER = re.compile(
@@ -92,19 +100,19 @@ def check_mode(answer: str) -> None:
 def open_thought(opening: str, text: str) -> str:
     """The tag of a thought that `opening` leaves open, unless `text` closes it or turns to an `<answer>`."""
     tags = list(_THOUGHT_TAG.finditer(opening))
-    if not tags or tags[-1][1] or tags[-1][2] or _THOUGHT_TAG.search(text) or "<answer>" in opening + text:
+    if not tags or tags[-1]["closes"] or _THOUGHT_TAG.search(text) or "<answer>" in opening + text:
         return ""
     return tags[-1][0]
 
 
 def _without_thinking(text: str) -> str:
     """What is said outside `<think>`. The opening tag may be in the prompt, and a cut-off thought never closes."""
-    if "<" not in text and "THINK]" not in text:
+    if "<" not in text and "THINK]" not in text and "◁" not in text:
         return text
     said: list[str] = []
     start, end, thinking = 0, len(text.rstrip()), False
     for tag in _THOUGHT_TAG.finditer(text):
-        closes = bool(tag[1] or tag[2])
+        closes = bool(tag["closes"])
         if not thinking:
             if closes and start and tag.end() == end:  # a stray second closing tag takes nothing back
                 return "\n".join([*said, text[start : tag.start()]])

@@ -94,7 +94,7 @@ def _submit(pool: WorkerPool, completion: str, gold: str, mode: str) -> Future[V
     if len(gold) > MAX_ANSWER_CHARS:
         raise UserError(f"a gold has {len(gold):,} characters and the limit is {MAX_ANSWER_CHARS:,}: {gold[:40]!r}...")
     answer = extract_answer(completion, mode)
-    outcome = False if answer is None else compare(answer, gold)
+    outcome = False if answer is None else compare(answer, gold, tolerant=True)
     verdict: Future[Verdict] = Future()
     verdict.set_running_or_notify_cancel()
 

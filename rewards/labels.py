@@ -16,14 +16,26 @@ _MARK = r"'*|\^\*|\^\{\*\}|\^\{?(?:\\prime ?)+\}?"
 _SYMBOL = rf"(?:\\Delta ?)?(?:[A-Za-z]|{_GREEK}|\{{[a-z]\}}|{_ACCENTED})(?:{_INDEX})?(?:{_MARK})"
 _CALL = r"(?:\^\{-1\})? ?\((?:[\w ,.\\/{}|]|(?<=\()-|\(\w+\))+\)"
 _POINTS = r"(?:m? ?\\(?:angle|triangle) ?)?(?:[A-Z](?:_\{?\d\}?)? ?){1,4}"
-_DERIVATIVE = r"\\frac\{d[a-z]\}\{d[a-z]\}|d[a-z]/d[a-z]"
+_DERIVATIVE = r"\\frac\{d ?[A-Za-z]\}\{d ?[a-z]\}|d[A-Za-z]/d[a-z]"
 # A length, an area, an inverse, a probability or a statistic is what is asked for, and seldom an equation to solve.
 _QUANTITY = (
     r"\|[A-Z]{2}\||\[[A-Z]{3,}\]|m? ?\\angle ?\d|[A-Z]\^\{-1\}|pO?H"
     r"|(?:[EP]|\\mathbb\{[EP]\}|\\?(?:Pr|Var|Cov|gcd|lcm|det|max|min)) ?(?:\([^()]+\)|\[[^][]+\])"
     rf"|\\(?:det|max|min|lim)(?:{_INDEX})? ?{_SYMBOL}(?:{_CALL})?"
 )
-_NAME = rf"(?:{_SYMBOL}(?:{_CALL})?|{_POINTS}|{_DERIVATIVE}|{_QUANTITY}|(?P<words>[A-Za-z]{{3,}}(?: [A-Za-z]+)*))"
+# So is a formula in lengths, areas and angles, or a ratio of indexed names. One in variables, such as x/y, is not.
+_SEGMENT = r"(?:[A-Z](?:_\{?\d\}?)? ?){2}"
+_MEASURE = (
+    rf"(?:{_SEGMENT}|\|{_SEGMENT}\||\\overline ?\{{{_SEGMENT}\}}|\[[A-Z ]{{3,}}\]|[A-Z]_\{{[^{{}}=]*[A-Z]{{3}} ?\}}"
+    r"|m? ?\\angle ?(?:[A-Z](?:_\{?\d\}?)? ?){1,3})(?:\^\{2\})?"
+)
+_TERM = rf"(?:{_MEASURE}|(?:[A-Za-z]|{_GREEK}){_INDEX})"
+_FORMULA = (
+    rf"{_TERM}(?: ?[:/] ?{_TERM})+|\\frac ?\{{ ?{_TERM} ?\}} ?\{{ ?{_TERM} ?\}}"
+    rf"|{_MEASURE}(?: ?(?:[-+]|\\cdot|\\times) ?{_MEASURE})*|\\(?:sin|cos|tan|cot) ?{_POINTS}"
+)
+_WORDS = r"(?P<words>[A-Za-z]{3,}(?: [A-Za-z]+)*)"
+_NAME = rf"(?:{_SYMBOL}(?:{_CALL})?|{_POINTS}|{_DERIVATIVE}|{_QUANTITY}|{_WORDS}|{_FORMULA})"
 _NAME_LAST = re.compile(rf"^(-?(?:{UNSIGNED})) ?= ?({_SYMBOL})$")
 _LABEL = re.compile(
     rf"(?:^|(?<=[,;])|(?<= or)|(?<= and)) ?(?P<name>{_NAME}|\({_SYMBOL}(?: ?, ?{_SYMBOL})+\)"

@@ -23,6 +23,10 @@ _REWRITES = [
     for pattern, replacement in [
         (r"(?<!\\)\\[,;: ]|\\q?quad\b", " "),
         (r"\s+", " "),
+        (r"\b(?:np|numpy|math|sp|sympy)\.(\w+)", lambda name: _IN_CODE.get(name[1], name[1])),
+        (r"\ba(sin|cos|tan)(?=\()", r"arc\1"),
+        (r"(?<=\d)\.(?= ?(?:[*/)+]|- ?\w)|[eE][+-]?\d)", ""),  # code writes a float as 2.
+        (r"\+ ?(?:\\(?:text|mathrm) ?\{ ?)?[Cc]onst(?:ant)?\.? ?\}?(?=[ $]*$)", "+C"),
         (r"^[^A-Za-z=]+=(?= ?[\d.]+ ?\\?%\W*$)", ""),  # without its sign, 0.25 = 25% would be a false equation
         (r"\\! ?|\\displaystyle|\\(?:left|right)(?![a-z])|(?<!\\)\\[][()]|\\?[$%]|[€£¥₹`]", ""),
         (r" ?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b", "°"),
@@ -32,6 +36,8 @@ _REWRITES = [
         (r"\\varnothing\b", r"\\emptyset"),
         (r"\\[hv]?phantom ?\{[^{}]*\}|\\(?:text)?color ?\{[a-z]+\}", ""),
         (r"\{:\}|\\colon\b", ":"),
+        (r"\\(?:land|wedge)\b(?=.*(?:[<>=]|\\[lgn]e))", " and "),
+        (r"\\(?:lor|vee)\b(?=.*(?:[<>=]|\\[lgn]e))", " or "),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
         (r"\\sqrt ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
@@ -46,6 +52,8 @@ _REWRITES = [
         (r"\\text\{ ?\}", ""),
     ]
 ]
+# The names in numpy, math and SymPy that the parser would not read, or would read in another way.
+_IN_CODE = {"log": r"\ln", "log10": r"\log_{10}", "log2": r"\log_{2}", "inf": r"\infty", "oo": r"\infty", "E": "e"}
 _ROUND_ARGUMENT = re.compile(rf"(?:\\?(sqrt)|\^) ?{_GROUP}")
 _TRIGONOMETRY = re.compile(r"(?<![a-z])(?:sin|cos|tan|cot|sec|csc)(?![a-z])(?! ?\^\{-1\}|\W*$)")
 _ANGLE = re.compile(r"(\d+(?:\.\d+)?)(?:°| ?(?:\\text\{ ?)?deg(?:rees?)?\b ?\}?)")
@@ -66,7 +74,7 @@ def tidy(text: str) -> str:
         text = unicodedata.normalize("NFKC", text)
     text = text.translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
     for _ in range(3):
         text = _ROUND_ARGUMENT.sub(lambda match: (r"\sqrt" if match[1] else "^") + f"{{{match[2]}}}", text)
     if _TRIGONOMETRY.search(text):  # here a degree is no unit, but a factor

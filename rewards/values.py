@@ -4,6 +4,8 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+TOLERANCE = Fraction(1, 10_000)  # relative, as in the published scores on Minerva's science problems
+ABOUT = r"\approx "  # stands before a gold that is compared by algebra with that tolerance
 UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _DECIMAL = re.compile(rf"({UNSIGNED})(?:[eE]([+-]?\d{{1,3}})| ?(?:\\times|\\cdot|\*) ?10\^\{{([+-]?\d{{1,3}})\}})?")
 _FRACTION = re.compile(rf"(?:(\d+) ?)?\\frac ?\{{ ?(-?(?:{UNSIGNED})) ?\}} ?\{{ ?(-?(?:{UNSIGNED})) ?\}}")
@@ -54,7 +56,22 @@ def slack(answer: str, gold: str) -> Fraction:
 
 def rounds_to(gap: Fraction, gold_value: Fraction, slack: Fraction) -> bool:
     """0.333333 is a third and 0.33 is not. The relative bound keeps tiny numbers apart from each other and from 0."""
-    return abs(gap) < slack and abs(gap) * 10_000 <= abs(gold_value)
+    return abs(gap) < slack and abs(gap) <= TOLERANCE * abs(gold_value)
+
+
+def is_measured(gold: str) -> bool:
+    """Whether the gold is a decimal that may be rounded. 27.0 is a whole number, and `slack` serves longer ones."""
+    match = _DECIMAL.fullmatch(gold.lstrip("+- "))
+    if not match or not 0 < len(places := match[1].partition(".")[2]) < 6:
+        return False
+    return bool(int(places) or match[2] or match[3])
+
+
+def is_near(answer: str, found: Fraction, gold: str, gold_value: Fraction) -> bool:
+    """Whether a number is within 0.01% of a measured gold. Cents count, and a whole number is not one with a part."""
+    in_cents = all(re.search(r"\.\d\d$", text) for text in (answer, gold))
+    is_whole = found.denominator == 1 and gold_value.denominator > 1
+    return not (in_cents or is_whole) and abs(found - gold_value) <= TOLERANCE * abs(gold_value)
 
 
 def with_fractions(text: str) -> str:

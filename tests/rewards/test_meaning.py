@@ -73,6 +73,94 @@ KINDS = {
         3.14 !== \pi
         (0.333333, 2) === (\frac13, 2)
     """,
+    "golds written as code": r"""
+        -5./8 === -\frac58
+        -5./8 !== -\frac57
+        3.*x + 1. === 3x+1
+        2.e-3 === 0.002
+        np.arctan(2/5) === \arctan\frac25
+        np.arctan(2/5) !== \arctan\frac52
+        math.asin(0.5) === \frac{\pi}{6}
+        np.sqrt(3)*np.pi/2. === \frac{\sqrt3\pi}{2}
+        np.exp(-2) === e^{-2}
+        np.log(8) === 3\ln 2
+        np.log10(1000) === 3
+        sympy.sqrt(8) === 2\sqrt2
+        -np.inf === -\infty
+    """,
+    "values that a formula names": r"""
+        V_1:V_2=8:27 === 8:27
+        V_1:V_2=8:27 !== 27:8
+        V_1:V_2=8:27 !== V_2:V_1=8:27
+        \frac{BD}{DC}=\frac35 === 0.6
+        \frac{B D}{D C}=\frac35 === \frac{BD}{DC}=0.6
+        BD/DC=3 === 3
+        |BD|:|DC|=3:5 === 3:5
+        \frac{[ABD]}{[ADC]}=2 === 2
+        \frac{S_{\triangle ABD}}{S_{\triangle ADC}}=2 === 2
+        \frac{r_1}{r_2}=\sqrt3 === \sqrt3
+        AB+CD=14 === 14
+        PA\cdot PB=12 === 12
+        AB^2=50 === 50
+        \angle B+\angle C=110^\circ === 110
+        \cos\angle BAC=\frac17 === \frac17
+        x_1+x_2=5 !== 5
+        \frac{x}{y}=2 !== 2
+    """,
+    "constants of integration": r"""
+        \sin x+c === \sin x+C
+        C+\ln|t| === \ln|t|+K
+        e^x+C_1 === e^x+C
+        x^3+\text{const} === x^3+C
+        \frac{(x+1)^2}{2}+C === \frac{x^2}{2}+x+C
+        \sin^2x+C === -\cos^2x+c
+        t+ce^{-3t} === t+Ce^{-3t}
+        c_1\cos t+c_2\sin t === C_1\cos t+C_2\sin t
+        y=x^3+c === y=x^3+C
+        x^3+C !== x^3
+        x^3+C !== 2x^3+C
+        x^3+C !== t^3+C
+        x^3+c !== x^3+c+1
+        ce^{t}+1 !== Ce^{t}
+        a+b+c !== a+b+C
+        ax+c !== ax+C
+        ct !== Ct
+        x+c^2 !== x+C^2
+    """,
+    "and is not or": r"""
+        t\le0 \text{ and } t\ge4 !== (-\infty,0]\cup[4,\infty)
+        t\le0 \text{ and } t\ge4 !== t\le0 \text{ or } t\ge4
+        t\le0 \land t\ge4 !== t\le0 \lor t\ge4
+        t\le0 \lor t\ge4 === (-\infty,0]\cup[4,\infty)
+        t\le0, t\ge4 === (-\infty,0]\cup[4,\infty)
+        t>0 \text{ and } t<4 === (0,4)
+        t>0 \text{ or } t<4 !== (0,4)
+        t>0 \text{ or } t<4 !== t>0 \text{ and } t<4
+        a>0 \text{ and } b>0 !== a>0 \text{ or } b>0
+        a=1 \text{ and } b=2 !== a=1 \text{ or } b=2
+        t\ne1 \text{ and } t\ne2 !== t\ne1 \text{ or } t\ne2
+        t=1 \text{ and } t=2 === t=2 \text{ or } t=1
+        (-\infty,0]\cap[4,\infty) !== (-\infty,0]\cup[4,\infty)
+    """,
+    "decimal golds within 0.01%": r"""
+        18.3417 == 18.34
+        18.3419 != 18.34
+        -18.339 == -18.34
+        6.0221\times10^{23} == 6.022e23
+        6.023\times10^{23} != 6.022e23
+        3.30001e-14 == 3.3e-14
+        0 != 3.3e-14
+        5.2736 == 5.27355
+        \sqrt{7} == 2.6458
+        \sqrt{7} != 2.6461
+        m=18.3417\text{ kg} == 18.34
+        18.34 != 18.3417x
+        2.6458 != \sqrt{7}
+        100001 != 100000
+        100001 != 100000.0
+        4321.76 != 4321.75
+        20000 != 20000.5
+    """,
     "letter case": r"""
         R-r !== 0
         M/m !== 1
@@ -369,6 +457,25 @@ def test_the_answer_is_what_is_said_outside_the_thinking(completion, expected):
 @pytest.mark.parametrize("completion", [r"<think>\boxed{4}", r"<think>\boxed{4}</think> Unsure.", r"\boxed{4}</think>"])
 def test_thinking_alone_is_no_answer(completion, mode):
     assert extract_answer(completion, mode) is None
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        (" to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
+        ("<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<|START_THINKING|>", "<|END_THINKING|>"),
+        ("◁think▷", "◁/think▷"),
+        ("<mm:think>", "</mm:think>"),
+    ],
+)
+def test_a_thought_in_any_models_tags_is_no_answer(opening, closing):
+    thought = opening + r"It may be \boxed{8}, yet"
+    assert extract_answer(thought) is extract_answer(f"{thought}{closing}I cannot tell.") is None
+    assert extract_answer(f"{thought}{closing}The answer is 9.<|end|>") == "9"
 
 
 def test_a_gold_with_thinking_gives_its_final_answer():

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from collections import Counter, defaultdict
 from contextlib import closing
 from fractions import Fraction
@@ -52,12 +53,59 @@ def test_impossible_counts(arguments):
         maj_at_k(*arguments)
 
 
-def test_equivalent_answers_vote_together_whether_right_or_wrong():
+def test_equivalent_answers_vote_together_whether_right_or_wrong(pool):
     wrong = {(r"\frac{1}{2}", False): 1, ("0.5", False): 1, (r"2\sqrt2", False): 2, (r"\sqrt{8}", False): 2}
     answers = Counter({("3", True): 2, ("3.0", True): 1, **wrong})
-    with closing(WorkerPool(1, 30)) as pool:
-        assert count_votes(answers, pool) == [(4, 0), (3, 3), (2, 0)]
+    assert count_votes(answers, pool) == [(4, 0), (3, 3), (2, 0)]
     assert len(count_votes(answers, None)) == 6
+
+
+class CountingPool(WorkerPool):
+    jobs = 0
+
+    def submit(self, pair):
+        self.jobs += 1
+        return super().submit(pair)
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with closing(CountingPool(1, 30)) as pool:
+        yield pool
+
+
+def votes_from_every_pair(answers, pool):
+    """The definition: the commonest answer that is left takes in all that the grader accepts for it."""
+    left, sizes = sorted(answers, key=lambda answer: (-answers[answer], answer)), []
+    while left:
+        outcomes = {answer: compare(answer, left[0]) for answer in left}
+        same = [a for a, one in outcomes.items() if (pool.submit(one).result() if isinstance(one, tuple) else one)]
+        sizes.append((sum(answers[answer] for answer in same), 0))
+        left = [answer for answer in left if answer not in same]
+    return sorted(sizes, reverse=True)
+
+
+SPELLINGS = r"""\sin 2x; 2\sin x\cos x; \sin(3x); 5; x=5; 5\text{ cm}; 2+3=5; \{5\}; 5_8; 0.333333; \frac13; 1/3; (1,2)
+1<x<2; 2,1; 1,2,2; (0,1]\cup(1,2); (0,2); x<2; 2x<4; (-\infty,2); y=2x+1; 2x+1; 4x-2y+2=0; x^2+C; x^2+1+c; x^2+c; East
+\text{east}; (B) 5; B; \frac{; \frac {; f(x); 4:30; 4:30 p.m.; 2e-1; 0.2; 10^{12}; 1,000,000,000,000; 1+i; \sqrt{2i}
+x<1 or x>2; (-\infty,1)\cup(2,\infty); \mathbb{R}; (-\infty,\infty); \begin{pmatrix}1\\2\end{pmatrix}; \theta^2"""
+
+
+@pytest.mark.parametrize("step", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_sketches_leave_the_votes_as_they_are(pool, step):
+    spellings = re.split("; |\n", SPELLINGS)[::step]
+    for seed in range(3):
+        draw = random.Random(seed)
+        answers = {answer: draw.randint(1, 4) for answer in spellings}
+        counted = count_votes(Counter({(answer, False): count for answer, count in answers.items()}), pool)
+        assert counted == votes_from_every_pair(answers, pool)
+
+
+@pytest.mark.parametrize("form", [r"\sin(Nx)", r"(N, \ln N)", r"y=\tan(Nx)+C", r"x^2+Ny=1", r"\frac{N}{"])
+def test_the_algebra_grows_with_the_answers_and_not_with_their_pairs(pool, form):
+    answers, before = Counter((form.replace("N", str(n)), False) for n in range(2, 22)), pool.jobs
+    assert count_votes(answers, pool) == [(1, 0)] * 20
+    assert pool.jobs - before <= 40
 
 
 @pytest.mark.parametrize(
