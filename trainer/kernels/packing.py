@@ -36,7 +36,8 @@ class Layout:
     key_sizes: list[int]
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
-    masks: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # for kernels that need one; shared by layers
+    # The layers share these masks, by rows, columns and type, in the kernels that need one.
+    masks: dict[tuple[int, int, torch.dtype], Tensor] = field(default_factory=dict)
 
 
 def reused_tokens(previous: tuple[int, ...], prompt: tuple[int, ...]) -> int:

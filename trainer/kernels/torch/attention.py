@@ -39,9 +39,9 @@ def _end_aligned_mask(layout: Layout, queries: Tensor, keys: Tensor) -> Tensor |
     size = rows, columns = queries.shape[2], keys.shape[2]
     if rows == columns:
         return None
-    if size not in layout.masks:
-        layout.masks[size] = queries.new_full(size, -torch.inf).triu_(columns - rows + 1)
-    return layout.masks[size]
+    if (key := (rows, columns, queries.dtype)) not in layout.masks:
+        layout.masks[key] = queries.new_full(size, -torch.inf).triu_(columns - rows + 1)
+    return layout.masks[key]
 
 
 def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:
