@@ -3,6 +3,7 @@
 import copy
 import logging
 import sys
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -15,7 +16,7 @@ import yaml
 from evaluation.arms import group_seeds
 from evaluation.runs import Run
 from rewards.errors import UserError
-from tests.parts import configure, metrics, results, run
+from tests.parts import SMALL_EVAL, configure, metrics, results, run
 from tests.vllm_sampler.support import (
     VLLM,
     assert_matches_transformers,
@@ -274,7 +275,65 @@ def test_a_resumed_run_keeps_vllm(tiny, tmp_path, installed, monkeypatch):
     assert results(tmp_path)["step"] == 2
 
 
-def test_a_folder_of_the_first_release_is_a_builtin_run(tiny, tmp_path, installed, monkeypatch):
+@pytest.fixture
+def auto_takes_vllm(monkeypatch):
+    monkeypatch.setattr(
+        "trainer.runs.runtime.choose_sampler", lambda config, _, *rest: choose_sampler(config, True, *rest)
+    )
+
+
+def test_only_a_new_run_under_auto_goes_on_without_vllm(
+    tiny, tmp_path, installed, auto_takes_vllm, monkeypatch, caplog
+):
+    model, begun, new = wide(tiny), tmp_path / "begun", tmp_path / "new"
+    run(model, begun, *SHORT, "rollout.sampler=auto", "train.steps=1")
+    with monkeypatch.context() as broken:
+        broken.setattr(StandIn, "sleep", Mock(side_effect=UserError("no nvcc")))
+        for folder, asked in ((begun, "auto"), (tmp_path / "asked", "vllm")):
+            with pytest.raises(UserError, match="no nvcc"):
+                run(model, folder, *SHORT, f"rollout.sampler={asked}")
+        run(model, new, *SHORT, "rollout.sampler=auto", "train.steps=1")
+    assert "goes on with the built-in sampler and not vLLM: no nvcc" in caplog.text
+    assert StandIn.events.count("start") == StandIn.events.count("close") == 4
+    ran = record(new)["run"]
+    assert (ran["sampler"], ran["kernels"]["decode"]) == ("builtin", "shared_prompt") and "vllm" not in ran["versions"]
+
+    run(model, new, *SHORT, "rollout.sampler=auto")  # vLLM works again, but the run keeps its sampler.
+    assert StandIn.events.count("start") == 4 and results(new)["step"] == 2
+    assert (record(new)["run"]["sampler"], record(begun)["run"]["sampler"]) == ("builtin", "vllm")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["evaluate", "diagnose", "preflight"])
+def test_every_command_records_the_sampler_that_ran(tiny, tmp_path, installed, auto_takes_vllm, monkeypatch, command):
+    monkeypatch.setattr(vllm, "Engine", Mock(side_effect=UserError("no nvcc")))
+    with suppress(UserError) if command == "preflight" else nullcontext():  # A random model may fail its checks.
+        run(wide(tiny), tmp_path, *SHORT, *SMALL_EVAL, "rollout.sampler=auto", f"command={command}")
+    stored = tmp_path / ("preflight.json" if command == "preflight" else "config.yaml")
+    assert vllm.Engine.called and yaml.safe_load(stored.read_text())["run"]["sampler"] == "builtin"
+
+
+@pytest.mark.parametrize(
+    ("fault", "calls"),
+    [
+        (None, ["sleep", "wake_up", "engine_core.shutdown"]),
+        ("wake_up", ["sleep", "wake_up"]),
+        ("sleep", ["sleep", "model_executor.driver_worker.wake_up", "engine_core.shutdown"]),
+    ],
+)
+def test_an_engine_is_never_shut_down_asleep(monkeypatch, fault, calls):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    engine, llm = vllm.Engine.__new__(vllm.Engine), Mock()
+    vars(engine).update(llm=llm, core=None, runner=None, model=None, device=GPU, shares_group=False, asleep=False)
+    llm.wake_up.side_effect = RuntimeError("out of memory") if fault == "wake_up" else None
+    llm.sleep.side_effect = AssertionError("Memory usage increased") if fault == "sleep" else None
+    with pytest.raises(UserError, match="a GPU of its own") if fault == "sleep" else nullcontext():
+        engine.sleep()
+    engine.close()
+    assert [name for name, *_ in llm.mock_calls] == calls
+
+
+def test_a_folder_of_the_first_release_is_a_builtin_run(tiny, tmp_path, installed, auto_takes_vllm):
     model = wide(tiny)
     new = record(run(model, tmp_path, *SHORT, "rollout.sampler=builtin", "train.steps=1"))
     old = copy.deepcopy(new)
@@ -282,9 +341,6 @@ def test_a_folder_of_the_first_release_is_a_builtin_run(tiny, tmp_path, installe
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(old))
     with pytest.raises(UserError, match=r"rollout.sampler \(builtin, now vllm"):
         run(model, tmp_path, *SHORT)
-    monkeypatch.setattr(
-        "trainer.runs.runtime.choose_sampler", lambda config, _, *rest: choose_sampler(config, True, *rest)
-    )
     run(model, tmp_path, *SHORT, "rollout.sampler=auto")
     assert not StandIn.events and results(tmp_path)["step"] == 2
 
