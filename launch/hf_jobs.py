@@ -1,7 +1,10 @@
 """The calls to Hugging Face. A launch has a name, which labels its jobs and names its folder in the bucket."""
 
+import configparser
 import os
 import tempfile
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -15,6 +18,7 @@ from rewards.errors import UserError
 
 INPUTS, OUTPUTS = "/tether/inputs", "/tether/outputs"  # where the job finds the bucket's folders
 ENDED = ("COMPLETED", "CANCELED", "ERROR", "DELETED")
+QUEUE_SECONDS = 3600  # A job may wait this long for its machine before its time-out begins to count.
 UNITS_AN_HOUR = {"second": 3600, "minute": 60, "hour": 1}
 
 
@@ -47,6 +51,22 @@ def log_in(namespace: str | None) -> Account:
     return Account(api, namespace or api.whoami()["name"])
 
 
+def check_token_lasts(token: str, timeout: int) -> None:
+    """A browser login's token expires, and a job cannot refresh it. The client stores its expiry beside it."""
+    stored = configparser.ConfigParser(interpolation=None)
+    with suppress(configparser.Error, UnicodeError):  # The client takes a damaged file as empty too.
+        stored.read(constants.HF_STORED_TOKENS_PATH, encoding="utf-8")
+    for fields in stored.values():
+        if fields.get("hf_token") == token and fields.get("expires_at", "").isdecimal():
+            left = int(fields["expires_at"]) - time.time()
+            if left < timeout + QUEUE_SECONDS:
+                raise UserError(
+                    f"your Hugging Face login expires in {max(left, 0) / 3600:.1f} hours, and the job needs it to save "
+                    f"its results for up to {(timeout + QUEUE_SECONDS) / 3600:.1f}; run `hf auth login --force`, set "
+                    "HF_TOKEN to a token that does not expire, or lower --max-cost"
+                )
+
+
 def live_prices(account: Account) -> dict[str, Fraction]:
     """Dollars an hour. A flavor priced in a unit that we don't know is left out, and so cannot be launched."""
     return {
@@ -58,6 +78,7 @@ def live_prices(account: Account) -> dict[str, Fraction]:
 
 def submit(account: Account, request: Request, secrets: dict[str, str]) -> JobInfo:
     api, namespace, name = account.api, account.namespace, request.name
+    check_token_lasts(secrets["HF_TOKEN"], request.timeout)
     if any(job.status.stage not in ENDED for job in _jobs(account, name)):
         raise UserError(f"{name} is still running, and two jobs cannot share a folder; wait, cancel it or use --name")
     with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryDirectory() as empty:

@@ -28,11 +28,10 @@ from trainer.cli.files import CONF
 from trainer.config import Config
 from trainer.envs.session import load_world
 from trainer.runs.kept_models import choose_metric
-from trainer.runs.tracking import wandb_key
+from trainer.runs.tracking import wandb_variables
 
 log = logging.getLogger(__name__)
 
-PASSED_ON = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB_BASE_URL")
 # What a second launch may well change, and which so plays no part in the default name.
 CHANGED_TO_RESUME = ignored_by(LAUNCH)
 
@@ -64,7 +63,8 @@ def build_request(options: Namespace, arguments: list[str], plan: Plan, timeout:
     # The job sets the folder itself.
     overrides = [line for line in overrides if not re.match(r"\+*(output_dir|hydra\.(run|sweep)\.dir)=", line)]
     shipment = gather(plan, overrides, options.include)
-    requirements = job_requirements(configs, wandb="WANDB_API_KEY" in secrets or "WANDB_MODE" in os.environ)
+    env = {name: value for name, value in wandb_variables().items() if name != "WANDB_API_KEY"}
+    requirements = job_requirements(configs, wandb="WANDB_API_KEY" in secrets or "WANDB_MODE" in env)
     requirements = _with_users(requirements, options.install, shipment.imports)
 
     command = ["python3", "-P", f"{INPUTS}/code/launch/job.py", f"--inputs={INPUTS}", f"--folder={shipment.folder}"]
@@ -79,7 +79,6 @@ def build_request(options: Namespace, arguments: list[str], plan: Plan, timeout:
         command.append(f"--ranks={gpus}")
     elif gpus > 1 and configs[0].sweep.parallel == 1:
         trainer_arguments.append(f"sweep.parallel={gpus}")
-    env = {key: os.environ[key] for key in PASSED_ON if key in os.environ}
     image = options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}"
     return Request(
         name, options.flavor, image, timeout, [*command, "--", *trainer_arguments], env, shipment, requirements
@@ -93,7 +92,7 @@ def user_secrets(names: list[str]) -> dict[str, str]:
             raise UserError("--secret takes the name of an environment variable, not NAME=VALUE")
         if name not in os.environ:
             raise UserError("--secret takes the name of an environment variable, and one that you gave is not set")
-    key = None if os.environ.get("WANDB_MODE") in ("offline", "disabled") else wandb_key()
+    key = wandb_variables().get("WANDB_API_KEY")
     return {name: os.environ[name] for name in names} | ({"WANDB_API_KEY": key} if key else {})
 
 

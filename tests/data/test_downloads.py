@@ -36,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
         if fault == "drop":
             return None
         if fault not in (None, "cut"):
-            return self.send(fault[0], b"{}", {"X-Error-Code": fault[1]})
+            return self.send(fault[0], b"{}", {"X-Error-Code": fault[1], **dict(fault[2:])})
         if "/resolve/" in path:
             body = hub.files.get(path.split("/resolve/")[1].split("/", 1)[1])
             if body is None:
@@ -142,6 +142,26 @@ def test_a_failing_file_is_never_taken_for_absent(hub, model_files, file, fault)
     hub.faults = [fault] * (3 if fault == "cut" else 4)
     get_set() if file in SET else get_model()
     assert not hub.faults
+
+
+@pytest.mark.parametrize("header", [("RateLimit", '"api";r=0;t=280'), ("Retry-After", "280")], ids=lambda pair: pair[0])
+@pytest.mark.parametrize("where", ["/api/", "/tree/", "/resolve/"])
+def test_a_rate_limit_is_waited_out(hub, get, monkeypatch, header, where):
+    def sleep(seconds):
+        hub.waits.append(seconds)
+        if sum(hub.waits) >= 280:
+            hub.faults.clear()
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    hub.where, hub.faults = where, [(429, "", header)] * 1000
+    get()
+    assert max(hub.waits) == 281  # Files are fetched side by side, and each may wait.
+
+
+def test_a_wait_of_hours_is_left_to_the_user(hub, model_files):
+    hub.files, hub.where, hub.faults = model_files, "/api/", [(429, "", ("Retry-After", "7200"))] * 1000
+    with pytest.raises(UserError, match="asks to wait 7201 s"):
+        get_model()
 
 
 @PASSING

@@ -4,6 +4,7 @@ The bucket is a folder. File contents travel through hf_xet's own store on local
 """
 
 import base64
+import hashlib
 import json
 import os
 import re
@@ -31,6 +32,8 @@ class Hub:
         self.requests, self.jobs, self.repos, self.commits = [], [], {}, []
         self.status, self.log = {"stage": "COMPLETED"}, ["step 1", "step 2"]  # of the next job
         self.refuse = None  # a pattern of routes that answer 403
+        self.limited = []  # Each of these routes answers 429 once.
+        self.card_errors = []
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (Handler,), {"hub": self}))
         self.url = f"http://127.0.0.1:{self.server.server_port}"
         self.xet = {"token_refresh_url": f"{self.url}/xet-read-token", "token_refresh_headers": {}}
@@ -43,6 +46,9 @@ class Hub:
     def __exit__(self, *_):
         self.server.shutdown()
         self.server.server_close()
+
+    def files(self, repo):
+        return {path: content for name, files in self.commits if name == repo for path, content in files.items()}
 
     def mounts(self):
         return {volume["mountPath"]: self.bucket / volume["path"] for volume in self.jobs[-1]["volumes"]}
@@ -120,8 +126,14 @@ class Hub:
             self.repos.setdefault(repo, bool(request.get("private")) or request.get("visibility") == "private")
             return {"url": f"{self.url}/{repo}"}
         if route == "POST /api/validate-yaml":
-            return {}
-        repo, action = re.fullmatch(r"\w+ /api/models/([^/]+/[^/]+)(?:/(\w+)/main)?", route).groups()
+            return {"errors": [{"message": message} for message in self.card_errors]}
+        repo, action = re.fullmatch(r"\w+ /api/models/([^/]+/[^/]+)(?:/([\w-]+)/(?:main|write))?", route).groups()
+        if action == "paths-info":
+            return [
+                {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                for path, content in self.files(repo).items()
+                if path in parse_qs(body.decode())["paths"]
+            ]
         if action == "preupload":
             files = json.loads(body)["files"]
             return {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]}
@@ -138,14 +150,19 @@ class Handler(BaseHTTPRequestHandler):
         route, body = f"{self.command} {unquote(url.path)}", self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.hub.requests.append(route)
         allowed = self.headers["Authorization"] == f"Bearer {TOKEN}" or route.endswith("-token")
-        if allowed and not (self.hub.refuse and re.search(self.hub.refuse, route)):
-            status, answer = 200, self.hub.answer(route, parse_qs(url.query), body)
+        if route in self.hub.limited:
+            self.hub.limited.remove(route)
+            status, answer = 429, {"error": "Too many requests"}
+        elif allowed and not (self.hub.refuse and re.search(self.hub.refuse, route)):
+            status = 400 if route.endswith("/validate-yaml") and self.hub.card_errors else 200
+            answer = self.hub.answer(route, parse_qs(url.query), body)
         else:
             status, answer = 403 if allowed else 401, {"error": "Not allowed"}
         data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "text/event-stream" if isinstance(answer, str) else "application/json")
         self.send_header("Content-Length", str(len(data)))
+        self.send_header("RateLimit", f'"api";r={0 if status == 429 else 9};t=280')
         self.send_header("X-Xet-Hash", "0" * 64)
         self.send_header("X-Xet-Refresh-Route", f"{self.hub.url}/xet-read-token")
         self.end_headers()

@@ -19,6 +19,7 @@ from trainer.cli.compose import compose_jobs
 
 ROOT = Path(__file__).resolve().parents[2]
 H200 = "--flavor h200 --max-cost 2"
+WANDB_KEY = "0123456789" * 4
 REWARD = "import helper\n\ndef longer(completions, **columns):\n    return [helper.size(c) for c in completions]\n"
 
 
@@ -46,7 +47,7 @@ def test_a_dry_run_needs_no_login_network_or_torch(hub, monkeypatch):
 
 
 def test_a_launch_uses_the_live_price_and_sends_tokens_as_secrets_only(hub, capsys, monkeypatch):
-    write({os.environ["NETRC"]: "machine api.wandb.ai login user password wandb-key"})
+    write({os.environ["NETRC"]: f"machine api.wandb.ai login user password {WANDB_KEY}"})
     monkeypatch.setenv("JUDGE_KEY", "judge-key")
     monkeypatch.setenv("WANDB_PROJECT", "mine")
     assert launch("--flavor l4x1 --max-cost $1 --secret JUDGE_KEY --with nltk==3.9 -- experiment=budget") == 0
@@ -55,11 +56,38 @@ def test_a_launch_uses_the_live_price_and_sends_tokens_as_secrets_only(hub, caps
     assert "$1.20 an hour" in out and "step 1\nstep 2\nCOMPLETED" in out
     assert job["environment"] == {"WANDB_PROJECT": "mine"}
     secrets = job.pop("secrets")
-    assert secrets == {"HF_TOKEN": TOKEN, "WANDB_API_KEY": "wandb-key", "JUDGE_KEY": "judge-key"}
+    assert secrets == {"HF_TOKEN": TOKEN, "WANDB_API_KEY": WANDB_KEY, "JUDGE_KEY": "judge-key"}
     shipped = "".join(file.read_text() for file in hub.bucket.rglob("*") if file.is_file())
     assert not any(value in out + json.dumps(job) + shipped for value in secrets.values())
     requirements = (hub.mounts()["/tether/inputs"] / "requirements.txt").read_text()
     assert "nltk==3.9\n" in requirements and "wandb" in requirements and "tether" not in requirements
+
+
+@pytest.mark.parametrize("own_server", [False, True])
+def test_a_fresh_wandb_login_reaches_the_job_with_its_address(hub, own_server):
+    import wandb
+
+    if own_server:
+        wandb.login(key=WANDB_KEY, host=hub.url, verify=False)
+    else:  # This is the part of a login that writes the file, and it contacts no server.
+        wandb.sdk.lib.wbauth.write_netrc_auth(host=wandb.Settings().base_url, api_key=WANDB_KEY)
+    wandb.teardown()
+    assert launch(f"{H200} -- experiment=budget") == 0
+    assert hub.jobs[0]["secrets"]["WANDB_API_KEY"] == WANDB_KEY
+    assert hub.jobs[0]["environment"] == ({"WANDB_BASE_URL": hub.url} if own_server else {})
+
+
+@pytest.mark.parametrize(("token", "hours", "lasts"), [(TOKEN, 25, False), (TOKEN, 42, True), ("hf_other", 1, True)])
+def test_a_login_must_outlast_the_job(hub, token, hours, lasts):
+    from huggingface_hub.utils._auth import _save_token
+
+    _save_token(token, "browser", refresh_token="refresh", expires_at=int(time.time()) + hours * 3600)
+    forty_hours = "--flavor h200 --max-cost 200 -- experiment=budget"
+    if lasts:
+        assert launch(forty_hours) == 0
+    else:
+        pytest.raises(UserError, launch, forty_hours).match("expires in 25.0 hours.* up to 41.0; run `hf auth login")
+        assert not hub.jobs and not any(hub.bucket.iterdir())
 
 
 def test_a_failed_job_gives_a_failing_status(hub, capsys):

@@ -265,12 +265,11 @@ def test_training_goes_on_while_the_client_is_stuck(wandb, tmp_path, monkeypatch
     assert len(warnings(caplog)) == 1 and "no route" in warnings(caplog)[0]
 
 
-def test_without_a_login_wandb_is_never_imported(tmp_path):
+def test_without_a_login_nothing_is_printed_or_written(tmp_path):
     script = (
         "import sys; from trainer.config import Config; from trainer.runs.tracking import Tracker\n"
         "tracker = Tracker(Config(), {}, sys.argv[1])\n"
-        "tracker.log({'step': 1, 'stage': 1}); tracker.samples(1, [{'a': 1}]); tracker.close()\n"
-        "assert 'wandb' not in sys.modules"
+        "tracker.log({'step': 1, 'stage': 1}); tracker.samples(1, [{'a': 1}]); tracker.close()"
     )
     done = subprocess.run([sys.executable, "-c", script, tmp_path], stdin=subprocess.DEVNULL, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
@@ -292,6 +291,24 @@ def test_a_login_is_found_where_wandb_keeps_it(wandb, tmp_path, server):
     os.environ.pop("WANDB_API_KEY", None)
     assert choose_mode(Config()) is None
     assert choose_mode(Config(wandb=WandbConfig("disabled"))) == "disabled"
+
+
+@pytest.mark.parametrize("own_server", [False, True])
+def test_a_fresh_login_is_found_without_any_variable(wandb, monkeypatch, own_server):
+    url = os.environ["WANDB_BASE_URL"]
+    monkeypatch.delenv("WANDB_BASE_URL")
+    if own_server:
+        wandb.login(key=KEY, host=url, verify=False)
+    else:  # This is the part of a login that writes the file, and it contacts no server.
+        wandb.sdk.lib.wbauth.write_netrc_auth(host=wandb.Settings().base_url, api_key=KEY)
+    wandb.teardown()
+    assert not {"WANDB_API_KEY", "WANDB_BASE_URL"} & os.environ.keys() and choose_mode(Config()) is None
+
+
+def test_a_malformed_key_is_reported_but_not_shown(wandb, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_API_KEY", "too-short")
+    assert choose_mode(Config()) == "disabled"
+    assert "wandb login" in caplog.text and "too-short" not in caplog.text
 
 
 def test_the_config_outranks_the_environment_and_bad_modes_are_named(wandb, monkeypatch):

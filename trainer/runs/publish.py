@@ -12,43 +12,82 @@ from evaluation.results import by_set
 from rewards.errors import UserError
 from trainer.checks import is_hub_id
 from trainer.config import Config
+from trainer.system.downloads import asked_wait, one_line, outlast, passing_fault
 
 log = logging.getLogger(__name__)
 
+README, CARD = "README.md", "tether/README.md"  # The card is always pushed as the second, to show what is ours.
+
 
 def check_push(config: Config) -> None:
-    """Fail before training, not after it, when `hub.repo` is set and there is no token."""
-    if config.hub.repo is None:
+    """Find out before training whether the push will be allowed. Only creating the repository shows that."""
+    if config.hub.repo is None or config.command not in ("train", "sft"):
         return
-    from huggingface_hub import get_token
+    with hub_errors(f"hub.repo={config.hub.repo}"):
+        try:
+            _open_repository(config)
+        except Exception as error:
+            if not (fault := passing_fault(error)):
+                raise
+            log.warning("hub.repo=%s could not be checked (%s); the push is tried at the end", config.hub.repo, fault)
+
+
+def _open_repository(config: Config) -> str:
+    """Create the repository if need be, and return its full name once it is known to suit the push."""
+    from huggingface_hub import HfApi, get_token
 
     if not get_token():
         raise UserError(f"hub.repo={config.hub.repo} needs a write token; run `hf auth login` or set HF_TOKEN")
+    api = HfApi()
+    repo = api.create_repo(str(config.hub.repo), private=config.hub.private, exist_ok=True).repo_id
+    if "/" not in repo:  # The Hub refused to create it, and so did not name its owner.
+        repo = f"{api.whoami()['name']}/{repo}"
+    api.auth_check(repo, write=True)
+    if config.hub.private and not api.model_info(repo).private:
+        raise UserError(f"{repo} exists and is public; set hub.private=false to push there, or name another")
+    return repo
 
 
 def push_model(config: Config, run_folder: Path) -> None:
     """One commit with `model/`, the model card, config.yaml and results.json. Does nothing without `hub.repo`."""
     if config.hub.repo is None:
         return
-    from huggingface_hub import CommitOperationAdd, HfApi
-
-    check_push(config)
     model = run_folder / "model"
     files: dict[str, Path | bytes] = {
         file.relative_to(model).as_posix(): file for file in sorted(model.rglob("*")) if file.is_file()
     }
+    files.pop(README, None)  # peft writes an empty card.
     if not files:
         raise UserError(f"hub.repo: there is no model in {model} to push; finish the run first")
     files |= {f"tether/{name}": run_folder / name for name in ("config.yaml", "results.json")}
-    files["README.md"] = model_card(config, run_folder).encode()
-    api = HfApi()
+    files[CARD] = model_card(config, run_folder).encode()
     with hub_errors(f"the model is saved in {model}, but was not pushed to {config.hub.repo}"):
-        url = api.create_repo(config.hub.repo, private=config.hub.private, exist_ok=True)
-        if config.hub.private and not api.model_info(url.repo_id).private:
-            raise UserError(f"{url.repo_id} exists and is public; set hub.private=false to push there, or name another")
+        repo = outlast(lambda: _commit(_open_repository(config), files), config.hub.repo)
+    log.info("Pushed the model to %s", repo)
+
+
+def _commit(repo: str, files: dict[str, Path | bytes]) -> str:
+    """The card becomes the README too, unless a user wrote or edited the one that is there."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    api = HfApi()
+
+    def commit(files: dict[str, Path | bytes]) -> str:
         operations = [CommitOperationAdd(name, source) for name, source in files.items()]
-        api.create_commit(url.repo_id, operations, commit_message="Add the model trained with Tether")
-    log.info("Pushed the model to %s", url)
+        api.create_commit(repo, operations, commit_message="Add the model trained with Tether")
+        return repo
+
+    present = {file.path: getattr(file, "blob_id", None) for file in api.get_paths_info(repo, [README, CARD])}
+    if README in present and present[README] != present.get(CARD):
+        log.info("The README of %s stays as it is, and this model's card is %s", repo, CARD)
+        return commit(files)
+    try:
+        return commit(files | {README: files[CARD]})
+    except ValueError as error:
+        if "Invalid metadata" not in str(error):
+            raise
+        log.warning("The Hub refused the model card as a README (%s), so it is pushed as %s", one_line(error), CARD)
+        return commit(files)
 
 
 def model_card(config: Config, run_folder: Path) -> str:
@@ -63,7 +102,7 @@ def model_card(config: Config, run_folder: Path) -> str:
     }
     if is_hub_id(config.model.name):
         header["base_model"] = config.model.name
-    if config.data.path is None and "/" in str(config.data.name):
+    if config.data.path is None and "/" in str(config.data.name) and is_hub_id(str(config.data.name)):
         header["datasets"] = [config.data.name]
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
@@ -81,16 +120,20 @@ def model_card(config: Config, run_folder: Path) -> str:
 @contextlib.contextmanager
 def hub_errors(what: str) -> Iterator[None]:
     """Turn a refusal by the Hub, or a failure to reach it, into one line."""
-    from huggingface_hub.errors import HfHubHTTPError, HTTPError
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
 
     try:
         yield
     except HfHubHTTPError as error:
         status = error.response.status_code
         remedy = "; check that your token may write there" if status in (401, 403) else ""
+        if seconds := asked_wait(error):
+            remedy = f"; try again in {seconds} s"
         raise UserError(f"{what}: the Hub answered {status} {error.server_message or ''}".strip() + remedy) from None
     except (HTTPError, ConnectionError) as error:
         raise UserError(f"{what}: cannot reach the Hub ({error}); check the network and try again") from None
+    except HFValidationError as error:
+        raise UserError(f"{what}: {one_line(error)}") from None
 
 
 def _results_table(results: dict[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import netrc
 import os
 import queue
 import secrets
@@ -10,7 +9,6 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from rewards.errors import UserError
 from trainer.config import Config
@@ -20,6 +18,7 @@ log = logging.getLogger(__name__)
 
 MODES = CHOICES["wandb.mode"]
 PATIENCE = 15.0  # seconds to wait for the server, when a run opens and again when it closes
+PASSED_ON = ("WANDB_API_KEY", "WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB_BASE_URL")
 MAX_TAG = 64  # characters; wandb refuses a longer one
 
 
@@ -151,29 +150,42 @@ def choose_mode(config: Config) -> str | None:
         return mode
     installed = importlib.util.find_spec("wandb") is not None
     if not mode:
-        return None if installed and _logged_in() else "disabled"
+        return None if installed and _credentials() else "disabled"
     if not installed:
         raise UserError(f"{source}={mode} needs wandb; run `pip install wandb`, or set wandb.mode=disabled")
-    if mode == "online" and not _logged_in():
+    if mode == "online" and not _credentials():
         log.warning("%s=online, but there is no login, so wandb runs offline; run `wandb login`", source)
         return "offline"
     return mode
 
 
-def _logged_in() -> bool:
-    return bool(os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or wandb_key())
+def _credentials() -> Any:
+    """Ask wandb for its login, or None. Unlike `wandb.login`, this prints nothing and leaves its settings alone."""
+    import wandb
+    from wandb.sdk.lib.wbauth import authenticate_session
 
-
-def wandb_key() -> str | None:
-    """The key that wandb would find. Asking wandb itself would cost every run a second or two of imports."""
-    if key := os.environ.get("WANDB_API_KEY"):
-        return key
-    host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     try:
-        entry = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")).hosts.get(host)
-    except (OSError, netrc.NetrcParseError, UnicodeError):
+        host = wandb.sdk.wandb_setup.singleton().settings.base_url
+        return authenticate_session(host=host, source="Tether", prompt=False, update_session=False)
+    except (wandb.Error, ValueError) as error:
+        log.warning("wandb's login cannot be used (%s); run `wandb login --relogin`", " ".join(str(error).split()))
         return None
-    return entry[2] if entry else None
+
+
+def wandb_variables() -> dict[str, str]:
+    """Return the environment variables that give another machine this one's wandb login and settings."""
+    variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    if importlib.util.find_spec("wandb") and (key := getattr(_credentials(), "api_key", None)):
+        import wandb
+
+        # A key must travel with its server's address, which may stand in one of wandb's files.
+        own, usual = wandb.sdk.wandb_setup.singleton().settings, wandb.Settings()
+        changed = [name for name in ("base_url", "entity", "mode") if getattr(own, name) != getattr(usual, name)]
+        variables = {f"WANDB_{name.upper()}": getattr(own, name) for name in changed} | variables
+        variables["WANDB_API_KEY"] = key
+    if variables.get("WANDB_MODE") in ("offline", "disabled"):
+        variables.pop("WANDB_API_KEY", None)
+    return variables
 
 
 def _online_id(folder: Path) -> str:

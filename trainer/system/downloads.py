@@ -12,27 +12,54 @@ T = TypeVar("T")
 
 # The client retries the transfer of each file, but not the calls that look a repository up and list it.
 WAITS = (2.0, 4.0, 8.0, 16.0, 30.0)
+LONGEST_WAIT = 900  # The Hub's rate limits reset within five minutes, so a wait above this many seconds is a refusal.
 
 
 def download(call: Callable[[], T], key: str, name: str) -> T:
     """Run `call`, which fetches the repository `name`. `key` is the config group that names it."""
-    waits = list(WAITS)
-    while True:
+    try:
+        return outlast(call, name, gives_up=lambda error: lasting_fault(error, key) is not None)
+    except Exception as error:
+        if remedy := lasting_fault(error, key):
+            raise UserError(f"{key}.name={name}: {remedy}") from error
+        if seconds := asked_wait(error):
+            raise UserError(
+                f"{key}.name={name}: the Hub asks to wait {seconds} s; run again then, or use a local copy. "
+                "`hf auth login` raises its rate limit"
+            ) from error
+        if fault := passing_fault(error):
+            raise UserError(
+                f"{key}.name={name}: the Hub could not be reached in {len(WAITS) + 1} tries ({fault}); "
+                "check the connection and run again, or use a local copy"
+            ) from error
+        raise
+
+
+def outlast(call: Callable[[], T], name: str, gives_up: Callable[[Exception], bool] = lambda _: False) -> T:
+    """Repeat a call to the Hub after a passing fault, and wait for as long as the Hub asks."""
+    for least in WAITS:
         try:
             return call()
         except Exception as error:
-            if remedy := lasting_fault(error, key):
-                raise UserError(f"{key}.name={name}: {remedy}") from error
-            fault = passing_fault(error)
-            if fault is None:
+            fault, seconds = passing_fault(error), max(least, asked_wait(error))
+            if fault is None or seconds > LONGEST_WAIT or gives_up(error):
                 raise
-            if not waits:
-                raise UserError(
-                    f"{key}.name={name}: the Hub could not be reached in {len(WAITS) + 1} tries ({fault}); "
-                    "check the connection and run again, or use a local copy"
-                ) from error
-            log.warning("%s: %s from the Hub; trying again in %g s", name, fault, waits[0])
-            time.sleep(waits.pop(0))
+        log.warning("%s: %s from the Hub; trying again in %g s", name, fault, seconds)
+        time.sleep(seconds)
+    return call()
+
+
+def asked_wait(error: BaseException) -> int:
+    """Return the seconds until the Hub will serve again by its headers, with one to spare, or else 0."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    for cause in filter(status, causes(error)):
+        headers = cause.response.headers  # type: ignore[attr-defined]
+        if status(cause) == 429 and (limit := parse_ratelimit_headers(headers)):
+            return limit.reset_in_seconds + 1
+        if (seconds := headers.get("Retry-After", "")).isdecimal():
+            return int(seconds) + 1
+    return 0
 
 
 def lasting_fault(error: BaseException, key: str) -> str | None:
