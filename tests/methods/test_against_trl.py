@@ -1,12 +1,15 @@
 """Loss and gradient against TRL's own `GRPOTrainer._compute_loss`, fed the same log-probabilities."""
 
+import shlex
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from trainer.cli.compose import compose_jobs
 from trainer.learn.kl import kl_penalty
 from trainer.methods import CISPO, DAPO, GRPO, GSPO, DrGRPO
 
@@ -74,3 +77,20 @@ def test_loss_and_gradient_match(cases, ours, theirs, drift, beta):
         assert metrics["clipped"].mean().item() == pytest.approx(logged["clip_ratio/region_mean"][0])
     if drift == 2.0:
         assert all(0 < values.mean() < 1 for values in metrics.values()), "the case must reach the clip"
+
+
+def test_the_documented_command_has_trls_defaults():
+    from trl import GRPOConfig
+
+    page = (Path(__file__).parents[2] / "docs" / "trl.md").read_text()
+    command = page.partition("```bash")[2].partition("```")[0].replace("\\\n", "")
+    (ours,), theirs = compose_jobs(shlex.split(command)[3:]), GRPOConfig(use_cpu=True)
+    optim, rollout = ours.optim, ours.rollout
+    assert (optim.lr, optim.betas) == (theirs.learning_rate, [theirs.adam_beta1, theirs.adam_beta2])
+    assert (optim.eps, optim.weight_decay) == (theirs.adam_epsilon, theirs.weight_decay)
+    assert (optim.schedule, optim.warmup) == (theirs.lr_scheduler_type, theirs.warmup_steps)
+    assert (optim.max_grad_norm, ours.kl.beta) == (theirs.max_grad_norm, theirs.beta)
+    assert (rollout.group_size, rollout.max_new_tokens) == (theirs.num_generations, theirs.max_completion_length)
+    assert (rollout.temperature, rollout.top_p, rollout.top_k) == (theirs.temperature, theirs.top_p, theirs.top_k)
+    assert rollout.mask_truncated == theirs.mask_truncated_completions
+    assert ours.method["clip_low"] == ours.method["clip_high"] == theirs.epsilon
