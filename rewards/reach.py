@@ -7,12 +7,11 @@ import ast
 import hashlib
 import inspect
 import json
-import logging
 import os
 import re
 import sys
 import sysconfig
-from collections import defaultdict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -23,7 +22,7 @@ from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from numbers import Number
 from pathlib import Path, PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from rewards import syntax
@@ -32,12 +31,14 @@ from rewards.secrets import CREDENTIAL, hide_values
 TETHER = ("rewards", "trainer", "evaluation", "launch")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 DEEPEST = 60  # levels of nested data
+LARGE = 1000  # items
 # A value that is made with one of these differs from run to run, so the statement that makes it counts in its place.
 VOLATILE = {
     *("environ", "getenv", "time", "now", "today", "monotonic", "perf_counter", "random", "uuid4", "getpid"),
     *("gethostname", "tempfile", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"),
 }
 CONTAINERS = (list, tuple, set, frozenset, deque)
+STATELESS = ("member_descriptor", "method_descriptor", "ufunc", "_ArrayFunctionDispatcher", "object")
 CONSTANTS = (Number, bytes, range, date, timedelta)
 
 
@@ -55,6 +56,7 @@ class Reach:
         known = None
         while known != (known := (len(self.changed), len(self.words))):  # Each walk uses what the last one has learnt.
             self.state: list[str] = []  # what it shares with the rest of the process, in words
+            self.tables: list[str] = []  # the names of the lists, sets and dicts that it uses
             self.functions: list[FunctionType] = []
             self._parts: dict[str, list[Any]] = defaultdict(list)
             self._seen: dict[int, Any] = {}
@@ -102,7 +104,10 @@ class Reach:
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, Mapping) and value is not os.environ:
+        if kind in (dict, list, tuple) and len(value) > LARGE:
+            with suppress(TypeError, ValueError):  # Plain data is much quicker to hash as a whole.
+                return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        if isinstance(value, dict | MappingProxyType | UserDict) or kind.__name__ == "DictConfig":
             items = [[self._value(key), self._value(item)] for key, item in value.items()]
             return [sorted(items, key=repr), self._value(kind)]
         if isinstance(value, CONTAINERS):
@@ -121,13 +126,13 @@ class Reach:
         if isinstance(value, FunctionType | type | ModuleType):
             return self._definition(value)
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-            big = value.size > 1000 and not value.dtype.hasobject
+            big = value.size > LARGE and not value.dtype.hasobject
             return hashlib.sha256(value.tobytes()).hexdigest() if big else self._value(value.tolist())
         if kind.__module__.startswith("pandas") and hasattr(value, "to_csv"):
             return hashlib.sha256(value.to_csv().encode()).hexdigest()
         if self._is_own(kind.__module__) or is_dataclass(kind) or kind.__name__.endswith("Namespace"):
             return [self._value(kind), self._attributes(value)]
-        if not isinstance(value, logging.Logger) and kind.__module__ != "typing":
+        if kind.__name__ not in STATELESS and kind.__module__ not in ("typing", "types", "logging"):
             self.state.append(f"an object of the class {kind.__name__}")
         return [kind.__name__, self._value(getattr(value, "__dict__", {}).get("__wrapped__"))]
 
@@ -203,7 +208,9 @@ class Reach:
         if isinstance(value, str) and re.search(CREDENTIAL, name, re.I):
             return None
         statements = syntax.assignments(file, name) if file else []
-        if name in self.changed or (isinstance(value, list | dict | set | deque) and not value):
+        is_table = isinstance(value, list | dict | set | deque)
+        self.tables += [name] * is_table
+        if name in self.changed or (is_table and not value):
             self.state.append(f"the variable {name}")
         elif not (_is_volatile(file, name) and isinstance(value, (str, Number, PurePath, date, dict, *CONTAINERS))):
             return self._value(value)

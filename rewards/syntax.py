@@ -8,11 +8,14 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+ALIAS = "*"
+MAKERS = ("BUILD_", "LIST_EXTEND", "SET_UPDATE")  # the instructions that end a literal list, set or dict
 MUTATORS = {
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "sort", "reverse"),
     *("add", "discard", "update", "setdefault", "subtract", "move_to_end", "rotate"),
@@ -94,22 +97,29 @@ def names_read(code: CodeType) -> dict[str, set[str] | None]:
 
 
 def names_changed(code: CodeType) -> set[str]:
-    """The variables and attributes that the code assigns to or changes in place. They are state, and no settings."""
+    """The variables and attributes that the code assigns to or changes in place. They are state, and no settings.
+
+    ALIAS is among them if the code changes an argument or a local variable that it has not plainly made itself.
+    """
     changed: set[str] = set()
     for part in nested(code):
+        items = list(dis.get_instructions(part))
+        stores = [(item.argval, last.opname) for last, item in pairwise(items) if item.opname == "STORE_FAST"]
+        fresh = {name for name, _ in stores} - {name for name, maker in stores if not maker.startswith(MAKERS)}
         chains = defaultdict(set)  # In `a.b[c].append(d)`, the instructions for a, b and append start at one place.
-        for item in dis.get_instructions(part):
+        for item in items:
+            kind, name = item.opname, item.argval
             start = item.positions and (item.positions.lineno, item.positions.col_offset)
-            is_attribute = item.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            rebinds = item.opname == "STORE_GLOBAL" or (
-                item.opname == "STORE_DEREF" and item.argval in part.co_freevars
-            )
-            if rebinds or (item.opname == "STORE_ATTR" and part.co_name not in ("__init__", "__post_init__")):
-                changed.add(item.argval)
-            elif item.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or (is_attribute and item.argval in MUTATORS):
-                changed |= chains[start]
-            elif is_attribute or item.opname in LOADS:
-                chains[start].add(item.argval)
+            is_attribute = kind in ("LOAD_ATTR", "LOAD_METHOD")
+            rebinds = kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in part.co_freevars)
+            if rebinds or (kind == "STORE_ATTR" and part.co_name not in ("__init__", "__post_init__")):
+                changed.add(name)
+            elif kind in ("STORE_SUBSCR", "DELETE_SUBSCR") or (is_attribute and name in MUTATORS):
+                changed |= chains.get(start, {ALIAS})
+            elif is_attribute or kind in LOADS:
+                chains[start].add(name)
+            elif kind.startswith("LOAD_FAST"):
+                chains[start].update([] if name in fresh else [ALIAS])
     return changed
 
 

@@ -11,8 +11,10 @@ from evaluation.arms import group_seeds
 from evaluation.runs import Run, load_run
 from rewards.errors import UserError
 from tests.parts import configure, metrics, run
+from trainer.config import Config
 from trainer.contest.folder import ContestFolder
 from trainer.runs.edits import hash_code
+from trainer.runs.folder import RunFolder
 from trainer.runs.objects import Objects
 from trainer.types import Problem
 
@@ -77,6 +79,34 @@ def test_a_resume_stops_at_an_edit_until_it_is_accepted(tiny, tmp_path, write):
     (folder / "config.yaml").write_text(yaml.safe_dump(record))
     write()
     assert len(metrics(go("train.steps=4"))) == 4
+
+    (folder / "config.yaml").write_text(yaml.safe_dump(record))
+    write(answer="2")  # That release may also have read another gold from the same file.
+    with pytest.raises(UserError, match="content of data.*CHANGELOG.md.*train.accept_edits=true"):
+        go("train.steps=5")
+    go("train.steps=5", "train.accept_edits=true")
+    assert load_run(folder).config["run"]["edits"][-1] == {"step": 4, "changed": ["content:data:"]}
+    write(answer="3")
+    with pytest.raises(UserError, match="differs in the content of data.*the column 'gold'"):
+        go("train.steps=5", "train.accept_edits=true")
+
+
+def test_a_run_with_only_a_baseline_goes_on_and_repeats_it_if_the_edit_bears_on_it(tmp_path):
+    def start(method, verifier):
+        hashes = {"method:mine.M:mine": method, "verifier:mine.right:mine": verifier}
+        facts = {"steps": 2, "weights": [], "kernels": {"optimizer": "adamw"}, "hashes": hashes}
+        folder = RunFolder(Config(output_dir=str(tmp_path)), facts)
+        folder.claim()
+        folder.rewind(0)
+        folder.release()
+
+    start("a", "a")
+    (baseline := tmp_path / "eval/step-0/results.json").parent.mkdir(parents=True)
+    baseline.write_text('{"Pass@1": 0}')
+    start("b", "a")
+    assert baseline.exists()
+    start("b", "b")
+    assert not baseline.exists() and "edits" not in load_run(tmp_path).config["run"]
 
 
 def test_every_kind_of_code_has_a_hash_of_its_own(tiny, write):

@@ -79,14 +79,24 @@ def test_only_a_tool_that_shares_no_state_leaves_the_process(tiny):
     def writes():
         pages["a"].append("c")
 
+    def through_an_alias():
+        patterns = hard_tools.PATTERNS
+        patterns["new"] = "a"
+
+    def fills_its_own():
+        found = []
+        found.append(hard_tools.PATTERNS["nested"])
+
     class Game:
         def reset(self):
             board["goal"] = 2
 
     assert obstacle(hard_tools.work, [hard_tools.counted, Game]) is None  # It only reads its dict.
+    assert obstacle(fills_its_own, []) is None
     for tool, reason in {
         counts: "count",
         writes: "pages",
+        through_an_alias: "PATTERNS",
         hard_tools.counted: "CALLS",
         lambda: print(log): "log",
         lambda: lock.locked(): "class lock",

@@ -124,6 +124,7 @@ def test_captured_data_counts_as_far_as_it_is_read():
     assert hashes() == hashes(seed=1) == hashes(api_key="b")
     changed = [hashes(), hashes(table={"a": [1, {3}]}), hashes(scale=2), hashes(array=(1, 3))]
     assert len(set(map(str, changed))) == 4
+    assert hashes(table=dict.fromkeys(range(2000), 1)) != hashes(table=dict.fromkeys(range(2000), 2))
     assert Reach(partial(hashes, {"a": 1})).hashes() != Reach(partial(hashes, {"a": 2})).hashes()
 
 

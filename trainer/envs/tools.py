@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rewards.errors import UserError
-from rewards.secrets import hide_values, redact
+from rewards.secrets import hide_values
 from trainer.envs.arithmetic import calculator
 from trainer.envs.calls import Call
 from trainer.envs.timed import Overdue, within
@@ -51,13 +51,13 @@ class Tools:
         self.types = {tool["name"]: tool["parameters"]["properties"] for tool in named.values()}
         self.workers: Workers | None = None
 
-    def start_workers(self, make_env: Any, seconds: float) -> None:
+    def start_workers(self, others: list[Any], seconds: float) -> None:
         """Move each of the user's tools that shares no state with this process to worker processes."""
         movable = {}
         for name, function in self.functions.items():
             if function is calculator:  # It bounds its own work.
                 continue
-            if reason := obstacle(function, [*self.functions.values(), make_env]):
+            if reason := obstacle(function, [*self.functions.values(), *others]):
                 log.info("The tool %s runs in the trainer's process, because %s", name, reason)
             else:
                 movable[name] = function
@@ -76,9 +76,7 @@ class Tools:
         try:
             if self.workers and call.name in self.workers.names:
                 return hide_values(self.workers.call(call.name, call.arguments)), None
-            watch = partial(
-                sentinel.watching, f"the tool {call.name}, called with {redact(f'{call.arguments!r:.999}'):.200}"
-            )
+            watch = partial(sentinel.watching, f"the tool {call.name}, called with {call.arguments!r:.200}")
             return hide_values(str(within(seconds, partial(function, **call.arguments), watch))), None
         except Overdue:
             return f"Error: no result within {seconds:g} seconds", "timeout"

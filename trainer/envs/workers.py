@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 
 from rewards.reach import Reach
 from rewards.secrets import safe_message
+from rewards.syntax import ALIAS
 from rewards.worker import follow_parent
 from trainer.envs.timed import Overdue
 
@@ -42,11 +43,12 @@ def error_reply(error: BaseException) -> str:
 
 
 def obstacle(tool: Callable[..., Any], others: list[Any]) -> str | None:
-    """Why the tool must stay in the trainer's process. `others` are the run's other tools and its environment."""
+    """Why the tool must stay in the trainer's process. `others` are the rest of the user's code in the run."""
     if sys.platform != "linux":
         return "forking is safe only on Linux"
     # Any function beside the tool may change what the tool reads, as a reward function or `on_step` may.
-    spaces = {id(function.__globals__): function.__globals__ for function in Reach(tool).functions}
+    alone = Reach(tool)
+    spaces = {id(function.__globals__): function.__globals__ for function in alone.functions}
     neighbours = [
         value
         for space in spaces.values()
@@ -54,7 +56,9 @@ def obstacle(tool: Callable[..., Any], others: list[Any]) -> str | None:
         if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == space.get("__name__")
     ]
     reach = Reach(tool, {name for other in (*others, *neighbours) for name in Reach(other).changed})
-    shared = [*reach.state, *sorted(reach.libraries & UNFORKABLE)]
+    shared = [*reach.state, *sorted(reach.libraries & UNFORKABLE), *reach.changed & reach.words & {"environ"}]
+    if ALIAS in alone.changed or alone.words & {"heappush", "heappop", "insort", "shuffle"}:
+        shared += [f"the variable {name}, which it may change" for name in reach.tables]
     return f"it uses {shared[0]}" if shared else None
 
 

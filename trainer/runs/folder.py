@@ -222,11 +222,8 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     if _sampler(was) != _sampler(now):
         found.append(f"rollout.sampler ({_sampler(was)}, now {_sampler(now)}; a run keeps its sampler)")
     if not found:  # else these would only repeat the keys
-        found += [
-            f"the content of {section} ({section}.path, or the Hub set)"
-            for section in ("data", "eval")
-            if was.get(f"{section}_sha256") != now.get(f"{section}_sha256")
-        ]
+        if "hashes" in was:  # For an older run, `_edits` reports these.
+            found += [f"the content of {name} ({name}.path, or the Hub set)" for name in _other_content(was, now)]
         if was["weights"] != now["weights"]:
             found.append(f"the weights of model.name (its revision or hash was {', '.join(was['weights'])})")
         if _teacher(was) != _teacher(now):
@@ -236,9 +233,15 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return found
 
 
+def _other_content(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [section for section in ("data", "eval") if was.get(f"{section}_sha256") != now.get(f"{section}_sha256")]
+
+
 def _edits(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The name of a lambda or closure ends in a hash, which tells of an edit even to a run that recorded no others."""
+    """The changes that `train.accept_edits` allows. The hash in a lambda's or closure's name counts too."""
     found = edited(stored["run"].get("hashes", {}), new["run"].get("hashes", {}))
+    if "hashes" not in stored["run"] and not _differences(stored, new):  # Its release may have misread the same file.
+        found += [f"content:{section}:" for section in _other_content(stored["run"], new["run"])]
     before, after = _both_settings(stored, new)
     for key, role in NAMED_CODE.items():
         for was, now in zip(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from trainer.config import Config
 from trainer.envs.session import World, load_world
 from trainer.errors import Interrupted, StepFailed
 from trainer.methods.protocol import Method, can_skip, loss_metrics, reward_metrics, uses_old
+from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.runs.stopping import Stopper
 from trainer.system.hardware import is_out_of_memory
 from trainer.system.ranks import Ranks
@@ -49,13 +51,15 @@ def load_rewards(config: Config, given: Mapping[str, Callable[..., Any]] | None 
     return load_in_time(config, partial(RewardMix, reward.functions, reward.weights, reward.clamp, given))
 
 
-def load_tools_and_env(config: Config, given: Mapping[str, Any]) -> World | None:
+def load_tools_and_env(config: Config, given: Mapping[str, Any], objects: Objects = NO_OBJECTS) -> World | None:
     """Supervised tuning that samples nothing still shows the tools in its prompts."""
     samples = config.command != "sft" or config.sft.evaluate
     rollout = config.rollout if samples else replace(config.rollout, env=None)
     world = load_in_time(config, partial(load_world, rollout, given))
     if world and world.tools and samples:
-        world.tools.start_workers(world.make_env, world.seconds)
+        paths = [path.rpartition(".") for path in config.reward.functions]
+        rewards = [getattr(sys.modules.get(module), name, None) for module, _, name in paths]
+        world.tools.start_workers([world.make_env, *rewards, *objects.rewards.values(), objects.on_step], world.seconds)
     return world
 
 

@@ -80,6 +80,7 @@ def _listen(trainer: psutil.Process, seconds: float, grace: float, signals: sock
             *notes, unread = (unread + received).lstrip().split(b"\n")
             calls.update(map(json.loads, notes))
             calls, silence = {number: what for number, what in calls.items() if what}, 0.0
+            time.sleep(0.01)  # Waking for every note would slow quick calls.
         elif calls and trainer.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             silence += BEAT
             if silence >= grace + (0 if _told_to_stop(signals) else seconds):
