@@ -51,6 +51,8 @@ IGNORED: dict[str, Ignored] = {
     "run.*": RESUME | ARM,
     "curriculum.stages.*.data.path": RESUME,
     "data.path": RESUME,
+    "*.mend_backslashes": RESUME | ARM,
+    "reward.verifier_first": RESUME | ARM,
     "eval.path": RESUME | ARM,
     "eval.sets.*.path": RESUME | ARM,
     "model.chat_template": RESUME,
@@ -81,6 +83,8 @@ IGNORED: dict[str, Ignored] = {
 # else null; a key with any other belongs here. A test holds this to the config.
 LATER_DEFAULTS: dict[str, Any] = {
     "checkpoint.models": "last",
+    "data.mend_backslashes": True,  # Nothing compares these two, and a resume takes them from `runs/defaults.py`.
+    "eval.mend_backslashes": True,
     "eval.embedder": "sentence-transformers/all-MiniLM-L6-v2",
     "contest.budget": 4.0,
     "contest.control": True,

@@ -55,7 +55,8 @@ class SourceConfig:
     answer_column: str | None = None  # names the column, if its name is unusual
     skip_invalid: bool = field(default=False, kw_only=True)  # skip and count rows with no problem or answer
     unique: bool = field(default=False, kw_only=True)  # keep only the first row of a repeated problem
-    verifier: str | None = field(default=None, kw_only=True)  # as `reward.verifier`, for this set alone
+    verifier: str | None = field(default=None, kw_only=True)  # what is correct in this set, before `reward.verifier`
+    mend_backslashes: bool = field(default=True, kw_only=True)  # restore LaTeX that was once read as an escape
     task: str | None = field(default=None, kw_only=True)  # which task of `reasoning_gym`
     args: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the arguments of that task, or of `countdown`
     size: int | None = field(default=None, kw_only=True)  # problems to generate; null is 5,000 to train or 200 to test
@@ -89,7 +90,7 @@ class EvalConfig(SourceConfig):
     def every_set(self) -> dict[str, "EvalConfig"]:
         """By label, this one first. The others share its settings and its `limit`, unless they have their own."""
         first = re.sub(r"[^\w-]+", "_", PurePath(self.path or str(self.name)).name.split(".")[0]).strip("_")
-        unshared = {item.name for item in fields(SourceConfig)} - {"limit"} | {"label", "sets"}
+        unshared = {item.name for item in fields(SourceConfig)} - {"limit", "mend_backslashes"} | {"label", "sets"}
         shared = {name: value for name, value in vars(self).items() if name not in unshared}
         others = {label: EvalConfig(**shared | own) for label, own in self.sets.items()}
         return {self.label or first or "eval": self} | others
@@ -191,8 +192,9 @@ class RewardConfig:
     timeout: float = 5.0  # CPU seconds for one verdict
     keep_stop: bool = False  # reward functions see the stop string that ended a completion
     keep_opening: bool = False  # reward functions see an opening from the prompt, such as `<think>`
-    verifier: str | None = None  # what is correct: a dotted path, `maths` or `none`; null is the set's own, or `maths`
+    verifier: str | None = None  # what is correct where a set has no verifier: a dotted path, `maths` or `none`
     shuffle: bool = field(default=False, kw_only=True)  # deal each group's rewards out at random, as a control
+    verifier_first: bool = field(default=False, kw_only=True)  # true lets `verifier` win over a set's own
 
 
 @dataclass

@@ -15,8 +15,9 @@ from trainer.methods.build import ignores_rewards, reads_teacher
 
 log = logging.getLogger(__name__)
 
-SAMPLING = "rollout.stop reward.answer reward.verifier reward.workers reward.timeout"  # an evaluation reads these too
-REWARDS = "reward.* !reward.answer !reward.verifier !reward.workers !reward.timeout"
+# An evaluation reads these too.
+SAMPLING = "rollout.stop reward.answer reward.verifier reward.verifier_first reward.workers reward.timeout"
+REWARDS = "reward.* !reward.answer !reward.verifier !reward.verifier_first !reward.workers !reward.timeout"
 SAMPLER = "hardware.sample_rows hardware.cache_gb hardware.cuda_graphs"
 SHAPE = "rollout.prompts rollout.group_size rollout.max_new_tokens"
 GENERATORS = ("countdown", "reasoning_gym")
@@ -39,12 +40,23 @@ def _may_measure_reward(config: Config) -> bool:
     """Whether an eval set may have no verifier. If none is named, that depends on its columns."""
 
     def may_lack(one: EvalConfig) -> bool:
-        if named := config.reward.verifier or one.verifier:
+        if named := one.verifier or (None if one.name in GENERATORS else config.reward.verifier):
             return named == NONE
         graded = one.name in GENERATORS or (one.name in (*WORD_PROBLEMS, Config().eval.name) and not one.path)
         return not graded and not set(CORRECTNESS) & set(config.reward.functions)
 
     return _evaluates(config) and any(map(may_lack, config.eval.every_set().values()))
+
+
+def _sets_have_verifiers(config: Config) -> bool:
+    """Whether every set that the command grades has a verifier of its own."""
+    sets = [
+        vars(one) for one in config.eval.every_set().values() if _evaluates(config) and config.command != "diagnose"
+    ]
+    if config.command in ("train", "diagnose") or config.prompt.shots:
+        for own in [stage.data for stage in config.curriculum.stages] or [{}]:
+            sets.append(own if "name" in own else vars(config.data) | own)
+    return not config.reward.verifier_first and all(one.get("verifier") or one["name"] in GENERATORS for one in sets)
 
 
 def _every_stage(name: str) -> Callable[[Config], bool]:
@@ -158,7 +170,8 @@ RULES: list[tuple[Callable[[Config], object], str, str]] = [
         "eval.* !eval.name !eval.path",
         "no eval set is named",
     ),
-    (lambda c: c.reward.verifier, "data.verifier eval.verifier", "reward.verifier takes its place"),
+    (lambda c: c.reward.verifier and c.reward.verifier_first, "data.verifier eval.verifier", "reward.verifier wins"),
+    (_sets_have_verifiers, "reward.verifier", "each set has its own verifier; set data.verifier or eval.verifier"),
     (lambda c: c.command == "sft" and not c.prompt.shots, "data.verifier", "command=sft grades only its eval set"),
     *_generator_rules("data", lambda c: not c.curriculum.stages),
     (_no_stage_reads(*GENERATORS), "data.args data.size", "only countdown and reasoning_gym are generated"),

@@ -233,7 +233,7 @@ def _compose(
         name = subdir or _folder_name(swept.values())
         place = folder / name if folder and plan.is_sweep else folder
         kept = defaults.settle(config, place, folder if plan.is_sweep else None) if place else {}
-        if (said := {key: value for key, value in kept.items() if key != defaults.KEEP_SHARED}) and warn:
+        if (said := {key: value for key, value in kept.items() if key not in defaults.FORMER}) and warn:
             log.warning("%s keeps the values it began with: %s", place, " ".join(map(override, said, said.values())))
         _copy_open_keys(config, tree)
         if (place and _restore_former(tree, place, {item.key_or_group for item in chosen}, warn)) or kept:

@@ -14,10 +14,11 @@ from trainer.data.prompts import Prompter
 from trainer.data.shared import refuse_shown
 from trainer.data.tasks import tasks_sha256
 from trainer.keys import override
-from trainer.model.origin import fetch_origin, find_run, warn_of_another_format
+from trainer.model.origin import fetch_origin, warn_of_another_format
 from trainer.runs.defaults import settle, unchosen_episodes
 from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.setup import Setup
+from trainer.system.run_config import find_run
 
 
 def run(config: Config, objects: Objects = NO_OBJECTS) -> None:

@@ -12,6 +12,7 @@ from evaluation.json_text import as_json
 from rewards.errors import UserError
 from rewards.verifiers import MATHS
 from trainer.data.prompts import Prompter
+from trainer.data.sources import counted_rows
 from trainer.model import ModelInfo
 from trainer.types import Problem
 
@@ -41,7 +42,7 @@ def encode_tasks(
     remedy = "raise it" if limit == max_tokens else f"lower {section}.max_new_tokens"
     if limit == max_tokens and section.startswith("eval"):
         cause, remedy = f"{max_tokens} tokens", f"raise {section}.max_prompt_tokens"
-    tasks = [Task(problem, prompter.encode(problem)) for problem in problems]
+    tasks = [Task(problem, prompter.encode(problem)) for problem in counted_rows(problems, f"Encoding {section}")]
     fitting = [task for task in tasks if len(task.prompt) <= limit]
     if len(fitting) < len(tasks):
         first = next(task for task in tasks if len(task.prompt) > limit)
@@ -60,7 +61,8 @@ def tasks_sha256(tasks: Iterable[Task]) -> str:
     """Tells whether a resumed run still sees the same prompts and golds, wherever the file now lies."""
     digest = hashlib.sha256()
     for task in tasks:
-        digest.update(json.dumps([task.prompt, task.problem.gold]).encode())
+        answer = task.problem.gold if task.problem.verifier == MATHS else task.problem.written_answer
+        digest.update(json.dumps([task.prompt, answer]).encode())
         if task.problem.verifier != MATHS:  # any column may stand in for the gold
             digest.update(json.dumps(as_json(task.problem.columns)).encode())
     return digest.hexdigest()

@@ -24,8 +24,15 @@ Settings = dict[str, Any]  # by `section.key`
 
 OPEN = "_open"  # The attribute of a config that holds its open keys. It is no field, so that records do not have it.
 LR, NEW_TOKENS, REWARDS, KEEP_SHARED = "optim.lr", "eval.max_new_tokens", "reward.functions", "train.keep_shared"
-DATA_KEYS = tuple(f"data.{item.name}" for item in fields(DataConfig))
-KEYS = (LR, NEW_TOKENS, REWARDS, KEEP_SHARED, "prompt.max_tokens", *FORMAT_KEYS, *EPISODE_KEYS, *DATA_KEYS)
+# How a run behaved whose record lacks these switches. Each one's default is the opposite.
+FORMER = {
+    KEEP_SHARED: True,
+    "reward.verifier_first": True,
+    "data.mend_backslashes": False,
+    "eval.mend_backslashes": False,
+}
+DATA_KEYS = tuple(f"data.{item.name}" for item in fields(DataConfig) if item.name != "mend_backslashes")
+KEYS = (LR, NEW_TOKENS, REWARDS, *FORMER, "prompt.max_tokens", *FORMAT_KEYS, *EPISODE_KEYS, *DATA_KEYS)
 # A model's folder may come from anybody, so its record may name only Tether's own tools for the model to call.
 SHIPPED = re.compile(r"trainer\.envs\.\w+")
 
@@ -92,7 +99,7 @@ def settle(
     plain = _settings(vars(config)) | {key: one.plain for key, one in keys.items()}
     own = _derive(plain)
     derived = own | _from_origin(plain, keys.keys(), model_folder or Path(config.model.name).resolve())
-    former = plain | {LR: default_rate(plain["optim.name"], "none", "train"), KEEP_SHARED: True}
+    former = plain | {LR: default_rate(plain["optim.name"], "none", "train")} | FORMER
     begun = _begun(folder) if folder else None
     # Every job that began under the former defaults has kept its shared problems, which tells it from later ones.
     older = [job for job in _jobs(sweep, folder) if job[KEEP_SHARED]] if sweep and folder and not begun else []
@@ -127,7 +134,8 @@ def unchosen_episodes(config: Config, model_folder: Path) -> Settings:
 def _derive(settings: Settings) -> Settings:
     """The defaults that follow from a config's other keys."""
     command, functions = settings["command"], settings[REWARDS]
-    derived = {LR: default_rate(settings["optim.name"], settings["adapter.name"], command), KEEP_SHARED: False}
+    derived = {LR: default_rate(settings["optim.name"], settings["adapter.name"], command)}
+    derived |= {key: settings[key] for key in FORMER}
     if command in ("train", "preflight", "contest"):
         derived[NEW_TOKENS] = max(settings[NEW_TOKENS], _longest_completion(settings))
     if settings.get("rollout.env") and settings["reward.weights"] is None and "rewards.environment" not in functions:
@@ -166,7 +174,7 @@ def _begun(folder: Path) -> Settings | None:
     if not (folder / RECORD).is_file():
         return _stored(folder)
     run = next(filter(None, (_stored(file.parent) for file in folder.glob("*/*/**/config.yaml"))), None)
-    return run and {RECORD: True, KEEP_SHARED: run[KEEP_SHARED], **read_contest(folder)["design"]}
+    return run and {RECORD: True, **{key: run[key] for key in FORMER}, **read_contest(folder)["design"]}
 
 
 def _jobs(sweep: Path, job: Path) -> Iterator[Settings]:
@@ -185,7 +193,7 @@ def _stored(folder: Path) -> Settings | None:
 @lru_cache(maxsize=4096)  # each job of a sweep looks at all the others
 def _read(folder: Path, *_: int) -> Settings | None:
     record = begun_record(folder)
-    return record and {KEEP_SHARED: True} | _settings(record)  # a run from before that key trained on all its data
+    return record and FORMER | _settings(record)
 
 
 def _settings(sections: dict[str, Any]) -> Settings:
