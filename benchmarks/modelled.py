@@ -9,19 +9,23 @@ import argparse
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from benchmarks.measure import Limits, count_sizes
 from benchmarks.roofline import rollout_seconds
 from benchmarks.synthetic import GROUP, REAL
 from benchmarks.trace import Launch, Lengths, Trace, tracing
 from trainer.config import HardwareConfig
+from trainer.fast.snapshot import Snapshot
+from trainer.kernels.packing import packed_size
 from trainer.kernels.protocol import Drawn
+from trainer.learn.batching import DEFAULT_MINIBATCHES, split_passes
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
 from trainer.sampler import FastSampler, Request, Sampling
@@ -33,6 +37,8 @@ from trainer.types import Completion
 
 META = torch.device("meta")
 PROMPTS, CAP = 128, REAL.cap
+PASS_TOKENS = 8192  # as under `hardware=h100`
+PASS_SAMPLE = 8  # one pass in this many is traced
 FREE_GB = 58  # of an H100's 80, beside the weights, AdamW's state and the sampling copy
 
 
@@ -150,6 +156,27 @@ class Backend:
                 logp.sum().backward()
         return trace
 
+    def update_seconds(self, gpu: Gpu) -> tuple[float, float, float]:
+        """The modelled time of the default rollout's training passes, forward passes and change passes."""
+        completions = [Completion(request.prompt, [0] * request.max_new_tokens) for request in default_requests()]
+        sample = split_passes(completions, PASS_TOKENS, packed=True)[::PASS_SAMPLE]
+        whole = packed_size(completions) / sum(map(packed_size, sample))
+        policy, snapshot = self.policy, Snapshot(self.policy.model)
+
+        def seconds(run: Callable[[list[Completion], Tensor], Any]) -> float:
+            total = 0.0
+            for part in sample:
+                with tracing() as trace:
+                    run(part, torch.zeros(sum(len(c.ids) for c in part), 1, dtype=torch.long, device=META))
+                total += gpu.seconds(_alike(trace), Lengths())
+            return whole * total
+
+        return (
+            seconds(lambda part, ids: policy(part, ids)[0].sum().backward()),
+            seconds(torch.no_grad()(policy)),
+            seconds(lambda part, ids: policy.change_since(snapshot, part, ids[:, 0])),
+        )
+
 
 def metrics(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
     def moved(own: Sequence[int]) -> str:
@@ -157,6 +184,10 @@ def metrics(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
         return f"{trace.bytes(lengths) / 1e9:.1f} GB, {trace.bytes(lengths) / backend.least_bytes(lengths):.2f}×"
 
     seconds, rows = backend.rollout(seats, gpu)
+    update_bytes = backend.update_pass().bytes()
+    training, forward, change = backend.update_seconds(gpu)
+    later = 1 - 1 / DEFAULT_MINIBATCHES  # the share of completions that are trained on after the weights have moved
+    step, rounded = (seconds + training + later * ratios for ratios in (change, forward))
     return {
         "Launches in a decode step": f"{len(backend.decode_step([REAL.median] * 512, seats)[0].launches):,}",
         "Bytes in a step of 8 rows, and over the weights and live keys": moved(REAL.lengths(8)),
@@ -164,7 +195,10 @@ def metrics(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
         "The same for 512 rows of 100 tokens": moved([100] * 512),
         "Rows at once": f"{rows:,}",
         f"The default rollout, modelled; its roofline is {backend.roofline(gpu):.1f} s": f"{seconds:.1f} s",
-        "Bytes in an update pass of 4,096 tokens": f"{backend.update_pass().bytes() / 1e9:.0f} GB",
+        "Bytes in an update pass of 4,096 tokens": f"{update_bytes / 1e9:.0f} GB",
+        "A step of one update, modelled": f"{seconds + training:.1f} s",
+        "A step of four updates, modelled": f"{step:.1f} s",
+        "The same over a step whose ratios come from two bf16 passes": f"{step / rounded:.2f}×",
     }
 
 

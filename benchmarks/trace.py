@@ -21,12 +21,17 @@ from triton.runtime.jit import KernelInterface
 
 from trainer.kernels.packing import Layout
 from trainer.kernels.torch.attention import KERNELS
+from trainer.kernels.torch.pairs import Pair
+from trainer.kernels.triton.pairs import TritonPairs
 
 NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view", "lift_fresh"}
 FIRST_UNREAD = {"copy_", "fill_", "zero_", "zeros_like", "full_like", "ones_like", "new_zeros", "new_full"}
 GATHERS = {"index", "index_select", "embedding", "gather"}
 SCATTERS = {"index_put_", "index_add_", "scatter_", "scatter_add_"}
 PRODUCTS = {"mm", "bmm", "addmm", "addmm_"}
+# These are assumptions: how many times as long a product takes as it does in FlashAttention.
+PAIRED_SLOWNESS = 2  # in the untuned Triton kernel for attention's change
+FP32_SLOWNESS = 6  # in fp32 attention, which makes three TF32 products at half the rate
 
 
 class Lengths(NamedTuple):
@@ -50,6 +55,7 @@ class Launch:
 @dataclass
 class Trace:
     launches: list[Launch] = field(default_factory=list)
+    attention_flops: float = 0.0  # of the pass being traced, whose lengths a kernel's meta tensors do not hold
 
     def bytes(self, lengths: Lengths | None = None) -> float:
         return sum(launch.bytes(lengths or Lengths()) for launch in self.launches)
@@ -58,10 +64,14 @@ class Trace:
 @contextmanager
 def tracing() -> Iterator[Trace]:
     """Record torch's operations and Triton's launches. Packed attention is counted as FlashAttention."""
-    trace = Trace()
+    trace, attend = Trace(), TritonPairs.attend
 
     def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
-        return lambda *args, **kwargs: trace.launches.append(triton_launch(kernel, args, kwargs))
+        return lambda *args, **kwargs: trace.launches.append(triton_launch(kernel, args, kwargs, trace.attention_flops))
+
+    def paired_attention(pairs: Any, layout: Layout, q: Pair, k: Pair, v: Pair) -> Pair:
+        trace.attention_flops = _attention_flops(q.value, layout)
+        return attend(pairs, layout, q, k, v)
 
     def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         return _FlashAttention.apply(trace, q, k, v, layout)
@@ -71,6 +81,7 @@ def tracing() -> Iterator[Trace]:
 
     with (
         patch.object(KernelInterface, "__getitem__", launcher),
+        patch.object(TritonPairs, "attend", paired_attention),
         patch.dict(KERNELS, sdpa=attention),
         patch("torch.nn.functional.rms_norm", fused_norm),
         _Operations(trace),
@@ -84,12 +95,16 @@ def size(*values: Any) -> int:
     return sum(x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in tensors)
 
 
-def triton_launch(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Launch:
+def triton_launch(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any], attention_flops: float = 0.0) -> Launch:
     name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     if name in ("_attend_chunk", "_merge_and_store"):
         return _attention_launch(name, given)
     moved = size(given)
-    if name == "_race":  # it reads one block of a row
+    if name == "_pair_attend":  # it makes six products where attention makes two
+        return Launch(name, moved, PAIRED_SLOWNESS * 3 * attention_flops)
+    if name == "_pair_add_norm" and given["pending"] is not None:  # it writes the residual stream back
+        moved += size(given["x"], given["dx"])
+    elif name == "_race":  # it reads one block of a row
         moved += len(given["logits"]) * given["BLOCK"] * 4 - size(given["logits"])
     elif name == "_raise_floor":
         moved += 8 * size(given["logits"])
@@ -144,12 +159,17 @@ class _Operations(TorchDispatchMode):
         return result
 
 
+def _attention_flops(q: Tensor, layout: Layout) -> float:
+    pairs = sum(n * (keys - n / 2) for n, keys in zip(layout.query_sizes, layout.key_sizes, strict=True))
+    return 4 * math.prod(q.shape[1:]) * pairs
+
+
 class _FlashAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, trace: Trace, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-        pairs = sum(n * (keys - n / 2) for n, keys in zip(layout.query_sizes, layout.key_sizes, strict=True))
-        ctx.trace, ctx.inputs, ctx.flops = trace, (q, k, v), 4 * q[0].numel() * pairs
-        trace.launches.append(Launch("flash attention", size(q, k, v, q), ctx.flops))
+        ctx.trace, ctx.inputs, ctx.flops = trace, (q, k, v), _attention_flops(q, layout)
+        slowness = FP32_SLOWNESS if q.dtype == torch.float32 else 1
+        trace.launches.append(Launch("flash attention", size(q, k, v, q), slowness * ctx.flops))
         return q.new_empty(q.shape)
 
     @staticmethod

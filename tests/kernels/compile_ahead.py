@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
 
 from benchmarks.trace import tracing
+from trainer.fast.snapshot import Snapshot
 from trainer.kernels.triton.probe import launch_a_kernel
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
@@ -35,6 +36,9 @@ def exercise(precision, head_size):
         model.lm_head.requires_grad_(trained)
         logp, _ = policy([Completion((0,) * 9, [0] * 500)], torch.zeros(500, 1, dtype=torch.long, device="meta"))
         logp.sum().backward()
+    tokens = torch.zeros(500, dtype=torch.long, device="meta")
+    if precision != "fp32":
+        policy.change_since(Snapshot(model), [Completion((0,) * 9, [0] * 500)], tokens)
     decoder, size = policy.packed_forward.decoder, Shape(64, 3016, 8)
     weights = SamplingWeights(model, hardware.dtype, decoder.products)
     for lanes, settings in ((8, {}), (16, {"top_p": 0.95, "top_k": 50}), (1, {"temperature": 0})):
