@@ -11,11 +11,12 @@ from typing import Any
 
 from rewards.errors import UserError
 from rewards.extract import extract_answer, tagged_answer
+from rewards.gym_checks import CHECKS, as_sympy_writes
 
 INSTALL = "reasoning_gym needs the package reasoning-gym; run `pip install 'tether-rl[reasoning-gym]'`"
 FULL_MARKS = 1 - 1e-9  # some scorers add up shares
 # No quotes, attributes or other names, so that SymPy's parser, which calls `eval`, can only calculate.
-_FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|arc(?:sin|cos|tan)|exp|log|ln|sqrt|Abs|pi"
+_FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|Abs|pi"
 _FORMULA = re.compile(rf"(?:\d++(?:\.\d++)?|(?:{_FUNCTIONS}|[A-Za-z])\b|[-+*/^()\s])*+", re.ASCII)
 
 
@@ -48,6 +49,8 @@ def score(answer: str, task: str, args: dict[str, Any], entry: dict[str, Any]) -
         entry = entry | {"metadata": entry["metadata"] | {"output": tuple(map(tuple, entry["metadata"]["output"]))}}
     if task == "game_of_life_halting":  # its scorer takes any text for True, and the answer "False" too
         return float(answer.casefold() == entry["answer"].casefold())
+    if task.endswith("_integration"):
+        answer = as_sympy_writes(answer)
     scorer = type(dataset).score_answer
     calls = set(scorer.__code__.co_names)
     if calls & {"parse_expr", "sympify"} and not _FORMULA.fullmatch(answer):
@@ -56,7 +59,8 @@ def score(answer: str, task: str, args: dict[str, Any], entry: dict[str, Any]) -
         names = scorer.__globals__ | {"eval": ast.literal_eval}
         scorer = FunctionType(scorer.__code__, names, argdefs=scorer.__defaults__, closure=scorer.__closure__)
     try:
-        return float(scorer(dataset, answer, entry))
+        marks = float(scorer(dataset, answer, entry))
+        return 0.0 if marks >= FULL_MARKS and task in CHECKS and not CHECKS[task](answer, entry) else marks
     except MemoryError:
         raise
     except Exception:

@@ -11,6 +11,7 @@ import numpy as np
 from rewards.blame import describe
 from rewards.errors import UserError
 from rewards.gym import create_dataset
+from rewards.gym_checks import UNCHECKABLE, with_evaluated_reference
 from rewards.worker import follow_parent
 
 CHUNK = 500  # entries of one dataset; a few tasks draw them all when it is made
@@ -21,13 +22,16 @@ def serve(task: str, args: dict[str, Any]) -> None:
     out = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # some tasks print
     try:
+        for name in [task, *(part.get("name") for part in args.get("datasets") or ())]:
+            if name in UNCHECKABLE:
+                raise UserError(f"{name} cannot be graded, since {UNCHECKABLE[name]}; choose another task")
         first = args.get("seed") or 0
         for seed in count(first, CHUNK):  # the library draws entry i from the seed + i
             random.seed(seed)
             np.random.seed(seed % 2**32)
             dataset = create_dataset(task, {**args, "seed": seed}, CHUNK)
             for index in range(CHUNK):
-                entry = dataset[index]
-                pickle.dump({name: entry[name] for name in ("question", "answer", "metadata")}, out)
+                if entry := with_evaluated_reference(dataset[index]):
+                    pickle.dump({name: entry[name] for name in ("question", "answer", "metadata")}, out)
     except Exception as error:
         pickle.dump(str(error) if isinstance(error, UserError) else describe(error), out)

@@ -1,13 +1,16 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from evaluation.json_text import as_json
 from rewards import gym, reasoning_gym
 from rewards.errors import UserError
+from rewards.gym_checks import UNCHECKABLE
 from trainer.config import DataConfig, EvalConfig
 from trainer.data import load_examples, load_problems
 from trainer.data.generated import like_training
@@ -17,6 +20,7 @@ library = pytest.importorskip("reasoning_gym")
 SMALL = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}  # 200 problems in all
 RUN_AS_PYTHON = ["string_insertion", "spiral_matrix", "binary_matrix", "n_queens", "countdown", "puzzle24"]
 RUN_AS_PYTHON += ["simple_integration", "intermediate_integration", "polynomial_multiplication"]
+CONSTANTS = ["0", "1", "24", "8*3*1*1", "True", "No", "None", "[]", "{}", "[[]]", "x", ".", "nan", "inf", "infeasible"]
 
 
 def row(task, **args):
@@ -46,8 +50,49 @@ def test_only_full_marks_are_correct_and_any_solution_earns_them():
 
 
 def test_the_scorer_has_the_tasks_arguments():
-    assert reasoning_gym("<answer>10+10+2+2</answer>", **row("puzzle24"))
-    assert not reasoning_gym("<answer>10+10+2+2</answer>", **row("puzzle24", max_value=9))
+    puzzle = row("puzzle24") | {"metadata": {"numbers": [2, 10, 2, 10]}}
+    assert reasoning_gym("<answer>10+10+2+2</answer>", **puzzle)
+    assert not reasoning_gym("<answer>10+10+2+2</answer>", **puzzle | {"args": {"max_value": 9}})
+
+
+@pytest.mark.parametrize(
+    ("task", "reference", "metadata", "right", "wrong"),
+    [
+        ("puzzle24", "", {"numbers": [7, 7, 2, 1]}, ["(7*7 - 1)/2"], ["8*3*1*1", "7*7/2*1", "7*7//2*1"]),
+        ("coin_flip", "0.3125", {}, ["5/16", "0.3125"], ["0", "0.3"]),
+        ("coin_flip", "0.00003", {}, ["0.00003"], ["0"]),
+        ("complex_arithmetic", "1 + 2i", {"result": (1, 2)}, ["1 + 2i"], ["nan", "NaN + 2i"]),
+        ("simple_integration", "", {"variable": "x", "integrand": "1/(1 + x**2)"}, ["arctan(x) + C"], ["arcsin(x)"]),
+        ("intermediate_integration", "", {"variable": "x", "integrand": "exp(x) + 2*x"}, ["e^x + x^2"], ["e^x"]),
+    ],
+)
+def test_scorers_that_misjudge_are_corrected(task, reference, metadata, right, wrong):
+    entry = {"task": task, "args": {}, "question": "", "answer": reference, "metadata": metadata}
+    assert [reply for reply in right + wrong if reasoning_gym(f"<answer>{reply}</answer>", **entry)] == right
+
+
+@pytest.mark.slow
+def test_every_reference_integral_is_evaluated_and_accepted():
+    weights = {"problem_types": ["log_inverse_trig", "radical"], "problem_type_weights": [0.5, 0.5]}
+    problems = load_problems(
+        DataConfig("reasoning_gym", task="intermediate_integration", args=weights, size=30), "data"
+    )
+    assert len(problems) == 30 and all(reasoning_gym(problem.solution, **problem.columns) for problem in problems)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", sorted(set(library.factory.DATASETS) - {"composite", *UNCHECKABLE}))
+def test_no_constant_or_echoed_reply_solves_a_task(task):
+    """A reply that is the reference itself is right, so only other replies that a scorer accepts are counted."""
+    entries, accepted = list(gym.create_dataset(task, {}, 4)), Counter()
+    for entry in entries:
+        lines = [line.strip(" -*") for line in entry["question"].splitlines() if line.strip(" -*")]
+        echoes = [entry["question"], " ".join(re.findall(r"\d+", entry["question"])), *lines[:8], *lines[-8:]]
+        others = [str(other["answer"]) for other in entries]
+        for number, reply in enumerate([*CONSTANTS, *others, *echoes]):
+            if reply.casefold() != str(entry["answer"]).casefold():
+                accepted[number] += gym.score(reply, task, {}, entry) >= gym.FULL_MARKS
+    assert max(accepted.values()) < 3
 
 
 @pytest.mark.parametrize("task", RUN_AS_PYTHON)
@@ -71,6 +116,7 @@ def test_a_mixture_uses_each_tasks_scorer():
     "task, args, message",
     [
         (None, {}, "set data.task"),
+        pytest.param("propositional_logic", {}, "cannot be graded, since any consequence", marks=pytest.mark.slow),
         ("gcd", {"size": 3}, "set data.size"),
         ("chain_sum", {"terms": 2}, "data.task=chain_sum.* has no argument 'terms'; it has min_terms"),
         pytest.param("chainsum", {}, "no task 'chainsum'; choose one of .*chain_sum", marks=pytest.mark.slow),
