@@ -89,14 +89,30 @@ def lost_backslash(value: Any, *, is_answer: bool = False) -> Loss | None:
         return max(losses, key=lambda loss: loss.grave, default=None)
     if not isinstance(value, str):
         return None
-    is_formula = is_answer and "\n" not in _ANY.sub("", value)  # else it has honest lines, as a grid of letters has
-    lost = [hit for hit in _ANY.finditer(value) if _SURE.match(value, hit.start()) or _in_formula(hit, is_formula)]
-    if not lost:
+    if not (lost := _losses(value, is_answer)):
         return None
     answer_at = max((marker.start() for marker in _MARKER.finditer(value)), default=len(value))
     grave = lost if is_answer or "\\" not in value else [hit for hit in lost if hit.start() >= answer_at]
     text = (grave or lost)[0][0]
     return Loss(f"\\{_LETTERS[text[0]]}{text[1:30]}", bool(grave))
+
+
+def restore_backslashes(value: Any, is_answer: bool = False) -> Any:
+    """Give a copy of the cell in which each loss that `lost_backslash` finds is a LaTeX command again."""
+    if isinstance(value, dict):
+        return {name: restore_backslashes(item, is_answer) for name, item in value.items()}
+    if isinstance(value, list):
+        return [restore_backslashes(item, is_answer) for item in value]
+    for hit in reversed(_losses(value, is_answer)) if isinstance(value, str) else ():
+        value = f"{value[: hit.start()]}\\{_LETTERS[hit[0][0]]}{value[hit.start() + 1 :]}"
+    return value
+
+
+def _losses(text: str, is_answer: bool) -> list[re.Match[str]]:
+    if not (hits := list(_ANY.finditer(text))):
+        return []
+    is_formula = is_answer and "\n" not in _ANY.sub("", text)  # else it has honest lines, as a grid of letters has
+    return [hit for hit in hits if _SURE.match(text, hit.start()) or _in_formula(hit, is_formula)]
 
 
 def _in_formula(found: re.Match[str], is_answer: bool) -> bool:

@@ -4,16 +4,25 @@ import glob
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from evaluation.sheets import plain_name
 from rewards.errors import UserError
 
 log = logging.getLogger(__name__)
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json", "state.json")
+LARGEST_NOTE = 2**20  # bytes of a JSON file that may describe a set
+_METADATA = (
+    "metadata.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "config.json",
+    "state.json",
+)
 _SPLITS = {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation") | {"train": "train", "test": "test"}
 
@@ -36,8 +45,11 @@ def matches(path: Path) -> list[Path]:
     return [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]
 
 
-def find_shards(path: Path, split: str | None = None) -> list[Path]:
-    """Files and `save_to_disk` folders, in the order of their numbers. A folder of several splits gives `split`."""
+def find_shards(path: Path, split: str | None = None, names: Sequence[str] = ()) -> list[Path]:
+    """Files and `save_to_disk` folders, in the order of their numbers. A folder of several splits gives `split`.
+
+    `names` are the columns that a row may have, which tell a file of one row from a file that describes the set.
+    """
     if path.is_file() or is_saved(path):
         return [path]
     if (path / "dataset_dict.json").is_file():
@@ -47,6 +59,9 @@ def find_shards(path: Path, split: str | None = None) -> list[Path]:
     shards = sorted({shard for match in found for shard in _tables(match)}, key=_by_number)
     if not shards:
         raise UserError(f"{path} holds no data files; their names must end in one of {', '.join(FORMATS)}")
+    if names and 0 < len(notes := {shard for shard in shards if _describes(shard, names)}) < len(shards):
+        log.warning("Left out %d JSON files that hold no rows, such as %s", len(notes), min(notes))
+        shards = [shard for shard in shards if shard not in notes]
     if path.is_dir():
         shards = _of_split(shards, path, split)
     stems: dict[str, Path] = {}
@@ -68,6 +83,21 @@ def _tables(path: Path) -> Iterator[Path]:
                 yield from _tables(child)
     elif path.name not in _METADATA and path.suffix.lower() != ".md" and not path.name.startswith(("_", "LICENSE")):
         log.warning("%s is left out: it is none of %s", path, ", ".join(FORMATS))
+
+
+def _describes(path: Path, names: Sequence[str]) -> bool:
+    """Whether the file is one JSON object, such as a metadata.json, that neither is a row nor lists any."""
+    if path.suffix.lower() != ".json" or not path.is_file() or path.stat().st_size > LARGEST_NOTE:
+        return False
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):  # The table's reader names the fault, or finds JSON lines.
+        return False
+    if not isinstance(content, dict):
+        return False
+    listed = [value[0] for value in content.values() if isinstance(value, list) and value]
+    known = set(map(plain_name, names))
+    return not any(plain_name(key) in known for row in (content, *listed) if isinstance(row, dict) for key in row)
 
 
 def _by_number(path: Path) -> list[str]:

@@ -20,11 +20,18 @@ log = logging.getLogger(__name__)
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
 TITLE_LINES = 50  # how far down a header is looked for
-_DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d{1,2}|\d{4,})|-?0,\d+|-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
+# A decimal comma or a thousands point, with any exponent or unit, as in 3,5 or 1.250 € or 1 250,5%.
+_LOCAL_NUMBER = re.compile(
+    r"\s*[-+]?(?:(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:[Ee][-+]?\d+)?\s*[^\d,]{0,12}"
+)
 
 
 class SheetDate(str):
     """A cell that a spreadsheet holds as a date or a time, as it does with a typed 1/2 or 3:4."""
+
+
+class LocalNumber(str):
+    """A cell such as 3,5 or 1.125 in a CSV file with semicolons, which spreadsheets write where a comma is decimal."""
 
 
 def plain_name(name: str) -> str:
@@ -46,7 +53,7 @@ def read_csv(lines: Iterator[str], path: Path, names: Sequence[str]) -> Rows:
     delimiter = _delimiter(first, path)
     spaced = first.count(delimiter + " ") == first.count(delimiter)
     reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    number, warned = skipped + 1, delimiter != ";"
+    number = skipped + 1
     try:
         header = _header(next(reader), path)
         number = skipped + reader.line_num + 1
@@ -57,9 +64,9 @@ def read_csv(lines: Iterator[str], path: Path, names: Sequence[str]) -> Rows:
                         f"{path}, row {number}: {len(row_cells)} cells under a header of {len(header)} in line "
                         f"{skipped + 1}; a cell that holds {delimiter!r} needs double quotes"
                     )
-                row = {name: cell for name, cell in zip(header, row_cells, strict=False) if name}
-                warned = warned or _warn_of_decimal_comma(row, f"{path}, row {number}")
-                yield number, row
+                if delimiter == ";":
+                    row_cells = [LocalNumber(cell) if _LOCAL_NUMBER.fullmatch(cell) else cell for cell in row_cells]
+                yield number, {name: cell for name, cell in zip(header, row_cells, strict=False) if name}
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, row {number}: not valid CSV ({error}); check its double quotes") from error
@@ -158,15 +165,3 @@ def _delimiter(header: str, path: Path) -> str:
     if not bare.count(best) and not re.fullmatch(r'"?\w+"?\s*', header):  # a table may have one column
         raise UserError(f"{path}: the header, {header.strip()[:60]!r}, has no comma, semicolon or tab; use one of them")
     return best
-
-
-def _warn_of_decimal_comma(row: dict[str, str], where: str) -> bool:
-    """Spreadsheets that separate by semicolons write 0.5 as 0,5, which is also how maths sets write two roots."""
-    for name, cell in row.items():
-        if _DECIMAL_COMMA.fullmatch(cell):
-            log.warning(
-                f"{where}: {cell!r} in column {name!r} may have a decimal comma or a thousands point, "
-                "which are not read as such; if it does, save numbers in the form 1234.5"
-            )
-            return True
-    return False

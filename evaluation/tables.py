@@ -18,7 +18,7 @@ from typing import Any, TextIO
 from evaluation.json_text import parse_json, reason
 from evaluation.limits import MAX_JSON_BYTES, MAX_ROW_CHARS
 from evaluation.shards import FORMATS, find_shards, format_of
-from evaluation.sheets import Rows, SheetDate, plain_name, read_csv, read_workbook
+from evaluation.sheets import LocalNumber, Rows, SheetDate, plain_name, read_csv, read_workbook
 from evaluation.sheets import log as log
 from rewards.errors import UserError
 
@@ -39,7 +39,7 @@ def read_shards(
 ) -> Iterator[tuple[Path, int, dict[str, Any]]]:
     """Yield (file, number, row) from a file, a folder or a pattern. `names` are the columns that a header may have."""
     row = None
-    for file in find_shards(Path(path).expanduser(), split):
+    for file in find_shards(Path(path).expanduser(), split, names):
         for number, row in read_file(file, names, (subset, split)):
             yield file, number, row
     if row is None:
@@ -100,6 +100,11 @@ def gold_text(value: Any) -> str | None:
         return None
     if isinstance(value, SheetDate):
         raise UserError(f"the spreadsheet turned the gold into the date or time {value}; format it as text, and retype")
+    if isinstance(value, LocalNumber):
+        raise UserError(
+            f"the gold {value.strip()} has two readings in a file with semicolons, where a comma is often decimal and "
+            "a point parts thousands; write numbers as 3.5, 1125 or 1.1250 and lists as `3, 5`, or save it as .xlsx"
+        )
     if isinstance(value, float) and math.isinf(value):
         raise UserError("the gold is too large for a number; write it as text")
     if isinstance(value, float | Decimal):

@@ -80,7 +80,7 @@ class Setup:
         if config.adapter.name != "qlora":  # peft imports bitsandbytes, which then warns about its 4-bit kernels
             logging.getLogger("bitsandbytes.backends").setLevel(logging.ERROR)
         self.config, self.objects = config, objects
-        world = load_tools_and_env(config, objects.world)
+        world = load_tools_and_env(config, objects.world, objects)
         self.ranks = Ranks(config.hardware)
         config.output_dir = self.ranks.gather(config.output_dir)[0]  # a fresh folder's name holds rank 0's clock
         self.runtime = runtime = choose_runtime(config, self.ranks)

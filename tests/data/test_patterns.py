@@ -26,6 +26,7 @@ def shards(tmp_path, monkeypatch):
 
 def test_a_run_reads_them(tiny, tmp_path, shards):
     keys = [f"{key}.{setting}" for key in ("data", "eval") for setting in (f"path={shards}", "skip_invalid=true")]
+    keys.append("train.keep_shared=true")
     check_files(compose_plan(arguments(tiny(), "run", *keys)).jobs[0].config)
     assert results(run(tiny(), tmp_path / "run", *SMALL_EVAL, *keys, "train.steps=1"))["problems"] == 2
     with pytest.raises(UserError, match="data.path: there is no file"):

@@ -9,7 +9,7 @@ import pytest
 from rewards import is_correct
 from rewards.errors import UserError
 from trainer.config import DataConfig, EvalConfig
-from trainer.data import load_problems, shared_problems
+from trainer.data import load_problems
 from trainer.types import Problem
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
@@ -49,7 +49,7 @@ def test_each_way_to_the_gold(load, row, gold, solution):
 
 
 def test_every_format_gives_the_same_problems(tmp_path):
-    golds = ["025", "27.0", "1,000", "1/2", "NA", "1.10"]
+    golds = ["025", "27.0", "1,000,000", "1/2", "NA", "1.10"]
     rows = [{"Question": f'Say "{gold}";\tnow, é', "Answer": gold, "Extra": "007"} for gold in golds]
     (tmp_path / "a.jsonl").write_bytes(("\r\n\r\n".join(map(json.dumps, rows))).encode("utf-8-sig"))
     (tmp_path / "a.json").write_text(json.dumps(rows))
@@ -119,13 +119,6 @@ def test_limit_comes_before_the_filter(load):
 def test_ids_are_unique(load):
     assert [problem.id for problem in load([GOOD | {"id": 7}, GOOD | {"id": 0}])] == ["7", "0"]
     assert [problem.id for problem in load([GOOD | {"id": 7}, GOOD | {"id": "7"}])] == ["1", "2"]
-
-
-def test_shared_problems():
-    def problems(*texts):
-        return [Problem("", text, "1") for text in texts]
-
-    assert shared_problems(problems("What is 1 + 1?", "b", "b"), problems("what is 1+1?\n", "b", "What is 1-1?")) == 2
 
 
 def test_arithmetic():

@@ -54,13 +54,6 @@ def test_csv_as_typed_or_indexed_keeps_its_line_numbers(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("number", ["0,5", "1.250", "1.250,5"])
-def test_a_possible_decimal_comma_is_pointed_out(tmp_path, caplog, number):
-    (tmp_path / "a.csv").write_text(f"problem;answer\na;1,000\nb;{number}\n")
-    assert [row["answer"] for _, row in read_rows(tmp_path / "a.csv")] == ["1,000", number]
-    assert f"row 3: '{number}'" in caplog.text and "1,000" not in caplog.text
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

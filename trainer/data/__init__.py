@@ -2,6 +2,6 @@
 
 from trainer.data.encoding import encode_example
 from trainer.data.examples import Example, load_examples
-from trainer.data.problems import load_problems, shared_problems
+from trainer.data.problems import load_problems
 
-__all__ = ["Example", "encode_example", "load_examples", "load_problems", "shared_problems"]
+__all__ = ["Example", "encode_example", "load_examples", "load_problems"]

@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from evaluation.json_text import DOUBLE_THEM, lost_backslash
+from evaluation.json_text import DOUBLE_THEM, lost_backslash, restore_backslashes
 from rewards.errors import UserError
 from trainer.config import SourceConfig
-from trainer.data.columns import ANSWER_COLUMNS
-from trainer.data.golds import stated_answer
-from trainer.data.sources import Row, Table
+from trainer.data.golds import answer_column, stated_answer
+from trainer.data.sources import Row, Table, counted_rows
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -22,19 +21,21 @@ def read_valid(
     table: Table, source: SourceConfig, read: Callable[[Row], T | None], columns: Sequence[str | None]
 ) -> list[T]:
     """What `read` makes of each row, but for None. `columns` are those whose text it uses."""
-    answers = table.column(ANSWER_COLUMNS, source.answer_column, "answer_column")
+    answers = answer_column(table, source.answer_column)
     used = [column for column in dict.fromkeys(columns) if column]
     items, faults = [], []
     suspect_rows: dict[str, str] = {}
-    for row in table.rows:
+    for row in counted_rows(table.rows, f"Checking {table.name}"):
         try:
             for column in used:
                 cell = row.cells[column]
-                if lost := lost_backslash(cell, is_answer=column == answers and is_bare(cell)):
+                if lost := lost_backslash(cell, is_answer=(is_answer := column == answers and is_bare(cell))):
                     damage = f"{row.where}: `{column}` has {lost}"
                     if lost.grave and (row.typed or source.skip_invalid):
                         raise UserError(f"{damage}; {DOUBLE_THEM}")
-                    suspect_rows.setdefault(row.id, damage)  # a published set is not the user's to fix
+                    suspect_rows.setdefault(row.id, damage)
+                    if source.mend_backslashes:
+                        row.cells[column] = restore_backslashes(cell, is_answer)
             if (item := read(row)) is not None:
                 items.append(item)
         except UserError as error:
@@ -48,7 +49,9 @@ def read_valid(
         log.warning("Skipped %s as invalid; the first is %s", counted, faults[0])
     if suspect_rows:
         first = next(iter(suspect_rows.values()))
-        log.warning("A backslash was lost in %d of %d rows; the first is %s", len(suspect_rows), len(table.rows), first)
+        outcome = "and is restored" if source.mend_backslashes else "and stays lost"
+        message = "A backslash was lost in %d of %d rows, %s; the first is %s"
+        log.warning(message, len(suspect_rows), len(table.rows), outcome, first)
     return items
 
 

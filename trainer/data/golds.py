@@ -1,8 +1,10 @@
 """Each set's way to the gold answer. It is read off the rows, so a local copy needs no preset."""
 
+import ast
+import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
@@ -10,11 +12,12 @@ from typing import Any
 
 from evaluation.json_text import DOUBLE_THEM, lost_backslash
 from evaluation.limits import MAX_ANSWER_CHARS, check_length
+from evaluation.sheets import LocalNumber
 from evaluation.tables import gold_text
 from rewards import last_boxed
 from rewards.errors import UserError
 from trainer.data.columns import ANSWER_COLUMNS, SOLUTION_COLUMNS
-from trainer.data.sources import Row, Table
+from trainer.data.sources import Row, Table, counted_rows
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,24 @@ class Reference:
     solution: str | None
 
 
+def answer_column(table: Table, chosen: str | None, usual: Sequence[str] = ANSWER_COLUMNS) -> str | None:
+    """In verl's layout the gold is `reward_model.ground_truth`, whichever columns remain from the set's source."""
+    if not chosen and (verl := table.column(["reward_model"])):
+        first = next(filter(None, (row.cells[verl] for row in table.rows)), None)
+        if _ground_truth(first) not in (first, None, ""):
+            return verl
+    return table.column(usual, chosen, "answer_column")
+
+
+def _ground_truth(cell: Any) -> Any:
+    """Open a cell of verl's `reward_model`, which a CSV file holds as JSON or as Python prints it."""
+    if isinstance(cell, str) and cell.startswith("{") and "ground_truth" in cell:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(cell)["ground_truth"]
+    return cell.get("ground_truth") if isinstance(cell, dict) else cell
+
+
 def read_references(table: Table, chosen: str | None) -> list[Reference | None]:
     """One entry a row. None stands for a worked solution that states no answer."""
     return list(map(reference_reader(table, chosen), table.rows))
@@ -35,7 +56,7 @@ def read_references(table: Table, chosen: str | None) -> list[Reference | None]:
 
 def reference_reader(table: Table, chosen: str | None) -> Callable[[Row], Reference | None]:
     """The table as a whole decides where the golds are."""
-    answers = table.column(ANSWER_COLUMNS, chosen, "answer_column")
+    answers = answer_column(table, chosen)
     solutions = table.column(SOLUTION_COLUMNS)
     if answers is not None:
         return lambda row: from_answer(row, answers, solutions if solutions != answers else None)
@@ -44,7 +65,7 @@ def reference_reader(table: Table, chosen: str | None) -> Callable[[Row], Refere
         raise table.lacks("answer column", remedy)
 
     texts = [solution_text(row.cells[solutions]) or "" for row in table.rows]
-    golds = [stated_answer(text) for text in texts]
+    golds = [stated_answer(text) for text in counted_rows(texts, f"Finding the golds of {table.name}")]
     goldless = [row for row, gold in zip(table.rows, golds, strict=True) if not gold]
     if len(goldless) > len(golds) / 2:
         if are_bare_answers(texts):  # TRL's sets call the bare answer `solution`
@@ -58,30 +79,41 @@ def reference_reader(table: Table, chosen: str | None) -> Callable[[Row], Refere
             "Skipped %d of %d rows, whose `%s` states no answer; the first is %s",
             *(len(goldless), len(golds), solutions, goldless[0].where),
         )
-    found = {row.id: Reference(gold, text) for row, gold, text in zip(table.rows, golds, texts, strict=True) if gold}
-    return lambda row: found.get(row.id)
+    found = dict(zip(texts, golds, strict=True))
+
+    def read(row: Row) -> Reference | None:
+        text = solution_text(row.cells[solutions]) or ""  # A lost backslash may have been restored in it since.
+        gold = found[text] if text in found else stated_answer(text)
+        return Reference(gold, text) if gold else None
+
+    return read
 
 
-def optional_reference_reader(table: Table, chosen: str | None) -> Callable[[Row], Reference | None]:
-    """For a verifier or for rewards alone, which need no gold. Countdown's `target` is not one."""
-    answers = table.column([name for name in ANSWER_COLUMNS if name != "target"], chosen, "answer_column")
+def optional_reference_reader(table: Table, chosen: str | None, worked: bool) -> Callable[[Row], Reference | None]:
+    """A verifier needs no gold, but gets the one that the maths grader would. Countdown's `target` is not a gold.
+
+    Without `worked`, no gold is taken from a worked solution.
+    """
+    answers = answer_column(table, chosen, [name for name in ANSWER_COLUMNS if name != "target"])
     solutions = table.column(SOLUTION_COLUMNS)
+    texts = [solution_text(row.cells[solutions]) or "" for row in table.rows] if solutions and not answers else []
+    bare = worked and bool(texts) and are_bare_answers(texts)
 
     def read(row: Row) -> Reference:
-        cell, gold = row.cells[answers] if answers else None, None
-        with suppress(UserError):  # a cell that is not text still reaches the verifier, under its column's name
-            gold = gold_text(cell.get("ground_truth") if isinstance(cell, dict) else cell)
-        return Reference(gold or "", solution_text(row.cells[solutions]) if solutions else None)
+        solution, gold = solution_text(row.cells[solutions]) if solutions else None, None
+        if answers:
+            cell = _ground_truth(row.cells[answers])
+            with suppress(UserError):  # a cell that is not text still reaches the verifier, under its column's name
+                gold = gold_text(str(cell) if isinstance(cell, LocalNumber) else cell)
+        stated = stated_answer((gold if answers else solution) or "") if worked else None
+        return Reference(stated or (solution if bare else gold) or "", solution)
 
     return read
 
 
 def from_answer(row: Row, column: str, solutions: str | None) -> Reference:
-    cell = row.cells[column]
-    if isinstance(cell, dict):  # verl's sets
-        cell = cell.get("ground_truth")
     try:
-        gold = gold_text(cell)
+        gold = gold_text(_ground_truth(row.cells[column]))
     except UserError as error:
         raise UserError(f"{row.where}: {error}") from error
     solution = solution_text(row.cells[solutions]) if solutions else None

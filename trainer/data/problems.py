@@ -2,17 +2,16 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 
 from evaluation.limits import MAX_PROBLEM_CHARS, check_length
 from rewards import extract_answer
 from rewards.errors import UserError
-from rewards.verifiers import MATHS
+from rewards.verifiers import COUNTDOWN, GYM, MATHS
 from trainer.config import EvalConfig, RewardConfig, SourceConfig
 from trainer.data.cleaning import check_characters, read_valid, without_repeats
-from trainer.data.columns import ANSWER_COLUMNS, PROBLEM_COLUMNS, SOLUTION_COLUMNS
-from trainer.data.golds import optional_reference_reader, reference_reader
+from trainer.data.columns import PROBLEM_COLUMNS, SOLUTION_COLUMNS
+from trainer.data.golds import answer_column, optional_reference_reader, reference_reader
 from trainer.data.messages import is_conversation, read_messages
 from trainer.data.sources import Records, Row, Table, load_table
 from trainer.data.verifying import choose_verifier
@@ -25,24 +24,31 @@ def load_problems(
     source: SourceConfig, key: str, records: Records | None = None, reward: RewardConfig | None = None
 ) -> list[Problem]:
     """`key` is the config group, "data" or "eval", that messages name. `reward` bears on whether golds are needed."""
-    table = load_table(source, key, records)
-    return read_problems(table, source, choose_verifier(table, source, reward or RewardConfig()))
+    table, reward = load_table(source, key, records), reward or RewardConfig()
+    return read_problems(table, source, choose_verifier(table, source, reward), not reward.verifier_first)
 
 
-def read_problems(table: Table, source: SourceConfig, verifier: str | None = MATHS) -> list[Problem]:
+def read_problems(
+    table: Table, source: SourceConfig, verifier: str | None = MATHS, worked: bool = True
+) -> list[Problem]:
+    """`worked` lets a verifier's gold come from a worked solution, as the maths grader's always may."""
     column = problem_column(table, source)
-    golds = [table.column(ANSWER_COLUMNS, source.answer_column, "answer_column"), table.column(SOLUTION_COLUMNS)]
+    golds = [answer_column(table, source.answer_column), table.column(SOLUTION_COLUMNS)]
     chats = UserError(f"{table.name} holds whole chats, not problems with answers; train on it with command=sft")
     may_be_chats = column.casefold() == "messages"
     if may_be_chats and not any(golds) and any(ends_in_reply(row, column) for row in table.rows):
         raise chats
-    read_reference = (reference_reader if verifier == MATHS else optional_reference_reader)(table, source.answer_column)
+    if verifier == MATHS:
+        read_reference = reference_reader(table, source.answer_column)
+    else:  # A generated puzzle has many solutions, and the one that its row shows is no gold.
+        worked = worked and verifier not in (COUNTDOWN, GYM)
+        read_reference = optional_reference_reader(table, source.answer_column, worked)
 
     def read(row: Row) -> Problem | None:
         if (reference := read_reference(row)) is None:
             return None
         text, messages = read_prompt(row, column)
-        return Problem(row.id, text, reference.gold, reference.solution, messages, row.cells, verifier)
+        return Problem(row.id, text, reference.gold, reference.solution, messages, row.cells, verifier, reference.gold)
 
     problems = read_valid(
         table, source, read, [column, *(golds if verifier == MATHS else []), *continuations(table, column)]
@@ -128,9 +134,3 @@ def read_prompt(row: Row, column: str) -> tuple[str, Messages | None]:
     check_length(whole, MAX_PROBLEM_CHARS, f"{row.where}: the problem")
     check_characters(cell, row.where)
     return cell, messages
-
-
-def shared_problems(train: Sequence[Problem], held_out: Sequence[Problem]) -> int:
-    """How many held-out problems are also trained on, whatever their spacing and letter case."""
-    seen = {"".join(problem.text.casefold().split()) for problem in train}
-    return sum("".join(problem.text.casefold().split()) in seen for problem in held_out)

@@ -1,12 +1,13 @@
 """Rows from local files, the Hub or the generator, limited and filtered."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from evaluation.shards import format_of, is_saved
 from evaluation.tables import JSON_FORMATS, find_column, read_shards
@@ -18,8 +19,10 @@ from trainer.data.hub import Located, read_set
 from trainer.keys import IN_MEMORY
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 Records = Sequence[dict[str, Any]]  # rows that a Python caller holds in memory
+NOTICE_SECONDS = 10.0
 WORD_PROBLEMS = {"arithmetic": arithmetic, "calculator": calculator}
 
 
@@ -53,11 +56,23 @@ class Table:
         return UserError(f"{self.name} has no {what} (its columns are {', '.join(self.columns)}); {remedy}")
 
 
+def counted_rows(rows: Iterable[T], what: str) -> Iterator[T]:
+    """Yield the rows, and say every few seconds how many have passed. A log line also shows in a job's output."""
+    total, notice = f" of {len(rows):,}" if isinstance(rows, Sized) else "", time.monotonic() + NOTICE_SECONDS
+    for count, row in enumerate(rows):
+        if time.monotonic() > notice:
+            log.info("%s: %s%s rows so far", what, f"{count:,}", total)
+            notice = time.monotonic() + NOTICE_SECONDS
+        yield row
+
+
 def load_table(source: SourceConfig, key: str, records: Records | None = None) -> Table:
     if source.limit is not None and source.limit < 1:
         raise UserError(f"{key}.limit={source.limit} leaves no rows; set it to 1 or more, or to null")
     name = source.path or str(source.name)
-    located: Iterator[tuple[int, Any]] = enumerate(locate_rows(source, key, records), 1)
+    located: Iterator[tuple[int, Any]] = enumerate(
+        counted_rows(locate_rows(source, key, records), f"Reading {name}"), 1
+    )
     copies = 0
 
     def without_copies(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:

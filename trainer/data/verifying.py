@@ -8,9 +8,9 @@ from rewards import Grader, Verdict
 from rewards.errors import UserError
 from rewards.verifiers import CORRECTNESS, COUNTDOWN, MATHS, NONE
 from trainer.config import RewardConfig, SourceConfig
-from trainer.data.columns import ANSWER_COLUMNS, SOLUTION_COLUMNS
+from trainer.data.columns import SOLUTION_COLUMNS
 from trainer.data.generated import OWN_VERIFIERS
-from trainer.data.golds import are_bare_answers, solution_text, stated_answer
+from trainer.data.golds import answer_column, are_bare_answers, solution_text, stated_answer
 from trainer.data.sources import Table
 from trainer.types import Episode, Problem
 
@@ -18,24 +18,23 @@ log = logging.getLogger(__name__)
 
 
 def choose_verifier(table: Table, source: SourceConfig, reward: RewardConfig) -> str | None:
-    """`maths`, a dotted path, or None for a set with no notion of correct."""
-    if named := reward.verifier or source.verifier or OWN_VERIFIERS.get(str(source.name)):
+    """Give `maths`, a dotted path, or None for a set with no notion of correct. A set's own verifier wins."""
+    first = reward.verifier if reward.verifier_first else None
+    if named := first or source.verifier or OWN_VERIFIERS.get(str(source.name)) or reward.verifier:
         return None if named == NONE else named
-    answers = table.column(ANSWER_COLUMNS, source.answer_column, "answer_column")
+    answers = answer_column(table, source.answer_column)
     if answers is None and not _rewards_correctness(reward) and not _solutions_state_golds(table):
         log.info("%s has no answers, so nothing counts as correct there, and only rewards are measured", table.name)
         return None
     if answers and answers.lower() == "target" and not source.answer_column and table.column(["numbers", "nums"]):
-        log.warning(
-            "%s looks like Countdown, but `%s` is taken for the gold, so merely stating it counts as correct. "
-            "Set reward.verifier=%s, or %s.answer_column=%s if it is the gold",
-            *(table.name, answers, COUNTDOWN, table.key, answers),
-        )
+        log.info("%s has numbers and a target, so %s grades it as Countdown", table.name, COUNTDOWN)
+        return COUNTDOWN
     return MATHS
 
 
 def _rewards_correctness(reward: RewardConfig) -> bool:
-    return any(name in reward.functions for name in CORRECTNESS)
+    """An environment's own rewards need no golds, though the default list names `rewards.correctness` beside them."""
+    return any(name in reward.functions for name in CORRECTNESS) and "rewards.environment" not in reward.functions
 
 
 def _solutions_state_golds(table: Table) -> bool:
