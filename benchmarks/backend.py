@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import logging
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import torch
+from packaging.requirements import Requirement
 
 from benchmarks.synthetic import REAL, SMALL, add_options, configure
 from trainer.kernels.choice import choose_kernels, describe_kernels
@@ -33,6 +35,16 @@ def main() -> None:
     due = device.type == "cuda" and config.kernels == "auto" and torch.cuda.get_device_capability()[0] >= 8
     if replaced or (due and kernels["backend"] != "triton"):
         sys.exit("error: a run here would take slower kernels than it should; the warnings say why")
+    if kernels["backend"] == "triton" and (pin := unmet_triton_pin()):
+        sys.exit(f"error: torch needs {pin}, and the kernels were compiled with another; run `pip install '{pin}'`")
+
+
+def unmet_triton_pin() -> str | None:
+    """Return torch's requirement on Triton, if the installed one does not meet it. A CPU build has none."""
+    for pin in map(Requirement, metadata.requires("torch") or []):
+        if pin.name == "triton" and not pin.specifier.contains(metadata.version("triton"), prereleases=True):
+            return f"triton{pin.specifier}"
+    return None
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`make gpu-check`: test and time Tether on this GPU in under ten minutes, with no network, and write one report.
+"""`make gpu-check`: test and time Tether on this GPU in bounded time, with no network, and write one report.
 
 Each part is a process with a time limit. This file needs only the standard library, so it can say what is missing.
 """
@@ -26,17 +26,25 @@ from threading import Event
 
 ROOT = Path(__file__).resolve().parents[1]
 TITLE = "# Tether's GPU check"
-MINUTES = 9.5
+MINUTES = 17.5
+SKIPPED = 77  # A part exits with this status when the machine lacks what it checks, and prints what that is.
 GRACE = 5.0  # seconds between asking a part to stop, which lets pytest sum up, and killing it
 TAIL = 20_000  # characters of each output
 PACKAGES = (
     *("torch", "triton", "liger-kernel", "transformers", "accelerate", "peft", "huggingface-hub", "pytest"),
-    *("kernels", "flash-attn", "flash-attn-3", "vllm", "trl"),
+    *("bitsandbytes", "kernels", "flash-attn", "flash-attn-3", "vllm", "trl"),
 )
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH)(_|$)", re.I)
 SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)")
 PROBE = """
 import sys, torch
+from rewards.errors import UserError
+from trainer.config import HardwareConfig
+from trainer.system.hardware import refuse_unseen_gpu, wants_gpu
+try:
+    wants_gpu(HardwareConfig()) or refuse_unseen_gpu()
+except UserError as error:
+    sys.exit(f"error: {error}")
 if not torch.cuda.is_available():
     sys.exit(f"error: torch {torch.__version__} sees no GPU; `make gpu-check ARGS=--tiny` tries the check on a CPU")
 gpu, (free, total) = torch.cuda.get_device_properties(0), torch.cuda.mem_get_info(0)
@@ -71,16 +79,27 @@ def plan(tiny: bool, shared: Sequence[str]) -> list[list[Part]]:
     # Compiling the kernels is the slow part, and keeps only the CPU busy.
     workers = ["-p", "xdist.plugin", "-n", "3"] if find_spec("xdist") and (os.cpu_count() or 1) >= 8 else []
     marked = ["-m", "not gpu and not slow" if tiny else "gpu"]
-    tests = (*core, "pytest")
+    tests, runs = (*core, "pytest"), (*core, "matplotlib", "rich", "scipy")
+
+    def training(name: str, recipe: str, *extras: str) -> Part:
+        arguments = ["-m", "benchmarks.resume", f"--recipe={recipe}", *shared]
+        return Part(name, arguments, 180, (*runs, *extras), optional=bool(extras))
+
     return [
-        [] if tiny else [Part("gpu", ["-c", PROBE], 40, ["torch"])],
+        [] if tiny else [Part("gpu", ["-c", PROBE], 40, core)],
         [
             Part("backend", ["-m", "benchmarks.backend", *shared], 180, core),
             Part("parity", [*pytest, *workers, *marked, "tests/gpu", "-k", "not vllm"], 180, tests),
             Part("kernels", [*pytest, *workers, "tests/kernels"], 180, (*tests, "triton", "liger_kernel")),
-            Part("vllm", [*pytest, "-m", "slow" if tiny else "gpu", "tests/gpu", "-k", "vllm"], 180, ["vllm"], True),
-            Part("training", ["-m", "benchmarks.resume", *shared], 180, (*core, "matplotlib", "rich", "scipy")),
+            training("training", "grpo"),
         ],
+        # These find Triton's kernels compiled already.
+        [
+            *(training(name, name) for name in ("quatro", "sft", "ddp", "fsdp2")),
+            *(training(name, name, "bitsandbytes") for name in ("qlora", "paged_8bit")),
+        ],
+        # vLLM fails to sleep if another process takes memory meanwhile.
+        [Part("vllm", [*pytest, "-m", "slow" if tiny else "gpu", "tests/gpu", "-k", "vllm"], 180, ["vllm"], True)],
         [Part("benchmark", ["-m", "benchmarks.gpu", "--alone", *shared], 210, core)],
         [Part("trl", ["-m", "benchmarks.versus", *shared], 240, ("trl", "vllm"), optional=True)],
     ]
@@ -109,6 +128,8 @@ def run_part(part: Part, limit: float, environment: dict[str, str], stop: Event)
         late = process.poll() is None
         _end(process)
         output, messages = (file.read_text(errors="replace") for file in (out, err))
+    if process.returncode == SKIPPED:
+        return Result(part.name, "skipped", output.strip().rpartition("\n")[2])
     note = ""
     if late:
         note = f"stopped at its limit of {limit:.0f} s; try it with --only, or raise --minutes"

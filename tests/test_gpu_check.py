@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from benchmarks import check, resume
+from benchmarks import backend, check, resume
 from benchmarks.check import Part
 from benchmarks.measure import Limits, count_work
 from benchmarks.roofline import rollout_seconds
@@ -71,6 +71,29 @@ def test_a_part_that_fails_or_hangs_costs_no_other(run):
     assert all(said in text for said in ("so far", "ZeroDivisionError", "its limit", "no_such_module", "the end"))
     orphan = int(text.partition("## hangs\n\n````text\n")[2].split()[0])
     assert not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_part_may_find_that_the_machine_lacks_what_it_checks(run):
+    status, report = run([script("two", f"print('it needs two GPUs'); raise SystemExit({check.SKIPPED})")])
+    assert status == 0 and "| two | skipped | 0 | it needs two GPUs |" in report.read_text()
+
+
+@pytest.mark.parametrize(("installed", "unmet"), [("3.7.1", None), ("3.9.0", "triton==3.7.1")])
+def test_triton_must_be_the_one_that_torch_pins(monkeypatch, installed, unmet):
+    monkeypatch.setattr(backend.metadata, "requires", lambda _: ["sympy", 'triton==3.7.1; platform_system == "Linux"'])
+    monkeypatch.setattr(backend.metadata, "version", lambda _: installed)
+    assert backend.unmet_triton_pin() == unmet
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["quatro", "sft", "qlora", "paged_8bit", "ddp", "fsdp2"])
+def test_each_recipe_passes_at_a_small_size(tmp_path, part):
+    report = tmp_path / "report.md"
+    arguments = f"ARGS=--tiny --minutes 60 --out {report} --only {part}"
+    done = make(f"PYTHON={sys.executable}", arguments, **without(ABSENT, tmp_path))
+    assert done.returncode == 0 and statuses(report) == {part: "passed"}, report.read_text()
+    assert "| 3, resumed |" in report.read_text()
+    assert ("Ratio rounding, pass" in report.read_text()) == (part == "quatro")
 
 
 def test_the_whole_has_a_limit_too(run):
