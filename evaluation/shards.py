@@ -15,14 +15,7 @@ log = logging.getLogger(__name__)
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
 LARGEST_NOTE = 2**20  # bytes of a JSON file that may describe a set
-_METADATA = (
-    "metadata.json",
-    "dataset_info.json",
-    "dataset_infos.json",
-    "dataset_dict.json",
-    "config.json",
-    "state.json",
-)
+_METADATA = {f"{n}.json" for n in ("metadata", "dataset_info", "dataset_infos", "dataset_dict", "config", "state")}
 _SPLITS = {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation") | {"train": "train", "test": "test"}
 

@@ -24,7 +24,6 @@ class Problem:
     messages: Messages | None = None  # a conversational prompt; `text` is then its last user turn
     columns: dict[str, Any] = field(default_factory=dict)  # the row as read, for reward functions and filters
     verifier: str | None = "maths"  # or a dotted path, and then `gold` may be empty; None if nothing is "correct"
-    written_answer: str = ""  # under a verifier, the answer column's text, from which `gold` may have been taken
 
     def with_text(self, text: str) -> Problem:
         """With `text` at the end of the last user turn."""

@@ -25,7 +25,7 @@ def load_problems(
 ) -> list[Problem]:
     """`key` is the config group, "data" or "eval", that messages name. `reward` bears on whether golds are needed."""
     table, reward = load_table(source, key, records), reward or RewardConfig()
-    return read_problems(table, source, choose_verifier(table, source, reward), not reward.verifier_first)
+    return read_problems(table, source, choose_verifier(table, source, reward), not reward.former_verifiers)
 
 
 def read_problems(
@@ -48,7 +48,7 @@ def read_problems(
         if (reference := read_reference(row)) is None:
             return None
         text, messages = read_prompt(row, column)
-        return Problem(row.id, text, reference.gold, reference.solution, messages, row.cells, verifier, reference.gold)
+        return Problem(row.id, text, reference.gold, reference.solution, messages, row.cells, verifier)
 
     problems = read_valid(
         table, source, read, [column, *(golds if verifier == MATHS else []), *continuations(table, column)]

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def choose_verifier(table: Table, source: SourceConfig, reward: RewardConfig) -> str | None:
     """Give `maths`, a dotted path, or None for a set with no notion of correct. A set's own verifier wins."""
-    first = reward.verifier if reward.verifier_first else None
+    first = reward.verifier if reward.former_verifiers else None
     if named := first or source.verifier or OWN_VERIFIERS.get(str(source.name)) or reward.verifier:
         return None if named == NONE else named
     answers = answer_column(table, source.answer_column)

@@ -1,4 +1,4 @@
-"""Run any transformers model, without gradients, as exactly as fp32 would. The plain path takes its ratios from this."""
+"""Run any transformers model without gradients, as exactly as fp32 would, for the plain path's ratios."""
 
 from __future__ import annotations
 
