@@ -52,7 +52,7 @@ IGNORED: dict[str, Ignored] = {
     "curriculum.stages.*.data.path": RESUME,
     "data.path": RESUME,
     "*.mend_backslashes": RESUME | ARM,
-    "reward.verifier_first": RESUME | ARM,
+    "reward.former_verifiers": RESUME | ARM,
     "eval.path": RESUME | ARM,
     "eval.sets.*.path": RESUME | ARM,
     "model.chat_template": RESUME,

@@ -194,7 +194,8 @@ class RewardConfig:
     keep_opening: bool = False  # reward functions see an opening from the prompt, such as `<think>`
     verifier: str | None = None  # what is correct where a set has no verifier: a dotted path, `maths` or `none`
     shuffle: bool = field(default=False, kw_only=True)  # deal each group's rewards out at random, as a control
-    verifier_first: bool = field(default=False, kw_only=True)  # true lets `verifier` win over a set's own
+    # In the release that began such a run, a verifier's `gold` was also the answer cell as it was written.
+    former_verifiers: bool = field(default=False, kw_only=True)  # set in runs from before a set's own verifier won
 
 
 @dataclass

@@ -16,8 +16,8 @@ from trainer.methods.build import ignores_rewards, reads_teacher
 log = logging.getLogger(__name__)
 
 # An evaluation reads these too.
-SAMPLING = "rollout.stop reward.answer reward.verifier reward.verifier_first reward.workers reward.timeout"
-REWARDS = "reward.* !reward.answer !reward.verifier !reward.verifier_first !reward.workers !reward.timeout"
+SAMPLING = "rollout.stop reward.answer reward.verifier reward.former_verifiers reward.workers reward.timeout"
+REWARDS = "reward.* !reward.answer !reward.verifier !reward.former_verifiers !reward.workers !reward.timeout"
 SAMPLER = "hardware.sample_rows hardware.cache_gb hardware.cuda_graphs"
 SHAPE = "rollout.prompts rollout.group_size rollout.max_new_tokens"
 GENERATORS = ("countdown", "reasoning_gym")
@@ -56,7 +56,7 @@ def _sets_have_verifiers(config: Config) -> bool:
     if config.command in ("train", "diagnose") or config.prompt.shots:
         for own in [stage.data for stage in config.curriculum.stages] or [{}]:
             sets.append(own if "name" in own else vars(config.data) | own)
-    return not config.reward.verifier_first and all(one.get("verifier") or one["name"] in GENERATORS for one in sets)
+    return not config.reward.former_verifiers and all(one.get("verifier") or one["name"] in GENERATORS for one in sets)
 
 
 def _every_stage(name: str) -> Callable[[Config], bool]:
@@ -170,7 +170,7 @@ RULES: list[tuple[Callable[[Config], object], str, str]] = [
         "eval.* !eval.name !eval.path",
         "no eval set is named",
     ),
-    (lambda c: c.reward.verifier and c.reward.verifier_first, "data.verifier eval.verifier", "reward.verifier wins"),
+    (lambda c: c.reward.verifier and c.reward.former_verifiers, "data.verifier eval.verifier", "reward.verifier wins"),
     (_sets_have_verifiers, "reward.verifier", "each set has its own verifier; set data.verifier or eval.verifier"),
     (lambda c: c.command == "sft" and not c.prompt.shots, "data.verifier", "command=sft grades only its eval set"),
     *_generator_rules("data", lambda c: not c.curriculum.stages),

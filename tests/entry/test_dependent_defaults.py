@@ -25,7 +25,7 @@ def begin(folder, config, former=False):
     """Write the folder of a run that has made a step. A `former` one is from before these defaults."""
     record = asdict(config) | {"format_version": 1, "run": {}}
     if former:
-        del record["train"]["keep_shared"], record["reward"]["verifier_first"], record["data"]["mend_backslashes"]
+        del record["train"]["keep_shared"], record["reward"]["former_verifiers"], record["data"]["mend_backslashes"]
     folder.mkdir(parents=True)
     (folder / "config.yaml").write_text(yaml.safe_dump(record))
     (folder / "metrics.jsonl").write_text('{"step": 1}\n')
@@ -120,7 +120,7 @@ def test_a_run_keeps_what_it_began_with(called, tmp_path):
     config.output_dir = str(tmp_path / "run")
     resumed = compose(f"{NEW} output_dir={config.output_dir}")
     assert dependent(resumed) == dependent(trainer.train(config)) == (1e-6, 3000, 1, True)
-    assert resumed.reward.verifier_first and not resumed.data.mend_backslashes
+    assert resumed.reward.former_verifiers and not resumed.data.mend_backslashes
     resumed.output_dir = str(tmp_path / "another")
     assert dependent(trainer.train(resumed)) == (1e-5, 3500, 2, False)
 

@@ -98,6 +98,7 @@ def test_rules_name_real_keys():
 # Read only on a GPU, by the sweep, after a fault, or under a setting that these runs lack.
 RARELY_READ = {"hardware.cuda_graphs", "sweep.parallel", "train.max_nonfinite", "wandb.project", "wandb.group"}
 RARELY_READ |= {"data.skip_invalid", "eval.skip_invalid", "sweep.objective"}
+RARELY_READ |= {"data.mend_backslashes", "eval.mend_backslashes", "train.accept_edits"}
 REFUSED = {"hub.repo", "kl.target", "train.steps", "train.holdout"}  # by the checks, where they would not be read
 LORA = ["adapter=lora", "optim=dimuon", "optim.lr=1e-2"]
 SFT = ["command=sft", "sft.holdout=2", "sft.batch_size=2"]

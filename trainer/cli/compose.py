@@ -258,28 +258,30 @@ def _compose(
 
 def _unchosen(tree: DictConfig, given: Container[str], files: Files) -> list[str]:
     """The keys that `defaults.settle` may fill in. An experiment's rate and rewards count as chosen."""
-    chosen = [key for key in defaults.KEYS if key in given or "${" in str(_written(tree, key))]
+    written = _written(tree)
+    chosen = [key for key, value in written.items() if key in given or "${" in str(value)]
     if OmegaConf.is_missing(tree.optim, "lr"):
         tree.optim.lr = OptimConfig.lr
     else:
         chosen.append(defaults.LR)
-    if _written(tree, defaults.REWARDS) != RewardConfig().functions:
+    if written[defaults.REWARDS] != RewardConfig().functions:
         chosen.append(defaults.REWARDS)
     if files.primary.parent != CONF and "defaults" not in OmegaConf.load(files.primary):
         return []  # a whole config, such as a run's .hydra/config.yaml, has chosen every value
     return [key for key in defaults.KEYS if key not in chosen]
 
 
-def _written(tree: DictConfig, key: str) -> Any:
-    """The value of `section.name`, with no interpolation resolved."""
-    section, name = key.split(".")
-    values: Any = OmegaConf.to_container(tree[section])
-    return values[name]
+def _written(tree: DictConfig) -> dict[str, Any]:
+    """The values of the keys that may be open, with no interpolation resolved."""
+    names = [key.split(".") for key in defaults.KEYS]
+    sections: Any = {section: OmegaConf.to_container(tree[section]) for section in dict(names)}
+    return {f"{section}.{name}": sections[section][name] for section, name in names}
 
 
 def _copy_open_keys(config: Config, tree: DictConfig) -> bool:
     """Write their values into the tree, and say whether that changed it."""
-    changed = {key: one.value for key, one in defaults.open_keys(config).items() if one.value != _written(tree, key)}
+    written = _written(tree)
+    changed = {key: one.value for key, one in defaults.open_keys(config).items() if one.value != written[key]}
     for key, value in changed.items():
         OmegaConf.update(tree, key, _as_literal(value), merge=False)
     return bool(changed)

@@ -22,7 +22,7 @@ from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -149,8 +149,9 @@ def merge_files(lines: tuple[str, ...], files: Files) -> DictConfig:
         raise UserError(f"{keys[0]} can be begun only in a file; on the command line, write -m key=a,b") from None
     except KeyError as error:
         raise UserError(f"hydra.job.env_copy: the variable {error} is not set") from None
-    for name in tree.hydra.job.env_copy:  # they may be secrets, and every job inherits the environment anyway
-        tree.hydra.job.env_set.pop(name, None)
+    for name in set(tree.hydra.job.env_copy):  # they may be secrets, and every job inherits the environment anyway
+        with open_dict(tree.hydra.job.env_set) as variables:
+            del variables[name]
     if not tree.method and "method" not in tree.hydra.runtime.choices:
         raise UserError(f"{primary} chooses no method; to build on Tether's, begin with defaults: [config, _self_]")
     return tree

@@ -215,6 +215,9 @@ def print_summary(plan: Plan, folder: Path, outcomes: dict[str, str]) -> None:
             if results.get(key) is not None:
                 values = [results.get(f"baseline.{key}"), results[key]]
                 score = f"{key} " + " → ".join(f"{value:.{digits}f}" for value in values if value is not None)
+        start = "mean.best_start" if "mean.Pass@1" in results else "best_start"
+        if score.startswith(("Pass", "mean")) and (raw := results.get(f"{start}.without_template")) is not None:
+            score += f" ({raw:.1f} at the start without the chat template)"
         print(f"{name:<{width}}  {result:<18}  {score}".rstrip())
     if set(outcomes.values()) != {"finished"}:
         print(f"\nTo finish what is left, repeat the command with {shlex.quote(f'output_dir={folder}')}")

@@ -61,8 +61,7 @@ def tasks_sha256(tasks: Iterable[Task]) -> str:
     """Tells whether a resumed run still sees the same prompts and golds, wherever the file now lies."""
     digest = hashlib.sha256()
     for task in tasks:
-        answer = task.problem.gold if task.problem.verifier == MATHS else task.problem.written_answer
-        digest.update(json.dumps([task.prompt, answer]).encode())
+        digest.update(json.dumps([task.prompt, task.problem.gold]).encode())
         if task.problem.verifier != MATHS:  # any column may stand in for the gold
             digest.update(json.dumps(as_json(task.problem.columns)).encode())
     return digest.hexdigest()

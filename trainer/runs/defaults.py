@@ -27,7 +27,7 @@ LR, NEW_TOKENS, REWARDS, KEEP_SHARED = "optim.lr", "eval.max_new_tokens", "rewar
 # How a run behaved whose record lacks these switches. Each one's default is the opposite.
 FORMER = {
     KEEP_SHARED: True,
-    "reward.verifier_first": True,
+    "reward.former_verifiers": True,
     "data.mend_backslashes": False,
     "eval.mend_backslashes": False,
 }
