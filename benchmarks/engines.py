@@ -49,8 +49,9 @@ def tether_train(job: Job, folder: Path) -> list[Step]:
     config = tether_config(
         job,
         folder,
-        *("method=grpo", "eval=none", "data.path={problems}", "reward.functions=[__main__.varied_reward]"),
-        *(f"rollout.prompts={len(job.prompts)}", f"rollout.group_size={job.samples}", "train.minibatches=1"),
+        *("method=grpo" if job.updates == 1 else "method=quatro", f"train.minibatches={job.updates}"),
+        *("eval=none", "data.path={problems}", "reward.functions=[__main__.varied_reward]"),
+        *(f"rollout.prompts={len(job.prompts)}", f"rollout.group_size={job.samples}"),
         *(f"rollout.max_new_tokens={job.new_tokens}", f"train.steps={job.steps}", "optim.lr=1e-6"),
         *("checkpoint.every=0", "checkpoint.final=false", f"adapter={'lora' if job.lora else 'none'}"),
     )
@@ -83,7 +84,7 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
 
     from trainer.system.hardware import DTYPES
 
-    starts, ends = [], []
+    starts, ends, threads = [], [], torch.get_num_threads()
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -97,14 +98,20 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
     settings: dict[str, Any] = {"per_device_train_batch_size": job.samples, "gradient_checkpointing": False}
     settings |= job.settings
     lengths, sends_weights = settings.pop("lengths", None), settings.pop("send_weights", True)
+    passes = len(job.prompts) * job.samples // settings["per_device_train_batch_size"]
+    if passes % job.updates:
+        sys.exit(f"error: {passes} micro-batches do not make {job.updates} equal updates; lower their size")
     arguments = GRPOConfig(
         output_dir=str(folder),
-        gradient_accumulation_steps=len(job.prompts) * job.samples // settings["per_device_train_batch_size"],
+        steps_per_generation=passes,
+        gradient_accumulation_steps=passes // job.updates,
         num_generations=job.samples,
         max_completion_length=job.new_tokens,
-        max_steps=job.steps,
+        max_steps=job.steps * job.updates,
         learning_rate=1e-6,
         loss_type="grpo",
+        # TRL has no QUATRO. Its nearest loss is GSPO's, which also has one ratio for a whole completion.
+        importance_sampling_level="token" if job.updates == 1 else "sequence",
         bf16=job.precision == "bf16",
         fp16=job.precision == "fp16",
         model_init_kwargs={"dtype": DTYPES[job.precision] if job.lora else torch.float32, "use_kernels": False},
@@ -125,11 +132,21 @@ def trl_train(job: Job, folder: Path) -> list[Step]:
         _set_lengths(trainer.vllm_generation.llm, lengths)
     if not sends_weights:
         trainer.vllm_generation.sync_weights = lambda: None
+    if torch.get_num_threads() != threads:
+        sys.exit(f"error: vLLM left TRL {torch.get_num_threads()} threads of {threads}, so the times do not compare")
     trainer.train()
     return [
         {**seen, "seconds": end - start, "sample": seen["at"] - start}
-        for start, end, seen in zip(starts, ends, SEEN, strict=True)
+        for start, end, seen in zip(starts[:: job.updates], ends[job.updates - 1 :: job.updates], SEEN, strict=True)
     ]
+
+
+def trl_vllm_train(job: Job, folder: Path) -> list[Step]:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    # On a CPU, vLLM would keep a core from its threads, and size its cache by the machine's memory.
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
+    return trl_train(job, folder)
 
 
 def _set_lengths(engine: Any, lengths: list[int]) -> None:
@@ -194,6 +211,7 @@ ENGINES: dict[str, Callable[[Job, Path], list[Step]]] = {
     "tether_evaluate": tether_evaluate,
     "tether_set_lengths": tether_set_lengths,
     "trl": trl_train,
+    "trl_vllm": trl_vllm_train,
     "generate": transformers_sample,
     "generate_batch": transformers_sample,
 }

@@ -41,11 +41,11 @@ class Measured:
         return sum(sum(step["lengths"]) for step in self.steps) / len(self.steps)
 
 
-def run_job(job: Job) -> Measured:
+def run_job(job: Job, python: str = sys.executable) -> Measured:
     with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
         folder, peak = Path(name), 0
         (folder / "job.json").write_text(json.dumps(asdict(job)))
-        command = [sys.executable, "-m", "benchmarks.engines", name]
+        command = [python, "-m", "benchmarks.engines", name]
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=Path(__file__).parent.parent)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):

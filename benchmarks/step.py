@@ -1,9 +1,12 @@
-"""Tether beside TRL and transformers: `python -m benchmarks.step [A B B-lora C]`."""
+"""Tether beside TRL and transformers: `python -m benchmarks.step [A B B-lora A-quatro B-quatro C]`."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+import shutil
+import sys
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -14,7 +17,7 @@ import torch
 import transformers
 
 from benchmarks.measure import GIB, Limits, Measured, Work, count_work, machine_limits, run_job
-from benchmarks.workloads import WORKLOADS, Job, render
+from benchmarks.workloads import WORKLOADS, Job, render, trl_vllm_settings
 from trainer.config import HardwareConfig, ModelConfig
 from trainer.kernels.cpu.library import load_library
 from trainer.kernels.torch.decoder import attention_shape, unsupported
@@ -48,10 +51,18 @@ def main() -> None:
         nargs=2,
         action="append",
         metavar=("ENGINE", "JSON"),
-        help="try a peer with these settings, in place of the usual ones; ratios are against the fastest tried",
+        help="try a peer with these settings, in place of the usual ones; ratios are against each engine's fastest",
+    )
+    parser.add_argument(
+        "--vllm-python",
+        default=os.environ.get("TETHER_VLLM_PYTHON"),
+        help="a Python that has TRL and vLLM, which adds the peer trl_vllm; its JSON changes the usual settings",
     )
     parser.add_argument("--alone", action="store_true", help="run no peers")
     options = parser.parse_args()
+    chosen = [(peer, json.loads(settings)) for peer, settings in options.peer or []]
+    if (options.vllm_python or "trl_vllm" in dict(chosen)) and not shutil.which(options.vllm_python or ""):
+        parser.error("--vllm-python must name a Python that has TRL and vLLM; docs/benchmarks.md says how to make one")
 
     transformers.utils.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -72,11 +83,9 @@ def main() -> None:
             options.new_tokens or workload.new_tokens,
         )
         ours = Job(engine, options.model, prompts, golds, workload.samples, new_tokens, workload.lora)
-        ours = replace(ours, precision=hardware.precision, steps=options.steps)
-        chosen = [(peer, json.loads(settings)) for peer, settings in options.peer or []]
-        peers = (
-            [] if options.alone else [p for p in chosen if (p[0] == "trl") == workload.trains] or PEERS[workload.trains]
-        )
+        ours = replace(ours, precision=hardware.precision, steps=options.steps, updates=workload.updates)
+        usual = PEERS[workload.trains] + [("trl_vllm", {})] * bool(workload.trains and options.vllm_python)
+        peers = [] if options.alone else [p for p in chosen if p[0].startswith("trl") == workload.trains] or usual
         common = len(commonprefix(info.tokenizer(prompts)["input_ids"]))
         work = partial(
             count_work, info.config, lengths, itemsize=hardware.dtype.itemsize, lora=ours.lora, common=common
@@ -84,14 +93,16 @@ def main() -> None:
         # A shared machine's speed drifts, so Tether runs before and after each peer, and all its steps count.
         own, runs = run_job(ours), []
         for peer, settings in peers:
+            if peer == "trl_vllm":
+                settings = trl_vllm_settings(device.type == "cuda", max(lengths) + new_tokens) | TUNED | settings
             job = replace(ours, engine=peer, settings=settings)
-            runs.append((job, run_job(job)))
+            runs.append((job, run_job(job, options.vllm_python if peer == "trl_vllm" else sys.executable)))
             own += run_job(ours)
         for job, measured in [(ours, own), *runs]:
             works = [work(step["lengths"]) for step in measured.steps]
             print(row(name, job, measured, works, limits, workload.trains), flush=True)
-        if peers:
-            verdicts.append(verdict(name, own, *min(runs, key=lambda run: run[1].mean("seconds")), lengths))
+        fastest = {run[0].engine: run for run in sorted(runs, key=lambda run: -run[1].mean("seconds"))}
+        verdicts += [verdict(name, own, *run, lengths) for run in fastest.values()]
     print("\n".join(verdicts))
 
 
@@ -114,7 +125,7 @@ def verdict(name: str, ours: Measured, job: Job, peer: Measured, prompt_lengths:
     return (
         f"{name}: {speed:.2f} times as fast as {job.engine} a step and {speed * ours.tokens / peer.tokens:.2f} times "
         f"a token, in {ours.peak_bytes / peer.peak_bytes:.0%} of its memory (prompts of {prompt_lengths} tokens)"
-    )
+    ) + "; TRL's weight sync is left out, which favours TRL" * (job.settings.get("send_weights") is False)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.measure import Measured, run_job
 from benchmarks.synthetic import GROUP, REAL, SMALL, add_options, configure, save_model
-from benchmarks.workloads import Job
+from benchmarks.workloads import Job, trl_vllm_settings
 from trainer.system.hardware import resolve_hardware, wants_gpu
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     if not torch.cuda.is_available() and not options.tiny:
         sys.exit("error: torch sees no GPU; --tiny runs on a CPU")
 
-    os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    os.environ["HF_HUB_OFFLINE"] = "1"
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # vLLM would compile for minutes
     size, groups = SMALL if options.tiny else REAL, options.prompts or (2 if options.tiny else 16)
@@ -41,23 +41,13 @@ def main() -> None:
         config = configure(options, size, Path(folder)).hardware
         device = torch.device("cuda" if wants_gpu(config) else "cpu")
         precision = resolve_hardware(config, device).precision
-        settings = {
-            "use_vllm": True,
-            "vllm_mode": "colocate",
-            "vllm_enable_sleep_mode": device.type == "cuda",  # which leaves the update room to do without checkpointing
-            "vllm_gpu_memory_utilization": 0.5 if device.type == "cuda" else 0.1,
-            "vllm_max_model_length": size.prompt_tokens + size.cap,
-            "vllm_importance_sampling_correction": False,  # a forward pass that Tether's step does not make
-            "per_device_train_batch_size": 4,
-            **({} if device.type == "cuda" else {"send_weights": False}),  # vLLM's CPU build cannot take TRL's
-            **options.trl,
-        }
+        settings = trl_vllm_settings(device.type == "cuda", size.prompt_tokens + size.cap) | options.trl
         print(f"{len(lengths)} requests, {sum(lengths):,} tokens, one update a step, {precision}")
         print(f"TRL's settings: {json.dumps(settings)}\n")
         print("| Engine | Step s | Sample s | Update s |\n" + "|---" * 4 + "|", flush=True)
         save_model(size, Path(folder))
         prompts = size.prompts(groups)
-        job = Job("trl", folder, prompts, [""] * groups, GROUP, size.cap, options.lora, precision, options.steps)
+        job = Job("trl_vllm", folder, prompts, [""] * groups, GROUP, size.cap, options.lora, precision, options.steps)
         own = replace(job, engine="tether_set_lengths")
         ours = {
             sampler: measure(f"Tether, {sampler}", own, {**vars(options), "sampler": sampler}, lengths)

@@ -18,12 +18,15 @@ class Workload:
     shots: int = 0
     lora: bool = False
     first_row: int = 0
+    updates: int = 1  # A rollout gets one update of GRPO, or several of the default method.
 
 
 WORKLOADS = {
     "A": Workload(True, "gsm8k_train.jsonl", prompts=4, samples=8, new_tokens=128, shots=2, first_row=1),
     "B": Workload(True, "math_train.jsonl", prompts=4, samples=8, new_tokens=384),
     "B-lora": Workload(True, "math_train.jsonl", prompts=4, samples=8, new_tokens=384, lora=True),
+    "A-quatro": Workload(True, "gsm8k_train.jsonl", 4, 8, new_tokens=128, shots=2, first_row=1, updates=4),
+    "B-quatro": Workload(True, "math_train.jsonl", 4, 8, new_tokens=384, updates=4),
     "C": Workload(False, "math500.jsonl", prompts=4, samples=64, new_tokens=128),
 }
 SOURCES = {
@@ -47,6 +50,22 @@ class Job:
     precision: str = "fp32"
     steps: int = 2  # the first is a warm-up
     settings: dict[str, object] = field(default_factory=dict)  # the engine's own
+    updates: int = 1  # as in `Workload`
+
+
+def trl_vllm_settings(on_gpu: bool, longest: int) -> dict[str, object]:
+    """Return TRL's settings for a colocated vLLM and sequences of up to `longest` tokens."""
+    return {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_enable_sleep_mode": on_gpu,  # This leaves the update room to do without checkpointing.
+        "vllm_gpu_memory_utilization": 0.5 if on_gpu else 0.1,
+        "vllm_max_model_length": longest,
+        "vllm_importance_sampling_correction": False,  # That is a forward pass which Tether's step does not make.
+        "per_device_train_batch_size": 4,
+        # TRL's weight sync raises on vLLM's CPU build. Leaving it out only shortens TRL's step.
+        **({} if on_gpu else {"send_weights": False}),
+    }
 
 
 def render(workload: Workload, model: str, data: Path | None) -> tuple[list[str], list[str], list[int]]:

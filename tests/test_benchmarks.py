@@ -1,6 +1,7 @@
 """The benchmarks run, and count work rightly. No test asserts a time."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -40,10 +41,19 @@ def test_counted_work_equals_torchs_count(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["A", "B-lora", "C"])
+@pytest.mark.parametrize("name", ["A", "B-lora", "B-quatro", "C"])
 def test_a_workload_runs_beside_its_peer(tiny, data, name):
     output = benchmark("benchmarks.step", name, "--model", tiny(), "--data", data, "--new-tokens", 4)
     assert output.count(f"| {name} |") >= 2 and "times as fast as" in output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("TETHER_VLLM_PYTHON" not in os.environ, reason="needs a Python with vLLM and TRL")
+def test_trl_with_vllm_is_a_peer(tiny, data, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # vLLM would compile for minutes.
+    model, peer = tiny("llama", head_dim=32), ("--peer", "trl_vllm", "{}")
+    output = benchmark("benchmarks.step", "B-quatro", "--model", model, "--data", data, "--new-tokens", 4, *peer)
+    assert "times as fast as trl_vllm" in output and "weight sync is left out" in output
 
 
 @pytest.mark.slow
