@@ -293,8 +293,14 @@ def _chat() -> PromptConfig:
     return PromptConfig(system=MATHS_SYSTEM)
 
 
+class _OpenKeys:
+    """`runs/defaults.py` notes here which keys nobody has chosen. A slot keeps that out of records and of `vars`."""
+
+    __slots__ = ("_open",)
+
+
 @dataclass
-class Config:
+class Config(_OpenKeys):
     command: str = "train"  # what to run
     seed: int = 0  # every random draw derives from it
     output_dir: str | None = None  # the run's folder; null is a fresh `outputs/DATE/TIME`

@@ -12,7 +12,6 @@ from evaluation.runs import flatten
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.keys import INPUT_KEY, suggest
-from trainer.runs.defaults import OPEN
 
 LOADED = "_loaded"  # an attribute and no field, so that neither records nor `==` see it
 WANTED = {
@@ -77,7 +76,7 @@ def _typed(value: Any, hint: Any, key: str) -> Any:
 def _section(section: Any, kind: type, key: str) -> Any:
     prefix = f"{key}." if key else ""
     if isinstance(section, kind):
-        values = {name: value for name, value in vars(section).items() if name not in (LOADED, OPEN)}
+        values = {name: value for name, value in vars(section).items() if name != LOADED}
     elif isinstance(section, Mapping) and key.startswith("curriculum.stages."):
         values = dict(section)
     else:

@@ -22,7 +22,7 @@ from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS, find_run, train
 
 Settings = dict[str, Any]  # by `section.key`
 
-OPEN = "_open"  # The attribute of a config that holds its open keys. It is no field, so that records do not have it.
+OPEN = "_open"  # the attribute of a config that holds its open keys
 LR, NEW_TOKENS, REWARDS, KEEP_SHARED = "optim.lr", "eval.max_new_tokens", "reward.functions", "train.keep_shared"
 # How a run behaved whose record lacks these switches. Each one's default is the opposite.
 FORMER = {
