@@ -176,7 +176,7 @@ class Reach:
             members = [
                 [key, self._named(key, member, file, vars(value))]
                 for key, member in sorted(vars(value).items())
-                if (key in self.words and not key.startswith("__")) or (not is_module and _is_method(value, member))
+                if (key in self.words and not key.startswith("__")) or (not is_module and _is_method(member))
             ]
             part.append([name, members, [] if is_module else self._value(value.__bases__)])
         return name
@@ -238,10 +238,11 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _is_method(kind: type, member: Any) -> bool:
+def _is_method(member: Any) -> bool:
     """The methods that `dataclass` writes are left out, since they differ between Pythons."""
     if isinstance(member, FunctionType):
-        return not (is_dataclass(kind) and "__create_fn__" in inspect.unwrap(member).__code__.co_qualname)
+        code = getattr(inspect.unwrap(member), "__code__", None)
+        return member.__module__ != "dataclasses" and "__create_fn__" not in (code or member.__code__).co_qualname
     return isinstance(member, staticmethod | classmethod | property | cached_property)
 
 

@@ -11,7 +11,7 @@ from evaluation.arms import group_seeds
 from evaluation.runs import Run, load_run
 from rewards.errors import UserError
 from tests.parts import configure, metrics, run
-from trainer.config import Config
+from trainer.config import Config, TrainConfig
 from trainer.contest.folder import ContestFolder
 from trainer.runs.edits import hash_code
 from trainer.runs.folder import RunFolder
@@ -54,6 +54,7 @@ def write(tmp_path, monkeypatch):
     sys.modules.pop("edited", None)
 
 
+@pytest.mark.slow
 def test_a_resume_stops_at_an_edit_until_it_is_accepted(tiny, tmp_path, write):
     def go(*overrides):
         own = [f"data.path={tmp_path}/rows.jsonl", "reward.functions=[edited.score]", "rollout.prompts=2"]
@@ -64,7 +65,7 @@ def test_a_resume_stops_at_an_edit_until_it_is_accepted(tiny, tmp_path, write):
     with pytest.raises(UserError, match=r"of edited that the reward edited.score uses.*train.accept_edits=true"):
         go()
     write(level=2)
-    with pytest.raises(UserError, match="change to the column 'level' of data. Undo"):
+    with pytest.raises(UserError, match="differs in the column 'level' of data. Undo"):
         go()
     write("def score", "# A comment.\ndef  score", note="b")
     go("train.stop_after=2")
@@ -91,14 +92,16 @@ def test_a_resume_stops_at_an_edit_until_it_is_accepted(tiny, tmp_path, write):
         go("train.steps=5", "train.accept_edits=true")
 
 
-def test_a_run_with_only_a_baseline_goes_on_and_repeats_it_if_the_edit_bears_on_it(tmp_path):
-    def start(method, verifier):
+def test_an_edit_stops_a_run_that_has_taken_a_step_and_before_that_may_cost_its_baseline(tmp_path):
+    def start(method, verifier, step=0, accept=False):
         hashes = {"method:mine.M:mine": method, "verifier:mine.right:mine": verifier}
         facts = {"steps": 2, "weights": [], "kernels": {"optimizer": "adamw"}, "hashes": hashes}
-        folder = RunFolder(Config(output_dir=str(tmp_path)), facts)
-        folder.claim()
-        folder.rewind(0)
-        folder.release()
+        folder = RunFolder(Config(output_dir=str(tmp_path), train=TrainConfig(accept_edits=accept)), facts)
+        try:
+            folder.claim()
+            folder.rewind(step)
+        finally:
+            folder.release()
 
     start("a", "a")
     (baseline := tmp_path / "eval/step-0/results.json").parent.mkdir(parents=True)
@@ -107,6 +110,12 @@ def test_a_run_with_only_a_baseline_goes_on_and_repeats_it_if_the_edit_bears_on_
     assert baseline.exists()
     start("b", "b")
     assert not baseline.exists() and "edits" not in load_run(tmp_path).config["run"]
+    (tmp_path / "metrics.jsonl").write_text("{}\n")
+    with pytest.raises(UserError, match="of mine that the method mine.M uses.*train.accept_edits=true"):
+        start("c", "b", step=1)
+    start("c", "b", step=1, accept=True)
+    start("c", "b", step=1)
+    assert load_run(tmp_path).config["run"]["edits"] == [{"step": 1, "changed": ["method:mine.M:mine"]}]
 
 
 def test_every_kind_of_code_has_a_hash_of_its_own(tiny, write):

@@ -173,6 +173,7 @@ def test_rl_teaches_which_call_to_make(caller, tmp_path):
     model, overrides = caller
     held_out = [f"eval.path={model.parents[1]}/problems.jsonl", "eval.samples=24", "eval.max_new_tokens=130"]
     settings = ["optim.lr=1e-3", "train.steps=4", "train.minibatches=1", "checkpoint.every=0", "eval.temperature=1"]
+    settings += ["train.keep_shared=true"]
     after = results(run(model, tmp_path, *overrides, *held_out, *settings, "rollout.group_size=8"))
 
     def odd_calls(summary):

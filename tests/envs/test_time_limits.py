@@ -134,6 +134,10 @@ def test_a_call_that_blocks_the_shared_loop_costs_later_calls_nothing(monkeypatc
     second = timed.within(0.5, where)
     assert second is not first and timed.within(20, where) is second
     release.set()
+    deadline = time.monotonic() + 20
+    while not first.is_closed():  # Else a long run would use up its file descriptors.
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 @pytest.mark.quick_cases(1)

@@ -36,7 +36,7 @@ def no_weights(monkeypatch):
 
 def test_a_verifier_decides_reward_and_pass_at_k_without_a_gold(tiny, tmp_path, letters):
     own = f"reward.verifier={EXAMPLES}.has_letter", "reward.functions=[rewards.correctness]"
-    long = "rollout.max_new_tokens=60", "eval.max_new_tokens=60"
+    long = "rollout.max_new_tokens=60", "eval.max_new_tokens=60", "train.keep_shared=true"
     folder = run(tiny(), tmp_path / "run", f"data.path={letters}", f"eval.path={letters}", *own, *EVAL, *long)
     assert all(0 < row["correct"] == row["reward"] < 1 for row in metrics(folder))
     samples = lines(folder / results(folder)["samples_file"])
@@ -89,12 +89,11 @@ def test_a_resume_notices_a_changed_column(tiny, tmp_path, letters):
         run(tiny(), tmp_path / "run", *own)
 
 
-def test_a_target_is_not_quietly_taken_for_the_gold(tmp_path, caplog):
+def test_a_target_is_not_quietly_taken_for_the_gold(tmp_path):
     (tmp_path / "a.csv").write_text('prompt,nums,target\nMake 5,"[2, 3]",5\n')
-    load_problems(DataConfig(path=str(tmp_path / "a.csv")), "data")
-    assert "reward.verifier=rewards.countdown" in caplog.text
-    (problem,) = load_problems(DataConfig("countdown", path=str(tmp_path / "a.csv")), "data")
-    assert (problem.gold, problem.verifier) == ("", "rewards.countdown")
+    for name in (None, "countdown"):
+        (problem,) = load_problems(DataConfig(name, path=str(tmp_path / "a.csv")), "data")
+        assert (problem.gold, problem.verifier) == ("", "rewards.countdown")
 
 
 @pytest.mark.slow
@@ -112,6 +111,7 @@ def test_every_method_learns_from_a_verifier_and_resumes(tiny, tmp_path, method)
 def test_a_verifier_from_python_and_its_samples_scored_again(tiny, tmp_path):
     rows = [{"prompt": f"Write {letter}", "letter": letter} for letter in "abcd"]
     config = configure(tiny(), tmp_path / "run", "eval=arithmetic", *EVAL, "eval.max_new_tokens=60")
+    config.train.keep_shared = True
     done = trainer.train(config, data=rows, eval_data=rows, verifier=lambda text, letter: letter in text)
     samples, again = str(done.folder / done.results["samples_file"]), tmp_path / "again"
     assert main(["score", samples, "--out", str(again), "--verifier", f"{EXAMPLES}.has_letter"]) == 0

@@ -56,13 +56,23 @@ class _Loop:
 
     def __init__(self, blocks: bool) -> None:
         self.loop, self.blocks, self.moved_at = asyncio.new_event_loop(), blocks, 0.0
+        self.spent = False
         self.thread = threading.Thread(target=self._run, name="async tools", daemon=True)
         self.thread.start()
 
     def _run(self) -> None:
-        while True:
+        while not self.spent:
             with suppress(Overdue, SystemExit):  # Either may come from a call, and the other calls must go on.
                 self.loop.run_forever()
+        self.loop.close()
+
+    def _wind_down(self) -> None:
+        """A loop that was replaced ends once it has finished the calls that it began."""
+        if asyncio.all_tasks(self.loop):
+            self.loop.call_later(SHORT_WAIT, self._wind_down)
+        else:
+            self.spent = True
+            self.loop.stop()
 
     @classmethod
     def get(cls, blocked: "_Loop | None" = None) -> "_Loop":
@@ -71,6 +81,8 @@ class _Loop:
                 if blocked and not blocked.blocks:
                     log.warning("An async tool or environment blocks its event loop, so later calls get a new one")
                 cls.current = cls(blocks=blocked is not None)
+                if blocked:
+                    blocked.loop.call_soon_threadsafe(blocked.loop.call_later, SHORT_WAIT, blocked._wind_down)
             return cls.current
 
 

@@ -82,8 +82,10 @@ class RunFolder:
                     "Restore these to resume it, or set another output_dir"
                 )
         elif self._edited and not self.record["train"]["accept_edits"] and self._has_more_than_a_baseline():
+            roles = {edit.partition(":")[0] for edit in self._edited}
+            keys = "".join(f" ({key})" for key, role in NAMED_CODE.items() if role in roles)
             raise UserError(
-                f"{self.path} holds a run from before a change to {describe_edits(self._edited)}. Undo the change to "
+                f"{self.path} holds a run that differs in {describe_edits(self._edited)}{keys}. Undo the change to "
                 "resume it, or set another output_dir. To go on with the change, as after a bug fix, set "
                 "train.accept_edits=true"
             )
