@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+os.environ.setdefault("WANDB_MODE", "disabled")  # No test may reach the account of whoever runs it.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when it is first imported
 

@@ -164,7 +164,8 @@ def test_non_finite_updates_are_skipped_and_several_in_a_row_stop(tiny):
     torch.testing.assert_close(learner.policy.state_dict(), before, atol=0, rtol=0)
 
 
-def test_fp16_finds_its_loss_scale_and_then_gives_the_fp32_gradient(tiny):
+def test_fp16_finds_its_loss_scale_and_then_gives_the_fp32_gradient(tiny, monkeypatch):
+    monkeypatch.setattr("trainer.learn.fp16.LARGEST", torch.inf)  # as if the model itself made the gradient overflow
     full, _ = learner_and_sampler(tiny(), "method=grpo")
     half, _ = learner_and_sampler(tiny(), "method=grpo", "hardware.precision=fp16")
     half.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26)
@@ -172,3 +173,12 @@ def test_fp16_finds_its_loss_scale_and_then_gives_the_fp32_gradient(tiny):
     outcomes = [half.update(completions, 0.0) for _ in range(14)]
     assert not any(outcome.stepped for outcome in outcomes[:4]) and outcomes[-1].stepped
     assert outcomes[-1].grad_norm == pytest.approx(full.update(completions, 0.0).grad_norm, rel=0.02)
+
+
+def test_fp16_takes_gradients_of_any_size_without_skipping_an_update(tiny):
+    keys = "method=importance_sampling", "train.micro_batch_tokens=30"
+    full, half = (learner_and_sampler(tiny(), *keys, f"hardware.precision={p}")[0] for p in ("fp32", "fp16"))
+    for size in (1e-2, 1e6, 1e-2):
+        completions = [replace(c, advantage=size * c.advantage) for c in random_completions()]
+        ours, true = (learner.update(completions, 0.0) for learner in (half, full))
+        assert ours.stepped and ours.grad_norm == pytest.approx(true.grad_norm, rel=0.02)

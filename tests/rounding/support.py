@@ -51,8 +51,6 @@ def weight_change(model, pairs, precision, rate, minibatches, epochs, *overrides
     size = len(completions) // minibatches
     updates = [completions[start : start + size] for start in range(0, len(completions), size)] * epochs
     learner.max_new_tokens = TOKENS
-    if precision == "fp16":  # A run's loss scale has come down after its first few updates.
-        learner.stepper.scaler = torch.amp.GradScaler("cpu", init_scale=16 if learner.method.average == "sum" else 4096)
     before = torch.nn.utils.parameters_to_vector(learner.stepper.parameters).detach()
     assert all(outcome.finite for outcome in learner.learn(updates, [rate] * len(updates)))
     return torch.nn.utils.parameters_to_vector(learner.stepper.parameters).detach().sub_(before)

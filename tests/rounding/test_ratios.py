@@ -47,7 +47,6 @@ def assert_true_ratios(model, precision, rate, *overrides, tokens=TOKENS):
     adapter = [line for line in overrides if line.startswith("adapter")]
     oracle, _ = load(model, "fp32", "model.fast=false", *adapter)
     learner.method = witness = Witness()
-    learner.stepper.scaler = torch.amp.GradScaler("cpu", init_scale=64, enabled=precision == "fp16")
 
     @torch.no_grad()
     def totals(completions):
@@ -121,6 +120,7 @@ def test_in_tritons_interpreter(published, kind, precision):
 @pytest.mark.slow
 def test_on_two_ranks(published):
     cases = [[], ["adapter=lora"], ["model.fast=false"], ["model.fast=false", "adapter=lora"]]
+    cases.append(["hardware.precision=fp16"])
     jobs = [[*case, f"hardware.strategy={strategy}"] for case in cases for strategy in ("ddp", "fsdp2")]
     done = launch([*TORCHRUN, "-m", "tests.rounding.test_ratios", str(published("qwen2")), json.dumps(jobs)])
     assert done.returncode == 0, done.stderr[-6000:]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from rewards.errors import UserError
 from trainer.learn.earlier import EarlierPolicies
+from trainer.learn.fp16 import within_range
 from trainer.learn.kl import kl_estimate, kl_penalty
 from trainer.learn.passes import IDLE, Passes, by_completion
 from trainer.learn.stepper import OptimStepper
@@ -134,19 +136,24 @@ class Learner:
         logps: list[Tensor] = []
         for completions in self.passes.split(active, self.policy):
             scores, batch = self.earlier.score(completions, on_policy)
-            if completions[0] is IDLE:
-                scale(scores.logp.sum() * 0).backward()
-                continue
             logp = scores.logp
-            scores, batch = trained_only(scores, batch)
-            loss = self._loss(scores, batch, torch.tensor([weights[c] for c in completions], device=self.device))
-            scale(loss).backward()
+            with self._within_range(scores) as scores:
+                if completions[0] is IDLE:
+                    scale(scores.logp.sum() * 0).backward()
+                    continue
+                scores, batch = trained_only(scores, batch)
+                loss = self._loss(scores, batch, torch.tensor([weights[c] for c in completions], device=self.device))
+                scale(loss).backward()
             metrics = {"loss": loss.detach(), **self._metrics(scores, batch, on_policy)}
             for name, values in metrics.items():
                 seen[name].append(values.float().flatten())
             logps += by_completion(logp, completions)
         joined = {name: torch.cat(parts) for name, parts in seen.items()}
         return {name: (values.sum().item(), len(values)) for name, values in joined.items()}, logps
+
+    def _within_range(self, scores: Scores) -> AbstractContextManager[Scores]:
+        fp16 = self.policy.hardware.precision == "fp16"
+        return within_range(scores, self.stepper.parameters, self.ranks) if fp16 else nullcontext(scores)
 
     def _loss(self, scores: Scores, batch: Batch, weights: Tensor) -> Tensor:
         losses = self.method.loss(scores, batch)

@@ -1,0 +1,44 @@
+"""Keep the backward pass within fp16's range, however large the loss's own gradient is.
+
+A loss scale suits one size of gradient. A sequence ratio can grow a millionfold from one update to the next, and no
+single scale then serves both: the large gradient overflows, or the small one rounds to zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from trainer.system.ranks import Ranks
+from trainer.types import Scores
+
+LARGEST = 64.0  # of a log-probability's scaled gradient, which leaves the model room to amplify it a thousandfold
+
+
+@contextmanager
+def within_range(scores: Scores, parameters: Sequence[Tensor], ranks: Ranks) -> Iterator[Scores]:
+    """Yield scores on which to call the loss's `backward`, and then take their gradient through the model.
+
+    A gradient that is too large is divided by a power of two on its way, and multiplied back in fp32.
+    """
+    outputs = scores.logp, scores.support_logp
+    logp, support_logp = (output.detach().requires_grad_() for output in outputs)
+    yield Scores(logp, support_logp, scores.entropy)
+
+    gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in (logp, support_logp)]
+    largest = torch.cat([gradient.flatten() for gradient in gradients]).abs().max().item()
+    divisor = 2.0 ** math.ceil(math.log2(largest / LARGEST)) if LARGEST < largest < math.inf else 1.0
+    if ranks.sharded:  # The ranks' gradients are summed during the backward pass.
+        divisor = max(ranks.gather(divisor))
+    _scale_gradients(parameters, 1 / divisor)
+    torch.autograd.backward(outputs, [gradient / divisor for gradient in gradients])
+    _scale_gradients(parameters, divisor)
+
+
+def _scale_gradients(parameters: Sequence[Tensor], factor: float) -> None:
+    if factor != 1 and (gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]):
+        torch._foreach_mul_(gradients, factor)
