@@ -48,6 +48,7 @@ def test_the_predicted_sizes_are_those_that_a_run_writes(tiny, tmp_path, keys):
     assert space.model == pytest.approx(size(tmp_path / "model") + size(tmp_path / "adapter"), rel=0.03)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("keys", [[], SFT], ids=["train", "sft"])
 def test_a_disk_that_is_too_small_is_refused_before_the_weights_load(tiny, tmp_path, monkeypatch, keys):
     with_free(monkeypatch, 1000)
@@ -115,6 +116,7 @@ def test_the_points_of_the_curve_differ_only_by_the_weights(tiny, tmp_path, monk
     assert len(points) == 4 and len(set(points)) == 1
 
 
+@pytest.mark.slow
 def test_supervised_tuning_draws_its_held_out_loss(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(curve, "SHARE", 1.0)
     found = results(run(tiny(), tmp_path, *SFT, "sft.holdout=2", "train.steps=4"))
@@ -190,6 +192,7 @@ def test_shared_problems_are_left_out_and_counted(tiny, tmp_path, keys):
         run(tiny(), tmp_path / "same", *keys, f"data.path={paths['eval']}")
 
 
+@pytest.mark.slow
 def test_a_worked_example_may_not_be_an_evaluation_problem(tiny, tmp_path):
     rows = [{"problem": f"Double {n}.", "solution": f"\\boxed{{{2 * n}}}"} for n in range(4)]
     (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -197,6 +200,7 @@ def test_a_worked_example_may_not_be_an_evaluation_problem(tiny, tmp_path):
         run(tiny(), tmp_path / "run", "command=evaluate", "prompt=few_shot", f"data.path={path}", f"eval.path={path}")
 
 
+@pytest.mark.slow
 def test_calls_of_tools_that_the_model_would_not_see_are_refused(tiny, tmp_path):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "clock", "arguments": {}}}]}
     row = {"messages": [{"role": "user", "content": "Time?"}, call], "tools": [{"name": "clock"}]}

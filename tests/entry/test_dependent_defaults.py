@@ -37,7 +37,7 @@ def called(monkeypatch):
     monkeypatch.setattr("trainer.api.execute", lambda config, objects: config)
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("line", "rate"),
     [
@@ -56,6 +56,7 @@ def test_the_rate_suits_the_adapter_and_the_optimiser_unless_it_is_chosen(line, 
     assert compose(line).optim.lr == rate
 
 
+@pytest.mark.slow
 def test_a_value_in_a_file_that_another_builds_on_is_chosen(tmp_path):
     (tmp_path / "experiment").mkdir()
     for name, text in {"base": "optim: {lr: 1.0e-6}\neval: {max_new_tokens: 9}", "mine": "defaults: [base]"}.items():
@@ -64,10 +65,12 @@ def test_a_value_in_a_file_that_another_builds_on_is_chosen(tmp_path):
     assert (config.optim.lr, config.eval.max_new_tokens) == (1e-6, 9)
 
 
+@pytest.mark.slow
 def test_other_keys_see_the_default_that_is_used():
     assert compose("adapter=lora 'output_dir=runs/${optim.lr}'").output_dir.endswith("runs/1e-05")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("make", [trainer.load_config, Config])
 def test_the_defaults_follow_edits_by_hand(called, make):
     config = make()
@@ -125,6 +128,7 @@ def test_a_run_keeps_what_it_began_with(called, tmp_path):
     assert dependent(trainer.train(resumed)) == (1e-5, 3500, 2, False)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("former", [True, False])
 def test_the_later_jobs_of_a_sweep_are_like_its_first(tmp_path, former):
     begin(tmp_path / "seed=0", compose(FORMER), former)
@@ -135,6 +139,7 @@ def test_the_later_jobs_of_a_sweep_are_like_its_first(tmp_path, former):
         assert dependent(in_its_process) == dependent(waiting.config)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("stored", "centres"), [(1e-6, ["1e-06"] * 3), (None, ["1e-06", "1e-05", "0.0003"])], ids=["former", "new"]
 )

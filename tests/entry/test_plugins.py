@@ -59,9 +59,8 @@ def test_a_search_goes_where_its_metric_is_better(keys, direction):
     assert sweeper_direction(compose_plan([*OPTUNA, *keys.split()])) == direction
 
 
-@pytest.mark.parametrize(
-    "launcher", ["tether", *(pytest.param(name, marks=pytest.mark.slow) for name in ("joblib", "submitit_local"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["tether", "joblib", "submitit_local"])
 def test_a_copied_variable_reaches_the_job_and_no_file(launcher, tether, tmp_path):
     keys = [f"hydra/launcher={launcher}", "hydra.job.env_copy=[A_KEY,CUDA_VISIBLE_DEVICES]", "prompt.system=record"]
     done = tether("-m", *keys, "output_dir=s", A_KEY="sesame-41", CUDA_VISIBLE_DEVICES="7")
