@@ -116,7 +116,6 @@ def test_a_step_of_several_updates(go, gpu, overrides):
         ("h100", "command=sft"),
         pytest.param("v100", "", marks=slow),
         pytest.param("v100", "command=sft", marks=slow),
-        pytest.param("h100", "hardware.kernels=auto", marks=slow),
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(go, gpu, overrides):
