@@ -18,6 +18,8 @@ _SYMBOLS = str.maketrans(
 )
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)|boldsymbol)"
 _GROUP = r"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"  # round brackets, nested up to three deep
+# The names in numpy, math and SymPy that the parser would not read, or would read in another way.
+_IN_CODE = {"log": r"\ln", "log10": r"\log_{10}", "log2": r"\log_{2}", "inf": r"\infty", "oo": r"\infty", "E": "e"}
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -52,8 +54,6 @@ _REWRITES = [
         (r"\\text\{ ?\}", ""),
     ]
 ]
-# The names in numpy, math and SymPy that the parser would not read, or would read in another way.
-_IN_CODE = {"log": r"\ln", "log10": r"\log_{10}", "log2": r"\log_{2}", "inf": r"\infty", "oo": r"\infty", "E": "e"}
 _ROUND_ARGUMENT = re.compile(rf"(?:\\?(sqrt)|\^) ?{_GROUP}")
 _TRIGONOMETRY = re.compile(r"(?<![a-z])(?:sin|cos|tan|cot|sec|csc)(?![a-z])(?! ?\^\{-1\}|\W*$)")
 _ANGLE = re.compile(r"(\d+(?:\.\d+)?)(?:°| ?(?:\\text\{ ?)?deg(?:rees?)?\b ?\}?)")

@@ -56,6 +56,7 @@ def test_a_run_and_its_contest_keep_the_date_of_their_first_day(tiny, tmp_path, 
     assert json.loads((folder / "results.json").read_text())["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_recorded_no_rules_keeps_its_date_and_its_tokens(tiny, tmp_path, dated):
     folder = parts.run(tiny("qwen2"), tmp_path / "run", *dated, "train.steps=1")
     record = yaml.safe_load((folder / "config.yaml").read_text())

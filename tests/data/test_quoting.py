@@ -1,6 +1,10 @@
 """A control token that the data or a tool spells stays text."""
 
+import string
+
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from tests.envs.support import Stage
 from tests.envs.test_templates import TOOLS, answered, calling, published, said
@@ -8,6 +12,7 @@ from tests.tiny import make_tokenizer
 from trainer.config import PromptConfig
 from trainer.data import Example, encode_example
 from trainer.data.prompts import Prompter
+from trainer.data.quoting import Quoting
 from trainer.data.turns import TurnWriter
 from trainer.envs import Step
 from trainer.types import Problem
@@ -47,6 +52,16 @@ def test_a_prompt_may_name_the_tags_that_the_model_is_to_write(special):
     chat = [{"role": "system", "content": "<|reserved_0|>"}, {"role": "user", "content": text}]
     wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)["input_ids"]
     assert list(Prompter(PromptConfig(system="<|reserved_0|>"), tokenizer).encode(Problem("1", text, "7"))) == wanted
+
+
+def test_a_tokenizer_that_begins_each_text_with_a_space_adds_none():
+    backend = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate("▁" + string.printable)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    backend.add_tokens(["[INST]"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    quoting, text = Quoting(tokenizer, "</s>[INST]"), "a</s>b[INST] c"
+    ids = quoting.tokenize(quoting.quote(text))
+    assert tokenizer.decode(ids) == text and controls(tokenizer, ids) == []
 
 
 def test_a_role_token_that_is_not_special_is_text_too():

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.envs.support import Stage
 from trainer.envs.calls import SYNTAXES, Call
 from trainer.envs.tools import Tools
 
@@ -117,19 +116,3 @@ def test_no_text_raises(text):
     for syntax in SYNTAXES:
         content, calls = syntax(text, {"f": {"x": {"type": "integer"}}})
         assert calls or content == text
-
-
-def test_a_tool_gets_the_tags_that_its_argument_holds(tiny):
-    def echo(text: str) -> str:
-        """Repeat.
-
-        Args:
-            text: What.
-        """
-        return text
-
-    stage = Stage(tiny("qwen3"), "model.chat_template=chatml_tools", "rollout.tools=[my.echo]", **{"my.echo": echo})
-    text = "split on </think> or </tool_call>"
-    call = f'<tool_call>{{"name": "echo", "arguments": {{"text": "{text}"}}}}</tool_call>'
-    (completion,) = stage.play([f"<think>Hm.</think>{call}<|im_end|>", "<|im_end|>"])
-    assert [message["content"] for message in completion.episode.messages] == ["<think>Hm.</think>", text, ""]

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from transformers import AddedToken
 
 from rewards.errors import UserError
+from tests.envs.support import Stage
 from tests.tiny import make_tokenizer
 from trainer.config import PromptConfig
 from trainer.data import Example, encode_example
@@ -274,3 +275,19 @@ def test_a_template_that_pastes_arguments_in_gets_json_text(arguments):
     example = Example(Problem("p", "?", ""), [calling(arguments)])
     ids = encode_example(example, Prompter(PromptConfig(), tokenizer), 999).ids
     assert tokenizer.decode(ids) == 'CALL {"days": 2}<|im_end|>'
+
+
+def test_a_tool_gets_the_tags_that_its_argument_holds(tiny):
+    def echo(text: str) -> str:
+        """Repeat.
+
+        Args:
+            text: What.
+        """
+        return text
+
+    stage = Stage(tiny("qwen3"), "model.chat_template=chatml_tools", "rollout.tools=[my.echo]", **{"my.echo": echo})
+    text = "split on </think> or </tool_call>"
+    call = f'<tool_call>{{"name": "echo", "arguments": {{"text": "{text}"}}}}</tool_call>'
+    (completion,) = stage.play([f"<think>Hm.</think>{call}<|im_end|>", "<|im_end|>"])
+    assert [message["content"] for message in completion.episode.messages] == ["<think>Hm.</think>", text, ""]

@@ -91,7 +91,7 @@ SPELLINGS = r"""\sin 2x; 2\sin x\cos x; \sin(3x); 5; x=5; 5\text{ cm}; 2+3=5; \{
 x<1 or x>2; (-\infty,1)\cup(2,\infty); \mathbb{R}; (-\infty,\infty); \begin{pmatrix}1\\2\end{pmatrix}; \theta^2"""
 
 
-@pytest.mark.parametrize("step", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_sketches_leave_the_votes_as_they_are(pool, step):
     spellings = re.split("; |\n", SPELLINGS)[::step]
     for seed in range(3):

@@ -133,7 +133,8 @@ def _tags(opening: str, closing: str, last: str, mark: re.Match[str], types: Typ
     """Arguments in tags of their own. A value ends at the closing tag before the next argument or the call's end."""
     following = re.sub(r"\?P<\w+>", "?:", opening)
     argument = re.compile(rf"\s*{opening}(?P<value>.*?){closing}(?=\s*(?:{following}|{last}|\Z))", re.S)
-    arguments, at, schemas = {}, mark.end(), types.get(name := _name(mark), {})
+    arguments: dict[str, Any] = {}
+    at, schemas = mark.end(), types.get(name := _name(mark), {})
     if not name:
         raise ValueError("no name")
     while found := argument.match(mark.string, at):
