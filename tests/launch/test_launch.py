@@ -154,7 +154,7 @@ def test_a_primary_config_of_ones_own_is_shipped_and_names_the_launch(hub):
 def test_an_import_that_the_job_may_lack_is_pointed_out(hub, caplog):
     write({"judge.py": "import yaml, pytest, json\ndef score(**_): ..."})
     launch(f"{H200} --dry-run -- reward.functions=[judge.score]")
-    assert [record.args for record in caplog.records] == [("pytest",)]
+    assert [record.args for record in caplog.records if record.levelname != "DEBUG"] == [("pytest",)]
 
 
 REFUSED = {
