@@ -81,7 +81,7 @@ def _name(mark: re.Match[str]) -> str:
 def _from_object(call: Any) -> Call:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return Call(fault='the call has no "name"')
-    arguments = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+    arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
     return Call(call["name"], arguments) if isinstance(arguments, dict) else Call(fault="the arguments have no names")
 
 
