@@ -61,6 +61,7 @@ class Reach:
             self._parts: dict[str, list[Any]] = defaultdict(list)
             self._seen: dict[int, Any] = {}
             self._open: list[int] = []
+            self._described: dict[int, tuple[int, Any]] = {}  # Keeping each object keeps its id from being reused.
             self._top = self._value(root)
 
     def hashes(self) -> dict[str, str]:
@@ -96,6 +97,11 @@ class Reach:
             return hex(value) if type(value) is int else str(value)
         if id(value) in self._open or len(self._open) > DEEPEST:
             return "again"
+        # Data that is reached by many paths is described once, since the paths can be exponentially many.
+        if not isinstance(value, tuple | frozenset | FunctionType | type | ModuleType):
+            if id(value) in self._described:
+                return f"as item {self._described[id(value)][0]}"
+            self._described[id(value)] = len(self._described), value
         self._open.append(id(value))
         try:
             return self._object(value)
@@ -246,8 +252,14 @@ def _is_method(member: Any) -> bool:
     return isinstance(member, staticmethod | classmethod | property | cached_property)
 
 
-def _is_volatile(file: str, name: str, seen: tuple[str, ...] = ()) -> bool:
-    nodes = [node for statement in (syntax.assignments(file, name) if file else ()) for node in ast.walk(statement)]
-    names = {node.id for node in nodes if isinstance(node, ast.Name)} - {name, *seen}
-    words = names | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return bool(words & VOLATILE) or any(_is_volatile(file, other, (*seen, name)) for other in names)
+def _is_volatile(file: str, name: str) -> bool:
+    """Whether the statements that set the variable, or any variable that those read, use a `VOLATILE` word."""
+    waiting, seen = [name] if file else [], {name}
+    while waiting:
+        nodes = [node for statement in syntax.assignments(file, waiting.pop()) for node in ast.walk(statement)]
+        names = {node.id for node in nodes if isinstance(node, ast.Name)} - seen
+        if VOLATILE & (names | {node.attr for node in nodes if isinstance(node, ast.Attribute)}):
+            return True
+        waiting += names
+        seen |= names
+    return False

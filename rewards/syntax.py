@@ -106,7 +106,8 @@ def names_changed(code: CodeType) -> set[str]:
         items = list(dis.get_instructions(part))
         stores = [(item.argval, last.opname) for last, item in pairwise(items) if item.opname == "STORE_FAST"]
         fresh = {name for name, _ in stores} - {name for name, maker in stores if not maker.startswith(MAKERS)}
-        chains = defaultdict(set)  # In `a.b[c].append(d)`, the instructions for a, b and append start at one place.
+        # In `a.b[c].append(d)`, the instructions for a, b and append start at one place.
+        chains: dict[Any, set[str]] = defaultdict(set)
         for item in items:
             kind, name = item.opname, item.argval
             start = item.positions and (item.positions.lineno, item.positions.col_offset)
