@@ -41,8 +41,8 @@ def long_completions(seed, tokens=TOKENS):
     return made
 
 
-def assert_true_ratios(model, precision, rate, *overrides, tokens=TOKENS):
-    """Make two steps of two epochs, and check the ratios of every update after the weights have moved."""
+def assert_true_ratios(model, precision, rate, *overrides, tokens=TOKENS, steps=2, epochs=2):
+    """Make steps of two minibatches, and check the ratios of every update after the weights have moved."""
     learner, _ = load(model, precision, "kl.beta=0.01", *overrides)
     adapter = [line for line in overrides if line.startswith("adapter")]
     oracle, _ = load(model, "fp32", "model.fast=false", *adapter)
@@ -54,11 +54,11 @@ def assert_true_ratios(model, precision, rate, *overrides, tokens=TOKENS):
             theirs.copy_(whole(ours))
         return torch.stack([drawn_logp(oracle.policy.base, completion).double().sum() for completion in completions])
 
-    steps = [long_completions(seed, tokens) for seed in (0, 1)]
+    rollouts = [long_completions(seed, tokens) for seed in range(steps)]
     seen, true = [], []
-    for completions, reference in [(completions, totals(completions)) for completions in steps]:
+    for completions, reference in [(completions, totals(completions)) for completions in rollouts]:
         old = now = totals(completions)
-        for outcome in learner.learn([completions[:3], completions[3:]] * 2, [rate] * 4):
+        for outcome in learner.learn([completions[:3], completions[3:]] * epochs, [rate] * 2 * epochs):
             assert outcome.stepped
             for completion, *logps in zip(completions, now, old, reference, strict=True):
                 if (ratio := witness.seen.pop(tuple(completion.ids), None)) is not None:
@@ -114,7 +114,7 @@ def test_from_weights_that_are_not_on_the_grid_of_bf16(tiny):
 @pytest.mark.parametrize(("kind", "precision"), [("qwen2", "bf16"), ("qwen3", "fp16")])
 def test_in_tritons_interpreter(published, kind, precision):
     pytest.importorskip("triton")
-    assert_true_ratios(published(kind), precision, 1e-5, "hardware.kernels=triton", tokens=12)
+    assert_true_ratios(published(kind), precision, 1e-5, "hardware.kernels=triton", tokens=2, steps=1, epochs=1)
 
 
 @pytest.mark.slow

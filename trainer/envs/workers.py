@@ -142,12 +142,13 @@ def _make_workers(orders: socket.socket, functions: Mapping[str, Callable[..., A
 
 
 def _serve(pipe: Connection, functions: Mapping[str, Callable[..., Any]], seconds: float) -> None:
+    late, runner = False, asyncio.Runner()
+
     def overdue(*_: object) -> None:
         nonlocal late
         late = True
         raise Overdue
 
-    late, runner = False, asyncio.Runner()
     os.set_inheritable(pipe.fileno(), False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGALRM, overdue)  # Regular expressions, huge powers and sleeps all notice a signal.

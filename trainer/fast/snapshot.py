@@ -15,7 +15,8 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, compact: bool = False) -> None:
         """`compact` stores a weight in bf16 where that loses nothing, as is true of most published models."""
-        copies = {weight: _copy(weight.detach(), compact) for weight in model.parameters() if weight.requires_grad}
+        trainable: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
+        copies = {weight: _copy(weight.detach(), compact) for weight in trainable}
         self._weights = {place: copies[weight] for place, weight in _places(model) if weight in copies}
 
     def of(self, module: nn.Module) -> dict[Tensor, Tensor]:

@@ -134,7 +134,7 @@ def unchosen_episodes(config: Config, model_folder: Path) -> Settings:
 def _derive(settings: Settings) -> Settings:
     """The defaults that follow from a config's other keys."""
     command, functions = settings["command"], settings[REWARDS]
-    derived = {LR: default_rate(settings["optim.name"], settings["adapter.name"], command)}
+    derived: Settings = {LR: default_rate(settings["optim.name"], settings["adapter.name"], command)}
     derived |= {key: settings[key] for key in FORMER}
     if command in ("train", "preflight", "contest"):
         derived[NEW_TOKENS] = max(settings[NEW_TOKENS], _longest_completion(settings))
