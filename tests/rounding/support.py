@@ -1,9 +1,11 @@
 """Replay one batch of long completions in several precisions."""
 
+import shutil
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from tests.parts import configure
 from trainer.methods.build import build_method
@@ -20,12 +22,10 @@ def load(model, precision, *overrides):
 
 def as_published(model, folder, noise=0.0):
     """Save the model in bf16, as publishers do. Its weights then lie on bf16's grid, where a small step rounds away."""
-    loaded = AutoModelForCausalLM.from_pretrained(model)
-    generator = torch.Generator().manual_seed(0)
-    for weight in loaded.parameters():
-        weight.data += noise * torch.randn(weight.shape, generator=generator)
-    loaded.bfloat16().save_pretrained(folder)
-    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    file, generator = folder / "model.safetensors", torch.Generator().manual_seed(0)
+    weights = {name: w + noise * torch.randn(w.shape, generator=generator) for name, w in load_file(file).items()}
+    save_file({name: weight.bfloat16() for name, weight in weights.items()}, file, {"format": "pt"})
     return folder
 
 
