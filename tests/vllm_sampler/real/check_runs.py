@@ -57,6 +57,13 @@ def test_preflight_passes(tiny, tmp_path, precision):
     status = {check["name"]: check["status"] for check in record["checks"]}
     assert record["run"]["sampler"] == "vllm"
     assert status["sampler against trainer"] == status["sampler refresh"] == "pass"
+    assert status["ratio rounding"] == {"fp32": "skip", "bf16": "pass"}[precision]
+
+
+def test_rounding_stays_out_of_the_ratios_of_its_samples(tiny, tmp_path):
+    long = ["rollout.max_new_tokens=300", "hardware.precision=bf16", "train.minibatches=4", "train.steps=1"]
+    (row,) = metrics(run(wide(tiny), tmp_path, *VLLM, *long, "method=quatro", "optim.lr=1e-7"))
+    assert row["updates"] == 4 and 0 < row["trust/kl"] < 1e-5
 
 
 def test_diagnose_freezes_the_builtin_samplers_batch(tiny, tmp_path):
