@@ -63,6 +63,8 @@ def _versions(run: Run, alike: Sequence[Run]) -> dict[str, str]:
         if role != "column" or name == "data":  # `check_comparable` sees to the evaluation's problems.
             label = f"column {part}" if role == "column" else f"{role} {name.rpartition('.')[2]} in {part}"
             versions[label.replace(".", "/")] = hashes[0].get(key, "unknown")
+    if len({one.get("eval_problems_trained_on", 0) for one in facts}) > 1:
+        versions["evaluation problems trained on"] = str(facts[0].get("eval_problems_trained_on", 0))
     if any(one.get("edits") for one in facts):
         versions["edited after step"] = ", ".join(str(edit["step"]) for edit in facts[0].get("edits", ())) or "none"
     return versions

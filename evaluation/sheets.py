@@ -24,6 +24,7 @@ TITLE_LINES = 50  # how far down a header is looked for
 _LOCAL_NUMBER = re.compile(
     r"\s*[-+]?(?:(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:[Ee][-+]?\d+)?\s*[^\d,]{0,12}"
 )
+_DECIMAL_POINT = re.compile(r"\s*[-+]?(?:\d+\.(?:\d{1,2}|\d{4,})|(?:0|\d{4,})\.\d+)\s*")
 
 
 class SheetDate(str):
@@ -53,7 +54,7 @@ def read_csv(lines: Iterator[str], path: Path, names: Sequence[str]) -> Rows:
     delimiter = _delimiter(first, path)
     spaced = first.count(delimiter + " ") == first.count(delimiter)
     reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    number = skipped + 1
+    number, held = skipped + 1, []
     try:
         header = _header(next(reader), path)
         number = skipped + reader.line_num + 1
@@ -64,12 +65,23 @@ def read_csv(lines: Iterator[str], path: Path, names: Sequence[str]) -> Rows:
                         f"{path}, row {number}: {len(row_cells)} cells under a header of {len(header)} in line "
                         f"{skipped + 1}; a cell that holds {delimiter!r} needs double quotes"
                     )
+                row = {name: cell for name, cell in zip(header, row_cells, strict=False) if name}
                 if delimiter == ";":
-                    row_cells = [LocalNumber(cell) if _LOCAL_NUMBER.fullmatch(cell) else cell for cell in row_cells]
-                yield number, {name: cell for name, cell in zip(header, row_cells, strict=False) if name}
+                    held.append((number, row))
+                else:
+                    yield number, row
             number = skipped + reader.line_num + 1
+        yield from _with_local_numbers(held)
     except csv.Error as error:
         raise UserError(f"{path}, row {number}: not valid CSV ({error}); check its double quotes") from error
+
+
+def _with_local_numbers(rows: list[tuple[int, dict[str, Any]]]) -> Rows:
+    """Mark the numbers that have two readings, except in a column where another shows that the point is decimal."""
+    settled = {name for _, row in rows for name, cell in row.items() if _DECIMAL_POINT.fullmatch(cell)}
+    for number, row in rows:
+        doubtful = [name for name, cell in row.items() if name not in settled and _LOCAL_NUMBER.fullmatch(cell)]
+        yield number, row | {name: LocalNumber(row[name]) for name in doubtful}
 
 
 def read_workbook(file: IO[bytes], path: Path, names: Sequence[str], wanted: Sequence[str | None]) -> Rows:

@@ -103,7 +103,7 @@ def _compare(answer: str, gold: str, tolerant: bool) -> bool | tuple[str, str]:
         answer = _stated_number(answer)
         if (found := value(answer)) is not None:
             is_rounded = rounds_to(found - gold_value, gold_value, slack(answer, gold))
-            return found == gold_value or is_rounded or (tolerant and is_near(answer, found, gold, gold_value))
+            return found == gold_value or is_rounded or (tolerant and is_near(found, gold, gold_value))
         if re.fullmatch(r"[\d ,.]+|\D*", answer) and not re.search(r"\\|\b[ei]\b|[/-]", answer):
             return False  # several numbers, or none
     if "no" in (answer.lower(), gold.lower()):

@@ -7,10 +7,12 @@ import ast
 import hashlib
 import inspect
 import json
+import linecache
 import os
 import re
 import sys
 import sysconfig
+import time
 from collections import UserDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -35,8 +37,11 @@ LARGE = 1000  # items
 # A value that is made with one of these differs from run to run, so the statement that makes it counts in its place.
 VOLATILE = {
     *("environ", "getenv", "time", "now", "today", "monotonic", "perf_counter", "random", "uuid4", "getpid"),
+    *("time_ns", "monotonic_ns", "perf_counter_ns", "utcnow", "strftime"),
     *("gethostname", "tempfile", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"),
 }
+UNORDERED = {"set", "frozenset", "Set", "SetComp"}  # The order of a set's strings differs from process to process.
+WEEK = 7 * 24 * 3600  # seconds
 CONTAINERS = (list, tuple, set, frozenset, deque)
 STATELESS = ("member_descriptor", "method_descriptor", "ufunc", "_ArrayFunctionDispatcher", "object")
 CONSTANTS = (Number, bytes, range, date, timedelta)
@@ -53,13 +58,15 @@ class Reach:
         self.changed = set(changed)
         self.words: set[str] = set()  # every name and string, among which are the columns and attributes that it reads
         self.libraries: set[str] = set()
+        self._environment: dict[str, str] = {}  # the environment variables that its files name, by their values
         known = None
         while known != (known := (len(self.changed), len(self.words))):  # Each walk uses what the last one has learnt.
             self.state: list[str] = []  # what it shares with the rest of the process, in words
-            self.tables: list[str] = []  # the names of the lists, sets and dicts that it uses
+            self.tables: list[str] = []  # the names of the variables that it uses and that could be changed
             self.functions: list[FunctionType] = []
             self._parts: dict[str, list[Any]] = defaultdict(list)
             self._seen: dict[int, Any] = {}
+            self._followed: set[tuple[str, str]] = set()  # the variables that count by their statements
             self._open: list[int] = []
             self._described: dict[int, tuple[int, Any]] = {}  # Keeping each object keeps its id from being reused.
             self._top = self._value(root)
@@ -92,7 +99,10 @@ class Reach:
             return [value.name, self._value(value.value)]
         if isinstance(value, str | PurePath):
             self.words.add(text := str(value))
-            return os.path.basename(text) if text.startswith("/") and os.path.lexists(text) else text
+            is_path = text.startswith("/") and os.path.isdir("/" + text.split("/")[1])
+            return self._environment.get(text) or (os.path.basename(text) if is_path else text)
+        if isinstance(value, float) and abs(value - time.time()) < WEEK:
+            return "the clock"
         if value is None or isinstance(value, CONSTANTS):
             return hex(value) if type(value) is int else str(value)
         if id(value) in self._open or len(self._open) > DEEPEST:
@@ -113,7 +123,9 @@ class Reach:
         if kind in (dict, list, tuple) and len(value) > LARGE:
             with suppress(TypeError, ValueError):  # Plain data is much quicker to hash as a whole.
                 return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-        if isinstance(value, dict | MappingProxyType | UserDict) or kind.__name__ == "DictConfig":
+        if kind.__name__ == "DictConfig":  # Like any object of settings, it may also hold the seed or the folder.
+            return [[key, self._value(value[key])] for key in value if key in self.words and key in value]
+        if isinstance(value, dict | MappingProxyType | UserDict):
             items = [[self._value(key), self._value(item)] for key, item in value.items()]
             return [sorted(items, key=repr), self._value(kind)]
         if isinstance(value, CONTAINERS):
@@ -190,6 +202,8 @@ class Reach:
     def _function(self, function: FunctionType) -> list[Any]:
         code, around = function.__code__, function.__globals__
         self.functions.append(function)
+        named = set(re.findall(r"""["'](\w+)["']""", "".join(linecache.getlines(code.co_filename))))
+        self._environment |= {os.environ[name]: f"${name}" for name in sorted(named & os.environ.keys())}
         self.changed |= syntax.names_changed(code)
         for part in syntax.nested(code):
             self.words.update(part.co_names, part.co_varnames[: part.co_argcount + part.co_kwonlyargcount])
@@ -200,6 +214,9 @@ class Reach:
                 value = cells[name] if name in cells else around[name]
                 if keys and type(value) is dict:
                     value = {key: value.get(key) for key in sorted(keys)}
+                elif name in self.changed and type(value) is dict:  # It may hold settings beside its state.
+                    settings = {key: value.get(key) for key in sorted(syntax.keys_only_read(code, name))}
+                    used.append([[key, self._value(one)] for key, one in settings.items() if isinstance(one, Number)])
                 used.append([name, self._named(name, value, "" if name in cells else code.co_filename, around)])
         given = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
         used += [self._named(name, value) for name, value in [*given, *(function.__kwdefaults__ or {}).items()]]
@@ -215,12 +232,19 @@ class Reach:
             return None
         statements = syntax.assignments(file, name) if file else []
         is_table = isinstance(value, list | dict | set | deque)
-        self.tables += [name] * is_table
+        self.tables += [name] * (value is not None and not isinstance(value, (str, frozenset, re.Pattern, *CONSTANTS)))
         if name in self.changed or (is_table and not value):
             self.state.append(f"the variable {name}")
-        elif not (_is_volatile(file, name) and isinstance(value, (str, Number, PurePath, date, dict, *CONTAINERS))):
-            return self._value(value)
-        return syntax.plain(statements)
+        else:
+            described = self._value(value)
+            if not _is_volatile(file, name, ordered=not isinstance(value, set | frozenset)):
+                return described
+        if not around or (file, name) in self._followed:
+            return syntax.plain(statements)
+        self._followed.add((file, name))
+        read = {node.id for one in statements for node in ast.walk(one) if isinstance(node, ast.Name)}
+        others = sorted(other for other in read & around.keys() if other != name and not other.startswith("__"))
+        return [syntax.plain(statements), [self._named(other, around[other], file, around) for other in others]]
 
     def _imported(self, name: str, package: str | None) -> None:
         """A module that a function imports as it runs counts as a whole. It is not imported here."""
@@ -252,14 +276,13 @@ def _is_method(member: Any) -> bool:
     return isinstance(member, staticmethod | classmethod | property | cached_property)
 
 
-def _is_volatile(file: str, name: str) -> bool:
-    """Whether the statements that set the variable, or any variable that those read, use a `VOLATILE` word."""
-    waiting, seen = [name] if file else [], {name}
+def _is_volatile(file: str, name: str, ordered: bool) -> bool:
+    """Whether the statements that set the variable, or any variable that those read, give each run another value."""
+    waiting, seen, words = [name] if file else [], {name}, set[str]()
     while waiting:
         nodes = [node for statement in syntax.assignments(file, waiting.pop()) for node in ast.walk(statement)]
         names = {node.id for node in nodes if isinstance(node, ast.Name)} - seen
-        if VOLATILE & (names | {node.attr for node in nodes if isinstance(node, ast.Attribute)}):
-            return True
+        words |= names | {node.attr if isinstance(node, ast.Attribute) else type(node).__name__ for node in nodes}
         waiting += names
         seen |= names
-    return False
+    return bool(words & VOLATILE or (ordered and words & UNORDERED and "sorted" not in words))

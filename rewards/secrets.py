@@ -21,6 +21,7 @@ SECRET_VARIABLE = re.compile(
 )
 NOT_THE_SECRET = re.compile(r"_(?:FILE|PATH|DIR|SOCK|NAME|TYPE|MODE|HEADER)$|(?:^|_)(?:BOS|EOS|PAD|MAX|STOP)_", re.I)
 VALUE = r"""[^\s"'&,;)}\]]"""
+KNOWN_PREFIX = r"()\b(?-i:(?:sk-|hf_|gh[opsu]_|github_pat_|xox[abp]-|AKIA|AIza|eyJ)[\w.-]{16,})"
 # In each pattern the first group stays, and the rest of the match is hidden.
 PATTERNS = [
     re.compile(pattern, re.I)
@@ -32,9 +33,11 @@ PATTERNS = [
         rf"""((?:{CREDENTIAL})["']?\s?[:=]\s*b?["'])[^\n"']+""",
         rf"""((?:{CREDENTIAL})(?:["']?\s?[:=]\s*|["'],\s*b?["'])){VALUE}+""",
         r"""((?:key|token)(?: provided)?["']?\s?[:= ]\s*b?["']?)(?=[\w.-]{0,64}\d)(?=[\w.-]{0,64}[a-z])[\w.-]{16,}""",
-        r"()\b(?-i:(?:sk-|hf_|gh[opsu]_|github_pat_|xox[abp]-|AKIA|AIza|eyJ)[\w.-]{16,})",
+        KNOWN_PREFIX,
     )
 ]
+# These are certain enough for an ordinary reply, which may be an error that the code has caught and returned.
+IN_REPLIES = re.compile(rf"""([?&](?:key|token|appid|sig|{CREDENTIAL})=)[^\s"'&#]{{8,}}|{KNOWN_PREFIX}""", re.I)
 
 
 def hide_values(text: str, more: Iterable[str] = ()) -> str:
@@ -45,6 +48,10 @@ def hide_values(text: str, more: Iterable[str] = ()) -> str:
             for form in (value, quote(value, safe=""), quote(value), quote_plus(value), repr(value)[1:-1]):
                 text = text.replace(form, HIDDEN)
     return text
+
+
+def hide_in_reply(text: str) -> str:
+    return IN_REPLIES.sub(lambda match: (match[1] or "") + HIDDEN, hide_values(text))
 
 
 def redact(text: str, more: Iterable[str] = ()) -> str:

@@ -5,7 +5,7 @@ import dis
 import inspect
 import linecache
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -18,7 +18,8 @@ ALIAS = "*"
 MAKERS = ("BUILD_", "LIST_EXTEND", "SET_UPDATE")  # the instructions that end a literal list, set or dict
 MUTATORS = {
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "sort", "reverse"),
-    *("add", "discard", "update", "setdefault", "subtract", "move_to_end", "rotate"),
+    *("add", "discard", "update", "setdefault", "subtract", "move_to_end", "rotate", "extendleft", "fill", "put"),
+    *("difference_update", "intersection_update", "symmetric_difference_update", "resize", "__setitem__"),
 }
 
 
@@ -83,17 +84,37 @@ def assignments(file: str, name: str) -> list[ast.AST]:
 
 
 def names_read(code: CodeType) -> dict[str, set[str] | None]:
-    """The names that the code takes from outside. One that is only read as `name["key"]` comes with those keys."""
+    """The names that the code takes from outside. One that is only read as `name["key"]` comes with its keys."""
     found: dict[str, set[str] | None] = {}
     for part in nested(code):
         items = list(dis.get_instructions(part))
         for index, item in enumerate(items):
             if item.opname in LOADS and (item.opname != "LOAD_DEREF" or item.argval in code.co_freevars):
-                key, then = items[index + 1], items[min(index + 2, len(items) - 1)]
-                keyed = key.opname == "LOAD_CONST" and isinstance(key.argval, str) and then.opname == "BINARY_SUBSCR"
-                keys = found.get(item.argval, set())
-                found[item.argval] = keys | {key.argval} if keyed and keys is not None else None
+                key, keys = _key_read(items[index + 1 : index + 3]), found.get(item.argval, set())
+                found[item.argval] = keys | {key} if key and keys is not None else None
     return found
+
+
+def keys_only_read(code: CodeType, name: str) -> set[str]:
+    """The keys that the code reads as `name["key"]`, and mentions in no other way."""
+    read: Counter[str | None] = Counter()
+    for part in nested(code):
+        items = list(dis.get_instructions(part))
+        for index, item in enumerate(items):
+            if item.opname in LOADS and item.argval == name:
+                read[_key_read(items[index + 1 : index + 3])] += 1
+            elif item.opname == "LOAD_CONST" and isinstance(item.argval, str):
+                read[item.argval] -= 1
+    return {key for key, balance in read.items() if key and not balance}
+
+
+def _key_read(following: list[dis.Instruction]) -> str | None:
+    """The key, if these two instructions read a loaded dict as `["key"]` or `.get("key")`."""
+    if len(following) < 2:
+        return None
+    first, second = following
+    key = first if second.opname == "BINARY_SUBSCR" else second if first.argval == "get" else None
+    return key.argval if key and key.opname == "LOAD_CONST" and isinstance(key.argval, str) else None
 
 
 def names_changed(code: CodeType) -> set[str]:
@@ -102,10 +123,12 @@ def names_changed(code: CodeType) -> set[str]:
     ALIAS is among them if the code changes an argument or a local variable that it has not plainly made itself.
     """
     changed: set[str] = set()
+    borrowed: set[str] = set()  # marks the local variables that are another name for something, as after `a = B`
     for part in nested(code):
         items = list(dis.get_instructions(part))
         stores = [(item.argval, last.opname) for last, item in pairwise(items) if item.opname == "STORE_FAST"]
         fresh = {name for name, _ in stores} - {name for name, maker in stores if not maker.startswith(MAKERS)}
+        borrowed |= {f"{ALIAS}{name}" for name, maker in stores if maker in (*LOADS, "LOAD_ATTR", "BINARY_SUBSCR")}
         # In `a.b[c].append(d)`, the instructions for a, b and append start at one place.
         chains: dict[Any, set[str]] = defaultdict(set)
         for item in items:
@@ -117,11 +140,15 @@ def names_changed(code: CodeType) -> set[str]:
                 changed.add(name)
             elif kind in ("STORE_SUBSCR", "DELETE_SUBSCR") or (is_attribute and name in MUTATORS):
                 changed |= chains.get(start, {ALIAS})
+            elif kind == "BINARY_SUBSCR":  # Even a list that the code has made may hold something shared.
+                chains[start].add(ALIAS)
+            elif kind == "BINARY_OP" and item.argrepr.endswith("=") and chains.get(start, set()) & borrowed:
+                changed.add(ALIAS)
             elif is_attribute or kind in LOADS:
                 chains[start].add(name)
             elif kind.startswith("LOAD_FAST"):
-                chains[start].update([] if name in fresh else [ALIAS])
-    return changed
+                chains[start].update([] if name in fresh else [ALIAS], {f"{ALIAS}{name}"} & borrowed)
+    return changed - borrowed
 
 
 def uses_keywords(code: CodeType) -> bool:

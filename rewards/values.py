@@ -67,11 +67,18 @@ def is_measured(gold: str) -> bool:
     return bool(int(places) or match[2] or match[3])
 
 
-def is_near(answer: str, found: Fraction, gold: str, gold_value: Fraction) -> bool:
-    """Whether a number is within 0.01% of a measured gold. Cents count, and a whole number is not one with a part."""
-    in_cents = all(re.search(r"\.\d\d$", text) for text in (answer, gold))
+def is_near(found: Fraction, gold: str, gold_value: Fraction) -> bool:
+    """Whether a number is within 0.01% of a measured gold, and is not whole where the gold has a part.
+
+    From 100 on, 0.01% is a cent or more, so a number without an exponent must also round to the gold.
+    """
+    match = _DECIMAL.fullmatch(gold.lstrip("+- "))
+    if match and not (match[2] or match[3]):
+        last_digit = Fraction(1, 10 ** len(match[1].partition(".")[2]))
+        if abs(gold_value) >= 100 and abs(found - gold_value) > last_digit / 2:
+            return False
     is_whole = found.denominator == 1 and gold_value.denominator > 1
-    return not (in_cents or is_whole) and abs(found - gold_value) <= TOLERANCE * abs(gold_value)
+    return not is_whole and abs(found - gold_value) <= TOLERANCE * abs(gold_value)
 
 
 def with_fractions(text: str) -> str:

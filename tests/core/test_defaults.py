@@ -169,6 +169,17 @@ def test_a_problem_is_found_whatever_surrounds_it(trained, tested, shared):
     assert find_shared(train[1:], test) == (({0}, {1}) if shared else (set(), set()))
 
 
+def test_problems_that_only_look_alike_are_not_shared():
+    def invoice(total):
+        turns = [{"role": "system", "content": f"Invoice: {total} pounds."}, {"role": "user", "content": "The total?"}]
+        return Problem("", "The total?", str(total), messages=turns, columns={"prompt": turns})
+
+    assert find_shared([invoice(1), invoice(2)], [invoice(3), invoice(2)]) == ({1}, {1})
+    assert find_shared([invoice(1), Problem("", "Other.", "")], [invoice(3)]) == (set(), set())
+    train = [Problem("", "Sort: 1 23 4", ""), Problem("", "What is 6 + 7? Then double it.", "26")]
+    assert find_shared(train, [Problem("", "Sort: 12 3 4", ""), Problem("", "What is 6 + 7?", "13")]) == (set(), set())
+
+
 def test_each_set_may_have_an_instruction_of_its_own():
     train = [Problem("a", f"{text} Think first.", "") for text in ("Name a prime.", OTHER)]
     test = [Problem("b", f"Be brief.\n{text}\nBox it.", "") for text in (OTHER, BIKE)]

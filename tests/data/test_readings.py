@@ -77,6 +77,11 @@ def test_other_numbers_are_read_among_semicolons(tmp_path, gold):
     assert (problem.text, problem.gold) == ("2,5", gold)
 
 
+def test_a_decimal_point_elsewhere_settles_the_reading(tmp_path):
+    rows = [{"problem": "First?", "answer": "4.375"}, {"problem": "Second?", "answer": "2.5"}]
+    assert [problem.gold for problem in load(tmp_path, rows, "csv", delimiter=";")] == ["4.375", "2.5"]
+
+
 def test_a_lost_backslash_is_restored(tmp_path, caplog):
     rows = [{"problem": "What is 3 \times 1/6?", "answer": "\frac{1}{2}"}, {"problem": "Line\nbreak", "answer": "1"}]
     mended, whole = load(tmp_path, rows, "csv")

@@ -11,6 +11,7 @@ from itertools import accumulate
 from os.path import commonprefix
 
 from evaluation.json_text import as_json
+from rewards.equivalence import compare
 from rewards.errors import UserError
 from trainer.types import Problem
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 Text = tuple[str, ...]  # the pieces of a problem, without spaces and in lower case
 # A problem can begin or end within a longer text at a line's end, after a sentence, or before a capital letter.
 CUT = re.compile(r"\n|(?<=[.?!:])\s|(?<=[。？！：])|\s(?=[A-Z])")
+BETWEEN_DIGITS = re.compile(r"(?<=\d)\s+(?=\d)")  # the one place where spacing changes the meaning
 SHORTEST_PART = 8  # characters; a shorter problem counts only where it is the whole text
 SHORTEST_CORE = 40  # what is left of a problem without its set's instruction must be long enough to identify it
 
@@ -68,16 +70,34 @@ def find_shared(
     """
     if not held_out:
         return set(), set()
+    by_columns = by_columns or any(_has_one_prompt(one) for one in (train, held_out))
     ours, theirs = ([_text(problem, by_columns) for problem in problems] for problems in (train, held_out))
     pairs = [*_within(_cores(theirs), ours), *((one, other) for other, one in _within(ours, theirs))]
+
+    def asks_more(test: int, row: int) -> bool:
+        """Whether what surrounds the problem in one of the rows changes its answer, and so is no mere instruction."""
+        first, second = held_out[test], train[row]
+        surrounded = theirs[test] != ours[row] or _turns(first, "system") != _turns(second, "system")
+        return surrounded and bool(first.gold and second.gold) and compare(first.gold, second.gold) is False
+
+    pairs = [pair for pair in pairs if not asks_more(*pair)]
     return {position for _, position in pairs}, {position for position, _ in pairs}
 
 
+def _turns(problem: Problem, role: str) -> list[str]:
+    return [message["content"] for message in problem.messages or () if message["role"] == role]
+
+
+def _has_one_prompt(problems: Sequence[Problem]) -> bool:
+    """Whether all the rows ask the same, so that their system turns or their other columns must hold the problem."""
+    return len(problems) > 1 and all(problem.text == problems[0].text for problem in problems)
+
+
 def _text(problem: Problem, by_columns: bool) -> Text:
-    asked = [message["content"] for message in problem.messages or () if message["role"] == "user"] or [problem.text]
+    asked = _turns(problem, "user") or [problem.text]
     if by_columns:
         return (json.dumps([asked, as_json(problem.columns)], sort_keys=True),)
-    pieces = "".join(CUT.sub("\0", "\n".join(asked)).casefold().split()).split("\0")
+    pieces = "".join(CUT.sub("\0", BETWEEN_DIGITS.sub("_", "\n".join(asked))).casefold().split()).split("\0")
     return tuple(filter(None, pieces))
 
 

@@ -27,8 +27,11 @@ def choose_verifier(table: Table, source: SourceConfig, reward: RewardConfig) ->
         log.info("%s has no answers, so nothing counts as correct there, and only rewards are measured", table.name)
         return None
     if answers and answers.lower() == "target" and not source.answer_column and table.column(["numbers", "nums"]):
-        log.info("%s has numbers and a target, so %s grades it as Countdown", table.name, COUNTDOWN)
-        return COUNTDOWN
+        if not reward.former_verifiers:
+            message = "%s has numbers and a target, and is graded as Countdown; %s.answer_column=%s makes that the gold"
+            log.info(message, table.name, table.key, answers)
+            return COUNTDOWN
+        log.warning("This run began by taking `%s` for the gold. If %s is Countdown, start anew", answers, table.name)
     return MATHS
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from rewards.blame import blame, describe
 from rewards.calls import load_function
 from rewards.errors import UserError
-from rewards.secrets import hide_values
+from rewards.secrets import hide_in_reply, hide_values
 from trainer.config import RolloutConfig
 from trainer.envs.calls import Syntax
 from trainer.envs.protocol import Environment, Step
@@ -117,8 +117,8 @@ class Session:
         if step.reward is not None:
             episode.reward = (episode.reward or 0.0) + float(step.reward)
         if isinstance(step.observation, str):
-            return [{"role": "user", "content": hide_values(step.observation)}]
-        return [{**message, "content": hide_values(message["content"])} for message in step.observation or []]
+            return [{"role": "user", "content": hide_in_reply(step.observation)}]
+        return [{**message, "content": hide_in_reply(message["content"])} for message in step.observation or []]
 
 
 def _check(step: object) -> None:

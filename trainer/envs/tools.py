@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rewards.errors import UserError
-from rewards.secrets import hide_values
+from rewards.secrets import hide_in_reply
 from trainer.envs.arithmetic import calculator
 from trainer.envs.calls import Call
 from trainer.envs.timed import Overdue, within
@@ -60,6 +60,7 @@ class Tools:
             if reason := obstacle(function, [*self.functions.values(), *others]):
                 log.info("The tool %s runs in the trainer's process, because %s", name, reason)
             else:
+                log.info("The tool %s runs in worker processes, since it keeps no state", name)
                 movable[name] = function
         self.workers = Workers(movable, seconds) if movable else None
 
@@ -75,9 +76,9 @@ class Tools:
             return f"Error: {error}", "malformed"
         try:
             if self.workers and call.name in self.workers.names:
-                return hide_values(self.workers.call(call.name, call.arguments)), None
+                return hide_in_reply(self.workers.call(call.name, call.arguments)), None
             watch = partial(sentinel.watching, f"the tool {call.name}, called with {call.arguments!r:.200}")
-            return hide_values(str(within(seconds, partial(function, **call.arguments), watch))), None
+            return hide_in_reply(str(within(seconds, partial(function, **call.arguments), watch))), None
         except Overdue:
             return f"Error: no result within {seconds:g} seconds", "timeout"
         except BaseException as error:  # sys.exit() too

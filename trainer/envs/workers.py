@@ -32,6 +32,8 @@ GRACE = 1.0  # seconds after its time limit in which a call may clean up, before
 BUSY = 0.05  # seconds that a call waits for a free worker, before it asks for a new one
 # These libraries keep threads, devices or connections that a fork does not carry over.
 UNFORKABLE = {"torch", "transformers", "sentence_transformers", "jax", "tensorflow", "ray", "grpc", "wandb"}
+CHANGES_AN_ARGUMENT = {"heappush", "heappop", "insort", "shuffle", "exec", "inplace", "out", "next"}
+CHANGES_THE_PROCESS = {"setattr", "delattr", "globals", "chdir", "putenv"}
 
 
 class Raised(Exception):
@@ -57,7 +59,9 @@ def obstacle(tool: Callable[..., Any], others: list[Any]) -> str | None:
     ]
     reach = Reach(tool, {name for other in (*others, *neighbours) for name in Reach(other).changed})
     shared = [*reach.state, *sorted(reach.libraries & UNFORKABLE), *reach.changed & reach.words & {"environ"}]
-    if ALIAS in alone.changed or alone.words & {"heappush", "heappop", "insort", "shuffle"}:
+    shared += [f"{name}, which it changes" for name in sorted(alone.changed - {ALIAS})]
+    shared += sorted(alone.words & CHANGES_THE_PROCESS)
+    if ALIAS in alone.changed or alone.words & CHANGES_AN_ARGUMENT:
         shared += [f"the variable {name}, which it may change" for name in reach.tables]
     return f"it uses {shared[0]}" if shared else None
 
