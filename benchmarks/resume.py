@@ -75,7 +75,8 @@ def main() -> None:
         else:
             before, after, again = map(_weights, (start, straight / "model", resumed / "model"))
         precision = yaml.safe_load((resumed / "config.yaml").read_text())["run"]["hardware"]["precision"]
-        rounding = measure_rounding(config, size) if recipe == "quatro" else None
+        # QLoRA takes the plain path, whose ratios come from other code.
+        rounding = measure_rounding(config, size) if recipe in ("quatro", "qlora") else None
     drift = ((after - again).norm() / (after - before).norm()).item()
 
     print("| Step | Reward | Updates | Gradient norm | Sampler's gap | Batch | Seconds |\n" + "|---" * 7 + "|")

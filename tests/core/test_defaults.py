@@ -88,6 +88,15 @@ def test_the_clock_saves_without_changing_the_run_or_pushing_out_scheduled_check
     assert_same_run(plain, timed)
 
 
+def test_timed_checkpoints_neither_pile_up_nor_outlive_a_run_that_keeps_none(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving.Checkpointer, "overdue", lambda *_: True)
+    keys = ["train.steps=6", "checkpoint.every=0", "checkpoint.keep=100"]
+    assert list(numbered(run(tiny(), tmp_path / "kept", *keys) / "checkpoints")) == [5, 6]
+    assert not numbered(run(tiny(), tmp_path / "none", *keys, "checkpoint.final=false") / "checkpoints")
+    config = configure(tiny(), tmp_path / "new", *keys, "checkpoint.every=20", "checkpoint.minutes=0")
+    assert measure_space(config, describe_model(config.model), "fused", 59).checkpoints == 3
+
+
 @pytest.mark.parametrize("steps", [2, 12, 59, 500, 10_000])
 @pytest.mark.parametrize("a_step", [4, 64, 1024])
 def test_the_curve_stays_within_its_share(steps, a_step):

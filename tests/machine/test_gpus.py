@@ -52,6 +52,15 @@ def test_the_build_suits_the_gpu_and_the_driver(machine, driver, capabilities, b
     assert gpus.install_arguments() == [f"torch=={gpus.TORCH}{build}", *index]
 
 
+def test_a_gpu_whose_driver_does_not_answer_is_an_error(machine, tmp_path, monkeypatch):
+    machine("Failed to initialize NVML: Unknown Error", status=255)
+    monkeypatch.setattr(gpus, "DEVICE_FILES", str(tmp_path / "gpu[0-9]*"))
+    assert gpus.suitable_build() is None
+    (tmp_path / "gpu0").touch()
+    with pytest.raises(gpus.UnusableGpu, match="Unknown Error.*restart the container"):
+        gpus.suitable_build()
+
+
 def test_a_machine_without_a_gpu_gets_the_triton_of_a_gpus_torch(machine, tiny):
     machine("NVIDIA-SMI has failed because it could not communicate with the NVIDIA driver", status=9)
     assert gpus.install_arguments()[1].startswith(f"triton=={gpus.TRITON}")

@@ -1,6 +1,7 @@
 """The main job as users run it: SmolLM2, QUATRO, bf16, four updates a rollout, and a few hundred tokens of MATH."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
@@ -54,5 +55,8 @@ def test_it_learns(real_135m, test_data, tmp_path):
     held_out = [f"eval.path={test_data / 'math500.jsonl'}", "eval.limit=16", "eval.samples=2", "eval.temperature=1"]
     held_out += ["eval.max_new_tokens=320", "eval.top_p=1", "eval.every=0"]
     train(real_135m, test_data, tmp_path, "train.steps=10", "optim.lr=2e-5", *held_out)
-    print("\n", results(tmp_path), *metrics(tmp_path), sep="\n")
+    after, before = results(tmp_path), results(tmp_path)["baseline"]
+    print("\nHeld-out reward:", *((one["Reward"], one["intervals"]["Reward"]) for one in (before, after)))
     assert all(row["updates"] == 4 for row in metrics(tmp_path))
+    assert fmean(row["completion_length"] for row in metrics(tmp_path)) > 200
+    assert after["intervals"]["Reward"][0] > before["intervals"]["Reward"][1]

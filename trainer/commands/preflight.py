@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from evaluation.curves import duration
@@ -17,7 +18,7 @@ from trainer.commands.train import learn
 from trainer.config import Config, ContestConfig
 from trainer.contest.design import projected_seconds
 from trainer.data.curriculum import Phase, take, without_shared
-from trainer.learn.batching import batch_sha256
+from trainer.learn.batching import batch_sha256, split_minibatches
 from trainer.learn.update import Learner
 from trainer.methods import ScoreCentering
 from trainer.methods.build import build_method, ignores_rewards
@@ -182,9 +183,12 @@ def check_step(
     checks.add(reward_signal, *others)
     if collector.groups.episodes:
         checks.add(*episodes.check_episodes(groups, bool(config.rollout.tools), learner, stage))
+    minibatches = split_minibatches(rollout.groups, config.train.minibatches)
     with checks.attempt(name := rounding.NAME + stage):
-        completions = [completion for group in rollout.groups for completion in group.completions]
-        checks.add(replace(rounding.check_rounding(learner, completions), name=name))
+        if len(minibatches) * config.train.epochs == 1:
+            checks.add(Check(name, "skip", "does not apply: with one update a rollout, every ratio is 1"))
+        else:
+            checks.add(replace(rounding.check_rounding(learner, list(chain(*minibatches))), name=name))
 
     while True:
         scale = learner.stepper.scaler.get_scale()

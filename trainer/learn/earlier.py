@@ -14,6 +14,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from rewards.errors import UserError
 from trainer.fast.snapshot import Snapshot
 from trainer.learn.passes import Passes
 from trainer.model.collate import collate
@@ -24,6 +25,16 @@ from trainer.types import Batch, Completion, Scores
 def carries_changes(policy: Policy) -> bool:
     """Whether the policy's log ratios come from `trainer.fast.change`, which needs no reference model."""
     return policy.fast and policy.hardware.precision != "fp32"
+
+
+def _snapshot(policy: Policy, compact: bool = False) -> Snapshot:
+    try:
+        return Snapshot(policy.model, compact)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "out of memory for a copy of the trainable weights, which several updates a rollout or a KL penalty need; "
+            "use adapter=lora or hardware.strategy=fsdp2, or train.minibatches=1 without kl.beta"
+        ) from error
 
 
 class EarlierPolicies:
@@ -39,7 +50,7 @@ class EarlierPolicies:
         self.policy, self.passes = policy, passes
         self.half, self.carried = policy.hardware.precision != "fp32", carries_changes(policy)
         self.reference = reference  # None stands for the policy with its adapter off
-        self.start = Snapshot(policy.model, compact=True) if penalised and self.carried else None
+        self.start = _snapshot(policy, compact=True) if penalised and self.carried else None
         self.forget_rollout()
 
     def forget_rollout(self) -> None:
@@ -67,7 +78,7 @@ class EarlierPolicies:
         self.has_old = self.has_old or bool(completions)
         if self.carried:
             if self.has_old and self.old is None:
-                self.old = Snapshot(self.policy.model)
+                self.old = _snapshot(self.policy)
             return
         free = () if self.half else in_next_update  # `keep_updated` takes these from the update's own pass
         missing = [c for c in completions if c not in free and c.old_logp is None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,12 +43,20 @@ def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype in HALF:
                     replace(module, name, nn.Parameter(weight.float(), requires_grad=False))
-            if getattr(module, "compute_dtype", None) in HALF:  # a 4-bit layer
-                replace(module, "compute_dtype", torch.float32)
+                elif hasattr(weight, "quant_state"):
+                    vars(module)["forward"] = partial(_dequantised_linear, module)
+                    restore.callback(vars(module).pop, "forward")
 
     # FSDP2's own hooks must gather the weights before these run, and free them afterwards.
     stack.enter_context(unit.register_forward_pre_hook(widen))
     stack.enter_context(unit.register_forward_hook(lambda *_: restore.close(), prepend=True))
+
+
+def _dequantised_linear(layer: Any, x: Tensor) -> Tensor:
+    """A 4-bit layer's own kernel would round its input, or else multiply in fp32 without tensor cores."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    return F.linear(x, dequantize_4bit(layer.weight.data, layer.weight.quant_state).float(), layer.bias)
 
 
 class SplitProducts(TorchFunctionMode):

@@ -92,8 +92,20 @@ def _write(folder: Path, tensors: Tensors, state: dict[str, Any], keep: int) -> 
 def _prune(parent: Path, keep: int) -> None:
     """The newest checkpoint always stays. Those that the clock asked for go before those of the schedule."""
     older = list(numbered(parent).values())[:-1]
-    for old in sorted(older, key=_is_scheduled)[: max(len(older) + 1 - keep, 0)]:
-        shutil.rmtree(old.rename(parent / ".draft"))  # renamed first, so that a kill cannot leave half of one behind
+    timed = sum(not _is_scheduled(folder) for folder in older)  # One of these is enough beside the newest.
+    for old in sorted(older, key=_is_scheduled)[: max(len(older) + 1 - keep, timed - 1, 0)]:
+        _remove(old)
+
+
+def remove_timed(parent: Path) -> None:
+    """Remove the checkpoints that only guarded against a crash."""
+    for folder in numbered(parent).values():
+        if not _is_scheduled(folder):
+            _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder.rename(folder.with_name(".draft")))  # renamed first, so that a kill cannot leave half of one
 
 
 def _is_scheduled(folder: Path) -> bool:

@@ -19,7 +19,7 @@ from evaluation.edits import describe_edits, edited
 from evaluation.keys import RESUME, defaults_of, ignored_by, matches_any
 from evaluation.ownership import check_replaceable, is_page
 from evaluation.results import FORMAT_VERSION, REWARD, atomic_writer, write_json
-from evaluation.runs import DIVERGED_FILE, flatten
+from evaluation.runs import DIVERGED_FILE, RAW_FOLDER, flatten
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.system.disk import numbered
@@ -114,6 +114,8 @@ class RunFolder:
             rewarded = not summary.exists() or f'"{REWARD}"' in summary.read_text()
             if not summary.exists() or (number == step == 0 and (rewarded or not only_training)):
                 shutil.rmtree(folder)
+        if not (self.path / "eval/step-0").exists() or not (self.path / RAW_FOLDER / "results.json").exists():
+            shutil.rmtree(self.path / RAW_FOLDER, ignore_errors=True)
 
     def release(self) -> None:
         self._lock.release()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evaluation.results import by_set
+from evaluation.results import by_set, start_note
 from rewards.errors import UserError
 from trainer.checks import is_hub_id
 from trainer.config import Config
@@ -158,6 +158,7 @@ def _results_table(results: dict[str, Any]) -> str:
     note = (
         "\n\nPass@k and Maj@k are in percent. In brackets are 95% intervals over problems." if "Pass@1" in keys else ""
     )
+    note += f" {start_note(results['best_start'])}" if results.get("best_start") else ""
     return "\n".join(["| | Before | After |", "|---|---|---|", *rows]) + note
 
 

@@ -19,7 +19,7 @@ from evaluation.results import FORMAT_VERSION, write_json
 from evaluation.runs import RAW_FOLDER, Evaluation, read_curve, with_best_start
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
-from trainer.runs.checkpoint import Progress
+from trainer.runs.checkpoint import Progress, remove_timed
 from trainer.runs.console import progress_bar, step_line
 from trainer.runs.curve import Curve
 from trainer.runs.evaluations import Evaluate, Evaluations, Summary
@@ -215,6 +215,8 @@ class RunManager:
         """What follows results.json, on rank 0. A finished run comes here again, in case a kill fell in between."""
         if self.evaluations.models and self.finished:
             self.evaluations.models.prune(self.steps)
+        if self.finished and not self.checkpoints.config.final:
+            remove_timed(self.checkpoints.folder)
         if not (self.path / "report.html").exists():
             write_report(self.path)
         if self.push and self.finished:

@@ -16,6 +16,7 @@ from trainer.model.load import empty_model
 from trainer.system.disk import numbered
 
 MARGIN = 1.02  # for samples, the tokenizer and the report
+TIMED = 3  # checkpoints that the clock asks for: two are kept while the next is written
 REMEDY = "free some space, set output_dir on a larger disk, or save less with adapter=lora or the checkpoint.* keys"
 
 
@@ -63,9 +64,11 @@ def measure_space(config: Config, info: ModelInfo, kernel: str, steps: int) -> S
     export = 4 * (matrices + others) + 4 * weights * (config.adapter.name != "none" and config.adapter.merge)
 
     every, saved = config.eval.every, numbered(folder / "checkpoints")
-    on_the_way = saving.minutes != 0 or bool(saving.every and (saving.every < steps or every))
+    done, intervals = max(saved, default=0), [saving.every, every] if saving.every else []
+    scheduled = {steps, *(step for one in intervals if one for step in range(one, steps, one) if step > done)}
+    to_write = min(len(scheduled) + TIMED * (saving.minutes != 0), steps - done)
     # The newest checkpoint stays until the next one is whole, so even `keep=1` needs room for two.
-    checkpoints = min(max(saving.keep, 2), len(saved) + (steps - max(saved, default=0) if on_the_way else 1))
+    checkpoints = min(max(saving.keep, 2), len(saved) + to_write)
     evaluations = 1 + config.train.baseline + ((steps - 1) // every if every else 0)
     models = {"none": 0, "last": 1, "best": 1 + min(evaluations, 3), "all": 1 + evaluations}[saving.models]
 

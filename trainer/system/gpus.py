@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+import glob
 import subprocess
 import sys
 from dataclasses import dataclass
 
+DEVICE_FILES = "/dev/nvidia[0-9]*"
 TORCH, TRITON = "2.13.0", "3.7.1"  # The CUDA builds of this torch require exactly this Triton.
 INDEX = "https://download.pytorch.org/whl"
 
@@ -57,6 +59,8 @@ def _query(field: str) -> list[str]:
         raise UnusableGpu("nvidia-smi does not answer; restart the machine") from None
     if "version mismatch" in done.stdout + done.stderr:
         raise UnusableGpu("the NVIDIA driver was updated while it was loaded; restart the machine")
+    if "NVML" in done.stdout + done.stderr and glob.glob(DEVICE_FILES):
+        raise UnusableGpu(f"nvidia-smi says {(done.stdout + done.stderr).strip()!r}; restart the container or machine")
     return [] if done.returncode else [value for value in done.stdout.split() if value[0].isdigit()]
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from rewards.errors import UserError
 from trainer.config import Config
+from trainer.kernels.verify import describe_error
 from trainer.model import ModelInfo
 from trainer.model.policy import Policy
 from trainer.sampler import vllm
@@ -44,9 +45,10 @@ def _on_every_rank(ranks: Ranks, action: Callable[[], T]) -> T:
     fault = None
     try:
         result = action()
-    except UserError as error:
+    except Exception as error:  # vLLM imports and compiles much of itself only now.
         log.debug("vLLM did not start", exc_info=True)
-        fault = str(error)  # The error itself would keep the engine's memory through its traceback.
+        # The error itself would keep the engine's memory through its traceback.
+        fault = str(error) if isinstance(error, UserError) else f"vLLM did not start ({describe_error(error)})"
     if fault := next(filter(None, ranks.gather(fault)), None):
         raise NotStarted(fault)
     return result
