@@ -31,7 +31,7 @@ def print_errors(learner: Learner, moving: list[Completion], measured: list[Comp
     """One update on `moving`, and then the log ratios of `measured`, against those of two fp32 passes."""
 
     def totals(exact: bool) -> Tensor:
-        return torch.stack([logp.double().sum() for logp in learner.log_probabilities(measured, exact).values()])
+        return torch.stack([row.double().sum() for row in learner.log_probabilities(measured, exact=exact).values()])
 
     true_old, rounded_old = totals(exact=True), totals(exact=False)
     learner.earlier.keep_old(measured)

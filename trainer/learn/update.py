@@ -114,11 +114,12 @@ class Learner:
         logps = [logp for _, rows in shares for logp in rows]
         return Outcome(loss=loss, metrics=metrics, logp=dict(zip(active, logps, strict=True)))
 
-    def log_probabilities(self, completions: Sequence[Completion], exact: bool = False) -> dict[Completion, Tensor]:
+    def log_probabilities(
+        self, completions: Sequence[Completion], policy: Policy | None = None, *, exact: bool = False
+    ) -> dict[Completion, Tensor]:
         """Score completions without training on them. `exact` leaves out half precision's rounding."""
-        return self.passes.log_probabilities(
-            completions, self.policy, exact and self.policy.hardware.precision != "fp32"
-        )
+        policy = policy or self.policy
+        return self.passes.log_probabilities(completions, policy, exact and policy.hardware.precision != "fp32")
 
     def _needing_pass(self, minibatch: list[Completion], on_policy: bool) -> list[Completion]:
         trained = [completion for completion in minibatch if completion.trained_tokens]
