@@ -1,11 +1,13 @@
 """The main job as users run it: SmolLM2, QUATRO, bf16, four updates a rollout, and a few hundred tokens of MATH."""
 
+import json
 from dataclasses import replace
 from statistics import fmean
 
 import pytest
+from scipy.stats import ttest_rel
 
-from tests.parts import metrics, results, run_arguments
+from tests.parts import metrics, run_arguments
 from tests.rounding.support import load
 from trainer.learn.update import Learner, summarise_updates
 
@@ -52,11 +54,16 @@ def test_the_kl_is_that_of_fp32_and_falls_with_the_rate(real_135m, test_data, tm
 
 
 def test_it_learns(real_135m, test_data, tmp_path):
-    held_out = [f"eval.path={test_data / 'math500.jsonl'}", "eval.limit=16", "eval.samples=2", "eval.temperature=1"]
-    held_out += ["eval.max_new_tokens=320", "eval.top_p=1", "eval.every=0"]
-    train(real_135m, test_data, tmp_path, "train.steps=10", "optim.lr=2e-5", *held_out)
-    after, before = results(tmp_path), results(tmp_path)["baseline"]
-    print("\nHeld-out reward:", *((one["Reward"], one["intervals"]["Reward"]) for one in (before, after)))
-    assert all(row["updates"] == 4 for row in metrics(tmp_path))
-    assert fmean(row["completion_length"] for row in metrics(tmp_path)) > 200
-    assert after["intervals"]["Reward"][0] > before["intervals"]["Reward"][1]
+    """The length and the rate were chosen with seed 0, on the first 16 problems of MATH-500."""
+    (tmp_path / "test.jsonl").write_text("\n".join((test_data / "math500.jsonl").read_text().splitlines()[100:124]))
+    held_out = [f"eval.path={tmp_path / 'test.jsonl'}", "eval.samples=2", "eval.temperature=1", "eval.top_p=1"]
+    held_out += ["eval.max_new_tokens=320", "eval.every=0"]
+    folder = train(real_135m, test_data, tmp_path / "run", "seed=1", "train.steps=16", "optim.lr=3e-5", *held_out)
+    assert all(row["updates"] == 4 for row in metrics(folder))
+    assert (length := fmean(row["completion_length"] for row in metrics(folder))) > 200
+
+    files = (folder / f"eval/step-{step}/problems.jsonl" for step in (0, 16))
+    before, after = ([json.loads(line)["reward"] for line in file.read_text().splitlines()] for file in files)
+    low, high = ttest_rel(after, before).confidence_interval()
+    print(f"\n{length:.0f} tokens; reward {fmean(before):.3f} to {fmean(after):.3f}, by {low:.3f} to {high:.3f}")
+    assert low > 0
