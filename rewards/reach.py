@@ -208,7 +208,7 @@ class Reach:
         for part in syntax.nested(code):
             self.words.update(part.co_names, part.co_varnames[: part.co_argcount + part.co_kwonlyargcount])
             self._value([constant for constant in part.co_consts if isinstance(constant, str | tuple | frozenset)])
-        cells, used = _closure(function), []
+        cells, used = _closure(function), list[Any]()
         for name, keys in sorted(syntax.names_read(code).items()):
             if name in cells or (name in around and not name.startswith("__")):
                 value = cells[name] if name in cells else around[name]

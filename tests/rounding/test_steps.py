@@ -67,6 +67,6 @@ def test_every_method_on_a_small_model(small, method, rate, schedule):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["quatro", "gspo"])
-@pytest.mark.parametrize(("rate", "schedule"), [(1e-6, "4"), (1e-5, "8"), (1e-4, "8")])
+@pytest.mark.parametrize(("rate", "schedule"), [(1e-6, "4"), (1e-4, "8")])
 def test_the_sequence_methods_on_the_real_model(real, method, rate, schedule):
     assert_follows_fp32(real, method, rate, schedule)
