@@ -22,7 +22,7 @@ def test_it_gives_todays_run(tiny, tmp_path):
     config = configure(tiny(), tmp_path / "own", *keys)
     setup, method = Setup(config), build_method(config)
     (phase,), prompter = plan_phases(config, setup.info)
-    with open_run(setup, 2) as own, setup.grader() as grader:
+    with open_run(setup, 2, shared_problems=0, eval_problems_trained_on=0) as own, setup.grader() as grader:
         learner, sampler = setup.load_learner(method, 1.0)
         groups = setup.group_sampler(sampler, grader, prompter)
         collector = Collector(config, setup.ranks, method, RewardMix(config.reward.functions), groups)

@@ -47,7 +47,7 @@ def up(n: int) -> int:
     fuse = Path(os.environ.get("FUSE", "absent.fuse"))  # beside a run's folder; it blows after the first checkpoint
     if fuse.exists() and any(fuse.with_suffix("").glob("checkpoints/step-*")):
         fuse.unlink(missing_ok=True)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(int(os.environ["FUSE_PID"]), signal.SIGKILL)  # the trainer, though the tool runs in a worker
     time.sleep(int.from_bytes(os.urandom(1)) / 1e5)  # answers come in another order on every run
     return n + 1
 

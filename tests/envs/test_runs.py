@@ -198,6 +198,7 @@ def test_stopped_after_a_step_a_run_with_tools_ends_as_one_never_stopped(caller,
 
 def run_with_fuse(model, folder, overrides):
     os.environ["FUSE"] = str(folder.parent / f"{folder.name}.fuse")
+    os.environ["FUSE_PID"] = str(os.getpid())
     torch.set_num_threads(1)
     run(model, folder, *overrides)
 
