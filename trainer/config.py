@@ -195,7 +195,7 @@ class RewardConfig:
     verifier: str | None = None  # what is correct where a set has no verifier: a dotted path, `maths` or `none`
     shuffle: bool = field(default=False, kw_only=True)  # deal each group's rewards out at random, as a control
     # In the release that began such a run, a verifier's `gold` was also the answer cell as it was written.
-    former_verifiers: bool = field(default=False, kw_only=True)  # set in runs from before a set's own verifier won
+    former_verifiers: bool = field(default=False, kw_only=True)  # an older run keeps its rules for verifiers
 
 
 @dataclass

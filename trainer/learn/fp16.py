@@ -16,7 +16,8 @@ from torch import Tensor
 from trainer.system.ranks import Ranks
 from trainer.types import Scores
 
-LARGEST = 64.0  # of a log-probability's scaled gradient, which leaves the model room to amplify it a thousandfold
+# This bounds a log-probability's scaled gradient, so that the model can amplify it a thousandfold without overflow.
+LARGEST = 64.0
 
 
 @contextmanager

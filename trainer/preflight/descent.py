@@ -8,7 +8,7 @@ import torch
 
 from trainer.learn.update import Learner
 from trainer.methods.supervised import CrossEntropy
-from trainer.preflight.probe import score, tolerance, variant, weights_restored
+from trainer.preflight.probe import score, settled_update, tolerance, variant, weights_restored
 from trainer.preflight.table import Check, judge
 from trainer.types import Completion
 
@@ -24,9 +24,7 @@ def check_descent(learner: Learner, example: Completion) -> Check:
         return -score(learner, [example])[trained].double().mean().item()
 
     with weights_restored(learner) as weights:
-        before, outcome = loss(), learner.update([example], optim.lr)
-        while not outcome.finite and not learner.stepper.failures:  # an fp16 overflow, which has halved the loss scale
-            outcome = learner.update([example], optim.lr)
+        before, outcome = loss(), settled_update(learner, [example])
         if not outcome.finite:
             detail = f"loss {outcome.loss:g}, gradient norm {outcome.grad_norm:g}; use a wider hardware.precision"
             return Check(NAME, "fail", detail)

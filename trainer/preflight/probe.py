@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer.learn.earlier import EarlierPolicies
-from trainer.learn.update import Learner
+from trainer.learn.update import Learner, Outcome
 from trainer.methods import Method
 from trainer.model.policy import Policy
 from trainer.study.observer import Observer, loss_gradients
@@ -72,6 +72,14 @@ def run_pass(learner: Learner, method: Method, completions: list[Completion], po
         if scale <= 1 or not math.isfinite(outcome.loss) or math.isfinite(norm(gradient)):
             return Pass(outcome.loss, observer.take(sum(map(len, outcome.logp.values()))), gradient)
         learner.stepper.scaler.update(scale / 2)  # fp16 starts from too high a scale on purpose
+
+
+def settled_update(learner: Learner, minibatch: list[Completion]) -> Outcome:
+    """Make one update at the configured rate. An fp16 overflow halves the loss scale, so the update is tried again."""
+    while True:
+        outcome = learner.update(minibatch, learner.stepper.config.lr)
+        if outcome.finite or learner.stepper.failures:
+            return outcome
 
 
 def norm(tensors: Sequence[Tensor]) -> float:

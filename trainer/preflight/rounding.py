@@ -12,14 +12,14 @@ from trainer.learn.update import Learner
 from trainer.methods import GSPO, ImportanceSampling, Method
 from trainer.methods.protocol import uses_old
 from trainer.preflight.parity import with_set_advantages
-from trainer.preflight.probe import variant, weights_restored
+from trainer.preflight.probe import settled_update, variant, weights_restored
 from trainer.preflight.table import Check, judge
 from trainer.study.observer import Observer
 from trainer.types import Completion
 
 NAME = "ratio rounding"
-MEASURED = 6  # the longest completions, of which two make the update
-SHARE = 0.25  # of the advantage, or of the true log ratio where that is larger
+MEASURED = 6  # The check takes this many of the longest completions. Two make the update, and the rest are measured.
+SHARE = 0.25  # The error may be this share of the advantage, or of the true log ratio where that is larger.
 
 
 def check_rounding(learner: Learner, completions: Sequence[Completion]) -> Check:
@@ -36,9 +36,7 @@ def check_rounding(learner: Learner, completions: Sequence[Completion]) -> Check
     with weights_restored(probe):
         before = _fp32_totals(probe, measured)
         probe.earlier.keep_old(measured)
-        outcome = probe.update(moving, probe.stepper.config.lr)
-        while not outcome.finite and not probe.stepper.failures:  # an fp16 overflow, which has halved the loss scale
-            outcome = probe.update(moving, probe.stepper.config.lr)
+        outcome = settled_update(probe, moving)
         if not outcome.stepped:
             return Check(NAME, "fail", f"the update has a gradient norm of {outcome.grad_norm:g}, so no weight moved")
         probe.gradient(measured, on_policy=False)
