@@ -31,7 +31,7 @@ def _rss() -> int:
 
 
 def tether_config(job: Job, folder: Path, *overrides: str) -> Any:
-    from trainer.compose import compose_jobs
+    from trainer.cli.compose import compose_jobs
 
     problems = folder / "problems.jsonl"
     rows = [{"problem": prompt, "answer": gold} for prompt, gold in zip(job.prompts, job.golds, strict=True)]

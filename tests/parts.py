@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from trainer.compose import compose_jobs
 
 from tests.tiny import KINDS
-from trainer.setup import Setup, build_method
+from trainer.cli.compose import compose_jobs
+from trainer.methods.build import build_method
+from trainer.setup import Setup
 from trainer.types import Completion
 
 SMALL = [

@@ -41,8 +41,8 @@ FILES = {
     for package in PACKAGES
     for file in sorted((ROOT / package).rglob("*.py"))
 }
-# The package's front door, and what serves old names, lead everywhere.
-DOORS = ("trainer", "trainer._moved", "trainer._released_runs")
+# The package's front door imports the Python API on first use.
+DOORS = ("trainer",)
 # `load_config` takes overrides in Hydra's grammar, and imports `cli` only when it is called.
 UPWARD = {("api", "cli")}
 

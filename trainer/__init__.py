@@ -6,8 +6,6 @@ Its names are imported on first use, so importing the package loads neither torc
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer import _moved as _moved  # old import paths go on working
-
 if TYPE_CHECKING:
     from trainer.api import Config, Result, UserError, evaluate, load_config, train
 

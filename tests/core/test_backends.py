@@ -31,7 +31,6 @@ from tests.parts import (
     run,
     weights,
 )
-from trainer import _moved
 from trainer.config import HardwareConfig
 from trainer.kernels import choice
 from trainer.kernels.choice import backend_name, choose_kernels
@@ -61,22 +60,9 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(choice, "failing_kernels", lambda *_: {})
 
 
-@pytest.mark.parametrize("old", _moved.MODULES)
-def test_a_released_import_path_gives_the_moved_module_itself(old):
-    assert importlib.import_module(old) is importlib.import_module(_moved.MODULES[old])
-
-
-def test_released_names_that_left_their_module():
-    from trainer.native.decoder import build_decoder
-
-    from trainer.learn.update import NATIVE_PASS_TOKENS
-
-    assert build_decoder is choice.build_decoder and NATIVE_PASS_TOKENS is choice.NATIVE_PASS_TOKENS
-
-
 def test_nothing_outside_the_folder_asks_for_a_back_end():
     root, asking = Path(choice.__file__).parents[1], r"(decoder|hardware)\.(native|triton)\b|kernels\.(cpu|triton)\b"
-    allowed = "_moved.py", "checks.py", "unread.py", "kernels"  # old import paths, and the keys' own rules
+    allowed = "checks.py", "unread.py", "config", "kernels"  # The keys have rules of their own.
     files = [path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in allowed]
     assert files and not [path for path in files if re.search(asking, path.read_text())]
 

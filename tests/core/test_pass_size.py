@@ -3,7 +3,7 @@
 import pytest
 
 from tests.parts import learner_and_sampler
-from trainer.learn.update import PASS_TOKENS
+from trainer.learn.passes import PASS_TOKENS
 
 H100_HERE = ["hardware=h100", "hardware.device=cpu", "hardware.precision=fp32", "hardware.attention=sdpa"]
 

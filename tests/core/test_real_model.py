@@ -5,9 +5,10 @@ from transformers import GenerationConfig
 from tests.oracle import drawn_logp
 from tests.parts import configure
 from trainer.data.prompts import Prompter
+from trainer.methods.build import build_method
 from trainer.model.collate import collate
 from trainer.sampler import Request, Sampling
-from trainer.setup import Setup, build_method
+from trainer.setup import Setup
 from trainer.types import Problem
 
 

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 import yaml
-from trainer.compose import compose_jobs
 
 from evaluation.comparison import compare
 from evaluation.runs import load_run
 from rewards.errors import UserError
 from tests.entry.support import merge_files_once  # noqa: F401
 from tests.parts import SMALL_EVAL, assert_same_run, metrics, results, run, weights
+from trainer.cli.compose import compose_jobs
 
 SFT = ["command=sft", "sft.holdout=2", "sft.batch_size=4", "adapter=lora", "adapter.dropout=0.3", "optim.lr=1e-2"]
 SFT += ["sft.max_length=256"]

@@ -4,13 +4,13 @@ import gzip
 import json
 
 import pytest
-from trainer.compose import compose_plan
 
 from evaluation.__main__ import main
 from launch.shipping import gather
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, arguments, results, run
 from trainer.checks import check_files
+from trainer.cli.compose import compose_plan
 
 
 @pytest.fixture

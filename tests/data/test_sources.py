@@ -5,11 +5,11 @@ import json
 
 import datasets
 import pytest
-from trainer.compose import compose_jobs
 
 from rewards import is_correct
 from rewards.errors import UserError
 from tests.tiny import make_tokenizer
+from trainer.cli.compose import compose_jobs
 from trainer.config import DataConfig, EvalConfig
 from trainer.data import load_examples, load_problems
 from trainer.data.prompts import Prompter

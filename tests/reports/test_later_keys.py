@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from trainer.compose import CONF
 
 from evaluation import arms
 from evaluation.keys import LATER_DEFAULTS, defaults_of
 from evaluation.runs import Run, flatten
+from trainer.cli.files import CONF
 from trainer.config import Config, Stage
 
 # The keys of the first release. This never changes.

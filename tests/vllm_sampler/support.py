@@ -8,9 +8,10 @@ import torch
 
 from tests.oracle import plain_logp
 from tests.parts import configure
+from trainer.methods.build import build_method
 from trainer.sampler import FastSampler, PlainSampler, Request, Sampling
 from trainer.sampler.vllm import engine
-from trainer.setup import Setup, build_method
+from trainer.setup import Setup
 
 VLLM = ("rollout.sampler=vllm", "hardware.cache_gb=0.1", "prompt.max_tokens=200", "rollout.max_new_tokens=12")
 SAMPLING = Sampling(270, temperature=0.7, support_size=5)
