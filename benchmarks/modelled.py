@@ -22,10 +22,10 @@ from benchmarks.roofline import rollout_seconds
 from benchmarks.synthetic import GROUP, REAL
 from benchmarks.trace import Launch, Lengths, Trace, tracing
 from trainer.config import HardwareConfig
-from trainer.fast.snapshot import Snapshot
 from trainer.kernels.packing import packed_size
 from trainer.kernels.protocol import Drawn
 from trainer.learn.batching import DEFAULT_MINIBATCHES, split_passes
+from trainer.model.fast.snapshot import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
 from trainer.sampler import FastSampler, Request, Sampling

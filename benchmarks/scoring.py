@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from rewards import ANSWER_MODES, extract_answer
-from rewards.equivalence import compare
+from rewards.maths.equivalence import compare
 
 HOSTILE = [r"\boxed{", r"\boxed{1} ", "{", "\\", " ", "\n", "#", "*", "answer is ", "1", "1,", "1.", ",000", "or ", "$"]
 

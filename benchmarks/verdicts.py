@@ -12,7 +12,7 @@ from itertools import combinations
 import numpy as np
 from scipy.special import expit
 
-from evaluation.verdicts import Gap, standing
+from evaluation.stats.verdicts import Gap, standing
 from trainer.contest.tuning import LR, Setting, plan_rounds, tune
 
 PAIRS = 1, 6, 12  # two methods; four; four at two counts of updates

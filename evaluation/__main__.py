@@ -11,7 +11,8 @@ def main(arguments: list[str] | None = None) -> int:
     if found and found.submodule_search_locations is None:
         return _fail(f"{found.origin} hides Tether's own rewards package; rename it, for instance to my_rewards.py")
 
-    from evaluation import compare, score, watch
+    from evaluation.commands import compare, score
+    from evaluation.commands import report as watch
     from rewards.errors import UserError
 
     parser = argparse.ArgumentParser(prog="python -m evaluation", description="Score samples, and report on runs.")

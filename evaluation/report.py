@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluation import browse, plots
-from evaluation.curves import AGAINST_K, TITLES, curve, duration
-from evaluation.edits import describe_edits
-from evaluation.page import Section, Table, Tile, write_page
-from evaluation.paired import Difference, change, differences, headline, intervals, number, scores, span
-from evaluation.plots import COLOURS, GREY, Chart, Series
-from evaluation.results import PERCENT, REWARD, repeats_note, shared_note, start_note
-from evaluation.runs import Evaluation, Run, flatten, load_run, read_curve, show
-from evaluation.sets import sets_table
+from evaluation.files.edits import describe_edits
+from evaluation.files.runs import Evaluation, Run, flatten, load_run, read_curve, show
+from evaluation.metrics.results import PERCENT, REWARD, repeats_note, shared_note, start_note
+from evaluation.pages import browse, plots
+from evaluation.pages.curves import AGAINST_K, TITLES, curve, duration
+from evaluation.pages.page import Section, Table, Tile, write_page
+from evaluation.pages.plots import COLOURS, GREY, Chart, Series
+from evaluation.pages.sets import sets_table
+from evaluation.stats.paired import Difference, change, differences, headline, intervals, number, scores, span
 
 MAX_CATEGORIES = 20  # subjects or levels
 PHASES = {"time/sample": "sampling", "time/grade": "grading", "time/update": "updating"}

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from evaluation.ownership import check_replaceable, is_ours, record_with
-from evaluation.results import FORMAT_VERSION, write_json
+from evaluation.files.ownership import check_replaceable, is_ours, record_with
+from evaluation.metrics.results import FORMAT_VERSION, write_json
 from trainer.runs.folder import read_record
 
 LIST = ".tether-fetched.json"

@@ -13,14 +13,14 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from evaluation.keys import LAUNCH, ignored_by
+from evaluation.files.keys import LAUNCH, ignored_by
 from launch.budget import gpu_count
 from launch.hf_jobs import INPUTS, OUTPUTS, Request
 from launch.requirements import job_requirements
 from launch.shipping import gather
 from rewards import RewardMix
-from rewards.blame import blame
 from rewards.errors import UserError
+from rewards.user_code.blame import blame
 from trainer.checks import check_files
 from trainer.cli.arguments import parse_arguments
 from trainer.cli.compose import Plan

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluation.shards import matches
+from evaluation.files.shards import matches
 from launch.requirements import DISTRIBUTION, ROOT, own_version
 from rewards.errors import UserError
 from trainer.checks import input_paths

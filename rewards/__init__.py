@@ -1,11 +1,11 @@
 """Grading of maths answers, verifiers for other tasks, and reward functions in TRL's form."""
 
-from rewards.extract import ANSWER_MODES, extract_answer, last_boxed
 from rewards.functions import boxed_format, brevity, correctness, environment
 from rewards.grade import Grader, Verdict, is_correct
-from rewards.gym import reasoning_gym
+from rewards.maths.extract import ANSWER_MODES, extract_answer, last_boxed
 from rewards.mix import RewardMix
-from rewards.puzzles import countdown
+from rewards.tasks.countdown import countdown
+from rewards.tasks.gym import reasoning_gym
 
 __all__ = [
     "ANSWER_MODES",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rewards.extract import last_boxed
 from rewards.grade import is_correct
+from rewards.maths.extract import last_boxed
 
 Completion = str | list[dict[str, str]]
 

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rewards.equivalence import compare
 from rewards.errors import UserError, VerifierFailed
-from rewards.extract import MAX_ANSWER_CHARS, check_mode, extract_answer, gold_answer
+from rewards.maths.equivalence import compare
+from rewards.maths.extract import MAX_ANSWER_CHARS, check_mode, extract_answer, gold_answer
 from rewards.pool import VerifierPool, WorkerPool
 from rewards.verifiers import Verifier
 

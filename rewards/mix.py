@@ -9,10 +9,10 @@ from statistics import mean
 from types import SimpleNamespace
 from typing import Any
 
-from rewards.blame import describe
-from rewards.calls import BadValues, Call, Values, load_function, run_calls
 from rewards.errors import UserError
 from rewards.functions import correctness
+from rewards.user_code.blame import describe
+from rewards.user_code.calls import BadValues, Call, Values, load_function, run_calls
 
 log = logging.getLogger(__name__)
 

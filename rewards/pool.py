@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rewards.blame import blame
 from rewards.errors import UserError
+from rewards.user_code.blame import blame
 
 CACHE_SIZE = 20_000
 START_SECONDS = 300  # importing SymPy from a cold network disk is slow

@@ -15,11 +15,11 @@ from typing import Any
 
 import psutil
 
-from rewards.blame import describe
-from rewards.calls import load_function
 from rewards.errors import UserError
-from rewards.reach import Reach
-from rewards.secrets import safe_message
+from rewards.user_code.blame import describe
+from rewards.user_code.calls import load_function
+from rewards.user_code.reach import Reach
+from rewards.user_code.secrets import safe_message
 from rewards.verifiers import Verifier, verify
 from rewards.worker import MEMORY_BYTES, follow_parent
 

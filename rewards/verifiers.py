@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rewards.blame import blame
 from rewards.errors import UserError
-from rewards.extract import MAX_ANSWER_CHARS, extract_answer
+from rewards.maths.extract import MAX_ANSWER_CHARS, extract_answer
+from rewards.user_code.blame import blame
 
 MATHS, NONE = "maths", "none"  # the two verifiers that are no dotted path
 COUNTDOWN, GYM = "rewards.countdown", "rewards.reasoning_gym"

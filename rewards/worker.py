@@ -23,8 +23,8 @@ PR_SET_PDEATHSIG = 1
 
 def equivalent(answer: str, gold: str) -> bool | float | None:
     """Whether the two mean the same. Without a gold, the reply is the answer's sketch, by which Maj@k sorts answers."""
-    from rewards.algebra import same_answer
-    from rewards.sketch import sketch
+    from rewards.maths.algebra import same_answer
+    from rewards.maths.sketch import sketch
 
     try:
         return same_answer(answer, gold) if gold else sketch(answer)

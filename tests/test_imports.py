@@ -19,14 +19,13 @@ LAYERS = """
     setup
     contest
     preflight
-    study
+    diagnose
     collect
     runs
     learn
     checks unread
     sampler envs data methods optim
     model
-    fast
     kernels
     system
     values

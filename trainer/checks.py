@@ -7,8 +7,8 @@ from pathlib import Path
 from types import UnionType
 from typing import get_args, get_origin, get_type_hints
 
-from evaluation.runs import MEAN, flatten
-from evaluation.shards import matches
+from evaluation.files.runs import MEAN, flatten
+from evaluation.files.shards import matches
 from rewards.errors import UserError
 from trainer import methods
 from trainer.config import Config, DataConfig, EvalConfig

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from evaluation.embedding import Embedder
+from evaluation.metrics.embedding import Embedder
 from rewards import Grader, RewardMix
 from rewards.errors import UserError
 from trainer.collect.episodes import Episodes, Limits

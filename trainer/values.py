@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewards.errors import UserError
-from rewards.extract import ANSWER_MODES
+from rewards.maths.extract import ANSWER_MODES
 from trainer.keys import suggest
 
 COMMANDS = ("train", "evaluate", "sft", "diagnose", "preflight", "contest")

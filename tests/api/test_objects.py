@@ -15,8 +15,8 @@ from datasets import Dataset, DatasetDict
 
 import rewards
 import trainer
-from evaluation.arms import group_seeds
-from evaluation.runs import load_run
+from evaluation.files.runs import load_run
+from evaluation.stats.arms import group_seeds
 from tests.parts import SMALL_EVAL, arguments, assert_same_run, letters, metrics, results, run
 from trainer import UserError, methods
 from trainer.api.objects import adopt_objects

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from evaluation.__main__ import main as evaluation
-from evaluation.contest import CONTROL, STRESS, VERDICT
-from evaluation.contest_page import write_contest
+from evaluation.pages.contest import write_contest
+from evaluation.stats.contest import CONTROL, STRESS, VERDICT
 from rewards.errors import UserError
 from tests import parts
 from tests.contest import support

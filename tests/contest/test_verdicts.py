@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.verdicts import NULL_WORLDS, TUNED_WORLDS, TunedWorld, World, false_winners, power
-from evaluation.contest import STALE, STRESS, VERDICT, Contest, Entrant
-from evaluation.gains import reasoning_gain
-from evaluation.verdicts import Gap
+from evaluation.metrics.gains import reasoning_gain
+from evaluation.stats.contest import STALE, STRESS, VERDICT, Contest, Entrant
+from evaluation.stats.verdicts import Gap
 
 
 def differences(draw, seeds=5, problems=40, mean=0.0, by_seed=1.0, by_problem=2.0):

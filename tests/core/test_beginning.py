@@ -11,7 +11,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from evaluation.contest import RECORD
+from evaluation.stats.contest import RECORD
 from rewards.errors import UserError
 from tests import parts
 from tests.tiny import CHATML_TEMPLATE

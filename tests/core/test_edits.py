@@ -7,8 +7,8 @@ import sys
 import pytest
 import yaml
 
-from evaluation.arms import group_seeds
-from evaluation.runs import Run, load_run
+from evaluation.files.runs import Run, load_run
+from evaluation.stats.arms import group_seeds
 from rewards.errors import UserError
 from tests.parts import configure, metrics, run
 from trainer.config import Config, TrainConfig

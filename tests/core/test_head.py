@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.fast import head
 from trainer.kernels.cpu.library import load_library
 from trainer.kernels.cpu.products import NativeProducts
 from trainer.kernels.cpu.softmax import NativeSoftmax
 from trainer.kernels.torch import matmul
 from trainer.kernels.torch.matmul import PRODUCTS
 from trainer.kernels.torch.softmax import SOFTMAX
+from trainer.model.fast import head
 
 
 @pytest.fixture(autouse=True)

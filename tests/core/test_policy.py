@@ -7,12 +7,12 @@ from torch.utils._pytree import tree_leaves
 
 from tests.oracle import plain_logp
 from tests.parts import PATHS, gradients, learner_and_sampler, random_completions
-from trainer.fast import head
 from trainer.kernels.choice import backend_name
 from trainer.kernels.packing import pack, packed_size
 from trainer.kernels.torch import blocked
 from trainer.learn.batching import split_passes
 from trainer.model.collate import collate
+from trainer.model.fast import head
 from trainer.types import Completion
 
 CPU = torch.device("cpu")

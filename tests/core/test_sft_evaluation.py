@@ -4,8 +4,8 @@ import pytest
 import torch
 import yaml
 
-from evaluation.comparison import compare
-from evaluation.runs import load_run
+from evaluation.files.runs import load_run
+from evaluation.stats.comparison import compare
 from rewards.errors import UserError
 from tests.entry.support import merge_files_once  # noqa: F401
 from tests.parts import SMALL_EVAL, assert_same_run, metrics, results, run, weights

@@ -225,7 +225,7 @@ def test_every_number_has_a_range_and_every_rule_a_key():
 
 def test_the_choices_are_those_of_the_packages_that_use_them():
     import rewards
-    from evaluation.results import SIMILARITIES
+    from evaluation.metrics.results import SIMILARITIES
 
     assert set(checks.CHOICES["reward.answer"]) == set(rewards.ANSWER_MODES)
     assert set(checks.CHOICES["eval.similarity"]) == set(SIMILARITIES)

@@ -15,8 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
 
 from benchmarks.trace import tracing
-from trainer.fast.snapshot import Snapshot
 from trainer.kernels.triton.probe import launch_a_kernel
+from trainer.model.fast.snapshot import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
 from trainer.sampler import Sampling

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from trainer.fast import head
 from trainer.kernels.choice import build_decoder
 from trainer.kernels.protocol import Seats
 from trainer.kernels.verify import stand_in
+from trainer.model.fast import head
 from trainer.sampler import Sampling
 from trainer.system.hardware import Hardware
 

@@ -7,8 +7,8 @@ from dataclasses import asdict
 import pytest
 import yaml
 
-from evaluation import compare
-from evaluation.results import summarise, write_json
+from evaluation.commands import compare
+from evaluation.metrics.results import summarise, write_json
 from trainer.config import Config
 
 SAMPLING = {"temperature": 0.6, "top_p": 0.95, "max_new_tokens": 64}

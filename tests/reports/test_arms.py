@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from evaluation.arms import group_seeds
-from evaluation.runs import Run
+from evaluation.files.runs import Run
+from evaluation.stats.arms import group_seeds
 
 
 def run(method="quatro", folder="run", finished=True, **settings):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from evaluation.comparison import compare
-from evaluation.runs import find_runs
+from evaluation.files.runs import find_runs
+from evaluation.stats.comparison import compare
 from rewards.errors import UserError
 
 SOME = [0, 1, 2, 3, 4, 0, 1, 2]

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evaluation import arms
-from evaluation.keys import LATER_DEFAULTS, defaults_of
-from evaluation.runs import Run, flatten
+from evaluation.files.keys import LATER_DEFAULTS, defaults_of
+from evaluation.files.runs import Run, flatten
+from evaluation.stats import arms
 from trainer.cli.files import CONF
 from trainer.config import Config, Stage
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from evaluation import compare, score
 from evaluation.__main__ import main
+from evaluation.commands import compare, score
 from evaluation.report import write_report
 from rewards.errors import UserError
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from evaluation.paired import Scores, differences, headline, intervals, welch
+from evaluation.stats.paired import Scores, differences, headline, intervals, welch
 
 
 def table(totals, metric="Pass@1", weights=None):

@@ -6,11 +6,11 @@ import json
 import numpy as np
 import pytest
 
-from evaluation.comparison import compare
-from evaluation.pass_at_k import bootstrap_interval
+from evaluation.files.runs import load_run
+from evaluation.metrics.pass_at_k import bootstrap_interval
+from evaluation.metrics.results import print_table, summarise, write_json
 from evaluation.report import write_report
-from evaluation.results import print_table, summarise, write_json
-from evaluation.runs import load_run
+from evaluation.stats.comparison import compare
 
 FIRST, SECOND = [0, 1, 4, 0, 2, 4, 0, 3, 0, 4], [1, 0, 4, 2, 4, 4, 0, 2, 3, 4]
 

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from evaluation import plots
+from evaluation.files.runs import load_run
+from evaluation.pages import plots
 from evaluation.report import write_report
-from evaluation.runs import load_run
 from rewards.errors import UserError
 
 AWKWARD = "</script></pre><script>document.title = 'ran'</script><img src=x> {{ 7 * 7 }} $\\frac$ 数 \ud83d"

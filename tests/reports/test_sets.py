@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from evaluation.comparison import compare
-from evaluation.results import write_json
-from evaluation.runs import load_run
-from evaluation.sets import mean_of
+from evaluation.files.runs import load_run
+from evaluation.metrics.results import write_json
+from evaluation.pages.sets import mean_of
+from evaluation.stats.comparison import compare
 from rewards.errors import UserError
 
 

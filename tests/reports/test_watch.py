@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 import trainer
-from evaluation import watch
 from evaluation.__main__ import main
-from evaluation.results import atomic_writer, write_json
-from evaluation.runs import load_run
+from evaluation.commands import report as watch
+from evaluation.files.runs import load_run
+from evaluation.metrics.results import atomic_writer, write_json
 from tests.parts import SMALL_EVAL, configure
 
 RELOADS = 'http-equiv="refresh"'

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rewards
-from rewards.reach import Reach
+from rewards.user_code.reach import Reach
 from trainer.methods import GRPO
 
 MINE = '''
@@ -134,7 +134,7 @@ def test_tethers_own_code_has_no_hash_so_that_an_upgrade_resumes():
 
 def test_code_without_a_source_has_the_same_hash_in_every_process():
     def digest(reward, hash_seed):
-        code = f"from rewards.reach import Reach\nS = {{'a', 'b', 'c'}}\nprint(Reach({reward}).hashes())"
+        code = f"from rewards.user_code.reach import Reach\nS = {{'a', 'b', 'c'}}\nprint(Reach({reward}).hashes())"
         command = [sys.executable, "-c", code]
         return subprocess.check_output(command, env={"PYTHONHASHSEED": hash_seed, "PYTHONPATH": ":".join(sys.path)})
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from rewards.reach import Reach
-from rewards.secrets import hide_in_reply
+from rewards.user_code.reach import Reach
+from rewards.user_code.secrets import hide_in_reply
 from trainer.envs.workers import obstacle
 
 USERS = """
@@ -47,7 +47,7 @@ def make():
 def test_what_differs_between_processes_is_no_edit_and_hides_none(tmp_path):
     def hashes(number, old="", new=""):
         (tmp_path / "mine.py").write_text(USERS.replace(old, new))
-        program = "import mine; from rewards.reach import Reach; print(Reach(mine.make()).hashes())"
+        program = "import mine; from rewards.user_code.reach import Reach; print(Reach(mine.make()).hashes())"
         changed = {"PYTHONHASHSEED": str(number), "JUDGE_HOST": f"host{number}", "PYTHONDONTWRITEBYTECODE": "1"}
         changed["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
         return subprocess.check_output([sys.executable, "-c", program], env=os.environ | changed)

@@ -6,7 +6,7 @@ import pytest
 
 from rewards import Grader, RewardMix
 from rewards.errors import UserError
-from rewards.secrets import hide_values, redact
+from rewards.user_code.secrets import hide_values, redact
 from tests.envs.test_episodes import END, call, with_env, with_tool
 from trainer.collect.episodes import episode_fields
 from trainer.envs import Step

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewards import ANSWER_MODES, extract_answer, is_correct, last_boxed
-from rewards.equivalence import compare
 from rewards.errors import UserError
+from rewards.maths.equivalence import compare
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import openpyxl
 import pyarrow
 import pytest
 
-from evaluation.json_text import lost_backslash
-from evaluation.records import read_samples
-from evaluation.tables import gold_text, read_rows, read_shards
+from evaluation.files.json_text import lost_backslash
+from evaluation.files.records import read_samples
+from evaluation.files.tables import gold_text, read_rows, read_shards
 from rewards.errors import UserError
 
 ROWS = [{"problem": "é, b", "answer": "025"}, {"problem": "c\nd", "answer": "NA"}]

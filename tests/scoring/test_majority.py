@@ -10,11 +10,11 @@ import pytest
 from scipy.stats import hypergeom
 
 from evaluation import maj_at_k
-from evaluation.estimate import surely_differ
-from evaluation.results import summarise
-from evaluation.votes import count_votes
+from evaluation.metrics.estimate import surely_differ
+from evaluation.metrics.results import summarise
+from evaluation.metrics.votes import count_votes
 from rewards import extract_answer
-from rewards.equivalence import compare
+from rewards.maths.equivalence import compare
 from rewards.pool import WorkerPool
 
 

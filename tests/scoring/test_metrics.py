@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evaluation import pass_at_k, ucc_at_k
-from evaluation.pass_at_k import bootstrap_interval, reported_ks
-from evaluation.results import print_table, summarise, write_json
-from evaluation.ucc import cluster_sizes
+from evaluation.metrics.pass_at_k import bootstrap_interval, reported_ks
+from evaluation.metrics.results import print_table, summarise, write_json
+from evaluation.metrics.ucc import cluster_sizes
 
 
 @settings(derandomize=True, deadline=None, database=None)

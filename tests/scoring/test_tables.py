@@ -6,8 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from evaluation import tables
-from evaluation.tables import find_column, gold_text, read_rows
+from evaluation.files import tables
+from evaluation.files.tables import find_column, gold_text, read_rows
 from rewards.errors import UserError
 
 GOLDS = ["025", "27.0", "1,000", "1/2", "NA", "1.10", "null", r"\frac{1}{2}"]

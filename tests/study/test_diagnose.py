@@ -18,12 +18,12 @@ from tests import parts
 from tests.oracle import drawn_logp
 from tests.tiny import make_tokenizer
 from trainer.commands import diagnose
+from trainer.diagnose.frozen import load_batch
+from trainer.diagnose.page import token_texts, write_study_page
+from trainer.diagnose.record import Record
 from trainer.methods import DPPO
 from trainer.runs.stopping import Stopper
 from trainer.setup import Setup
-from trainer.study.frozen import load_batch
-from trainer.study.page import token_texts, write_study_page
-from trainer.study.record import Record
 
 STUDY = (
     "command=diagnose",
@@ -354,7 +354,7 @@ def test_the_page_plots_and_colours(study):
 
 def test_the_page_keeps_text_as_text_and_says_when_there_is_no_signal(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(diagnose, "write_study_page", write_study_page)
-    monkeypatch.setattr("trainer.study.page.token_texts", lambda _, ids: ["<img src=x>"] * len(ids))
+    monkeypatch.setattr("trainer.diagnose.page.token_texts", lambda _, ids: ["<img src=x>"] * len(ids))
     (data := tmp_path / "data.jsonl").write_text('{"problem": "<script>1</script>", "answer": "1"}\n')
     overrides = [f"data.path={data}", "reward.functions=[tests.parts.constant]"]
     page = (parts.run(tiny(), tmp_path / "out", "command=diagnose", *overrides) / "report.html").read_text()

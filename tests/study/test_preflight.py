@@ -8,13 +8,13 @@ import torch
 from rewards.errors import UserError
 from tests import parts
 from trainer.__main__ import main
-from trainer.fast.head import ChunkedHead
+from trainer.diagnose.frozen import load_batch
 from trainer.learn.update import Learner
 from trainer.methods import Quatro, ScoreCentering
+from trainer.model.fast.head import ChunkedHead
 from trainer.preflight import cost, descent, parity
 from trainer.sampler import FastSampler
 from trainer.setup import Setup
-from trainer.study.frozen import load_batch
 
 SHORT = ("command=preflight", "rollout.max_new_tokens=8")
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from evaluation.comparison import compare
-from evaluation.runs import load_run
+from evaluation.files.runs import load_run
+from evaluation.stats.comparison import compare
 from tests.parts import metrics, results, run_arguments
 
 pytest.importorskip("reasoning_gym")

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from evaluation.comparison import compare
-from evaluation.runs import load_run
+from evaluation.files.runs import load_run
+from evaluation.stats.comparison import compare
 from tests.parts import results, run_arguments
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

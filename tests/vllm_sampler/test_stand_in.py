@@ -13,8 +13,8 @@ import pytest
 import torch
 import yaml
 
-from evaluation.arms import group_seeds
-from evaluation.runs import Run
+from evaluation.files.runs import Run
+from evaluation.stats.arms import group_seeds
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, configure, metrics, results, run
 from tests.vllm_sampler.support import (

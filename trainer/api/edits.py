@@ -8,7 +8,7 @@ from dataclasses import asdict, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from evaluation.runs import flatten
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.keys import INPUT_KEY, suggest

@@ -168,7 +168,7 @@ def _adopt_rows(source: SourceConfig, data: Any, argument: str) -> list[dict[str
 
 
 def _read_rows(data: Any, argument: str) -> list[dict[str, Any]]:
-    from evaluation.tables import dataset_rows
+    from evaluation.files.tables import dataset_rows
 
     wanted = f"{argument}= takes a datasets.Dataset or a list of dicts"
     if isinstance(data, str | os.PathLike):

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf, StringNode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from evaluation import runs
+from evaluation.files import runs
 from rewards.errors import UserError
 from trainer.keys import INPUT_KEY, quoted, suggest
 

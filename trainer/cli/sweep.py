@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from evaluation.runs import flatten
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
 from trainer.cli.compose import Job, Plan
 from trainer.cli.files import CONF

@@ -10,12 +10,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from evaluation.embedding import Embedder
-from evaluation.json_text import as_json
-from evaluation.mean_reward import summarise_rewards
-from evaluation.results import atomic_writer, summarise, write_json
-from evaluation.runs import MEAN
-from evaluation.sets import mean_of
+from evaluation.files.json_text import as_json
+from evaluation.files.runs import MEAN
+from evaluation.metrics.embedding import Embedder
+from evaluation.metrics.mean_reward import summarise_rewards
+from evaluation.metrics.results import atomic_writer, summarise, write_json
+from evaluation.pages.sets import mean_of
 from rewards.errors import UserError
 from rewards.verifiers import MATHS
 from trainer.collect.episodes import episode_fields

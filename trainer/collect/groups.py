@@ -13,7 +13,7 @@ from typing import Any
 
 from rewards import Grader, Verdict
 from rewards.errors import VerifierFailed
-from rewards.extract import open_thought
+from rewards.maths.extract import open_thought
 from trainer.collect.episodes import LOOK_EVERY, Episodes
 from trainer.data.tasks import Task
 from trainer.data.verifying import submit

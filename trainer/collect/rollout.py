@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from evaluation.json_text import as_json
+from evaluation.files.json_text import as_json
 from rewards import RewardMix
 from rewards.errors import UserError
 from trainer.collect.episodes import episode_metrics

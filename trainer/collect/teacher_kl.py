@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from evaluation.paired import Scores as Totals
-from evaluation.paired import intervals
-from evaluation.results import problem_key, write_json
-from evaluation.runs import TEACHER_FILE
+from evaluation.files.runs import TEACHER_FILE
+from evaluation.metrics.results import problem_key, write_json
+from evaluation.stats.paired import Scores as Totals
+from evaluation.stats.paired import intervals
 from trainer.collect.groups import GroupSampler
 from trainer.data.tasks import Task
 from trainer.errors import Interrupted

@@ -9,13 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from evaluation.contest import VERDICTS
-from evaluation.contest_page import announce, write_contest
-from evaluation.curves import duration
-from evaluation.keys import matches_any
-from evaluation.results import REWARD
-from rewards.blame import blame
+from evaluation.files.keys import matches_any
+from evaluation.metrics.results import REWARD
+from evaluation.pages.contest import announce, write_contest
+from evaluation.pages.curves import duration
+from evaluation.stats.contest import VERDICTS
 from rewards.errors import UserError
+from rewards.user_code.blame import blame
 from trainer.config import Config
 from trainer.contest.design import Arm, Design, describe_cost, plan_contest
 from trainer.contest.folder import ContestFolder, design_keys

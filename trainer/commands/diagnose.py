@@ -15,6 +15,11 @@ import torch
 from rewards.errors import UserError
 from trainer.collect.rollout import assign_advantages
 from trainer.config import Config
+from trainer.diagnose.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
+from trainer.diagnose.observer import Observer
+from trainer.diagnose.page import write_study_page
+from trainer.diagnose.record import Record, is_done, open_record, refuse_several_ranks
+from trainer.diagnose.rules import RULES, Rules, drift, update_arrays
 from trainer.errors import Interrupted
 from trainer.learn.batching import split_minibatches
 from trainer.learn.update import Learner
@@ -27,11 +32,6 @@ from trainer.runs.stopping import Stopper
 from trainer.runs.user_code import GuardedMethod, UserCode, guarded, load_method, load_rewards
 from trainer.sampler import Sampler
 from trainer.setup import Setup
-from trainer.study.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
-from trainer.study.observer import Observer
-from trainer.study.page import write_study_page
-from trainer.study.record import Record, is_done, open_record, refuse_several_ranks
-from trainer.study.rules import RULES, Rules, drift, update_arrays
 from trainer.system.process import leave
 from trainer.types import Batch, Completion, Scores
 

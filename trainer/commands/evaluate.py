@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from evaluation.results import print_table
+from evaluation.metrics.results import print_table
 from rewards.errors import UserError
 from trainer.checks import check_config, is_hub_id
 from trainer.config import Config

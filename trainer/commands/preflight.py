@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from evaluation.curves import duration
+from evaluation.pages.curves import duration
 from rewards.errors import UserError
 from trainer.collect.rollout import Collector
 from trainer.commands.sft import load_splits, sft_prompter
@@ -18,6 +18,8 @@ from trainer.commands.train import learn
 from trainer.config import Config, ContestConfig
 from trainer.contest.design import projected_seconds
 from trainer.data.curriculum import Phase, take, without_shared
+from trainer.diagnose.frozen import freeze, save_batch
+from trainer.diagnose.record import refuse_several_ranks
 from trainer.learn.batching import batch_sha256, split_minibatches
 from trainer.learn.update import Learner
 from trainer.methods import ScoreCentering
@@ -29,8 +31,6 @@ from trainer.runs.defaults import with_command
 from trainer.runs.kept_models import choose_metric
 from trainer.runs.user_code import UserCode, guarded, load_method, load_rewards
 from trainer.setup import Setup
-from trainer.study.frozen import freeze, save_batch
-from trainer.study.record import refuse_several_ranks
 from trainer.types import Completion, Group
 
 FIXED_PROMPTS, FIXED_SIZE, FIXED_TOKENS = 4, 8, 512

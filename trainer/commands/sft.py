@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evaluation.results import print_table
+from evaluation.metrics.results import print_table
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.data import Example, load_examples, load_problems

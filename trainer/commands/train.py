@@ -7,7 +7,7 @@ import time
 from functools import partial
 from typing import Any
 
-from evaluation.results import print_table
+from evaluation.metrics.results import print_table
 from trainer.collect.rollout import Rollout
 from trainer.config import Config
 from trainer.data.curriculum import Phase, without_shared

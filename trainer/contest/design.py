@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 
-from evaluation.pass_at_k import reported_ks
-from evaluation.results import KINDS, REWARD
+from evaluation.metrics.pass_at_k import reported_ks
+from evaluation.metrics.results import KINDS, REWARD
 from rewards.errors import UserError
 from trainer.config import Config, Stage
 from trainer.contest.tuning import LR, Grid, Setting, is_numeric, most_steps, plan_rounds, settings, survivors

@@ -14,12 +14,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evaluation.contest import RECORD, VERDICTS, read_contest
-from evaluation.edits import describe_edits, edited
-from evaluation.keys import ARM, defaults_of, ignored_by, matches_any
-from evaluation.ownership import check_replaceable, is_page, record_with
-from evaluation.results import FORMAT_VERSION, write_json
-from evaluation.runs import DIVERGED_FILE, flatten
+from evaluation.files.edits import describe_edits, edited
+from evaluation.files.keys import ARM, defaults_of, ignored_by, matches_any
+from evaluation.files.ownership import check_replaceable, is_page, record_with
+from evaluation.files.runs import DIVERGED_FILE, flatten
+from evaluation.metrics.results import FORMAT_VERSION, write_json
+from evaluation.stats.contest import RECORD, VERDICTS, read_contest
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.contest.tuning import DIVERGED

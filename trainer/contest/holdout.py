@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from evaluation.json_text import as_json
+from evaluation.files.json_text import as_json
 from rewards.errors import UserError
 from trainer.data.curriculum import Phase
 from trainer.data.tasks import Task

@@ -9,7 +9,7 @@ from itertools import permutations
 from statistics import fmean
 from typing import Any
 
-from evaluation.contest import Contest
+from evaluation.stats.contest import Contest
 from trainer.config import Config
 from trainer.contest.design import Arm, Design, digest, folder_name
 from trainer.contest.folder import ContestFolder

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from evaluation.json_text import DOUBLE_THEM, lost_backslash, restore_backslashes
+from evaluation.files.json_text import DOUBLE_THEM, lost_backslash, restore_backslashes
 from rewards.errors import UserError
 from trainer.config import SourceConfig
 from trainer.data.golds import answer_column, stated_answer

@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from rewards.errors import UserError
-from rewards.puzzles import Form, join_forms
+from rewards.tasks.countdown import Form, join_forms
 from trainer.keys import suggest
 
 MOST_NUMBERS, MOST_SEARCHED = 8, 4  # counting every solution of five numbers takes too long

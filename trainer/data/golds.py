@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from evaluation.json_text import DOUBLE_THEM, lost_backslash
-from evaluation.limits import MAX_ANSWER_CHARS, check_length
-from evaluation.sheets import LocalNumber
-from evaluation.tables import gold_text
+from evaluation.files.json_text import DOUBLE_THEM, lost_backslash
+from evaluation.files.limits import MAX_ANSWER_CHARS, check_length
+from evaluation.files.sheets import LocalNumber
+from evaluation.files.tables import gold_text
 from rewards import last_boxed
 from rewards.errors import UserError
 from trainer.data.columns import ANSWER_COLUMNS, SOLUTION_COLUMNS

@@ -16,7 +16,7 @@ from rewards.errors import UserError
 WORKER = """
 import pickle, sys
 sys.path[:], task, args = pickle.load(sys.stdin.buffer)
-from rewards.gym_worker import serve
+from rewards.tasks.gym_worker import serve
 serve(task, args)
 """
 

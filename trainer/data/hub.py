@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from evaluation.shards import FORMATS, format_of
-from evaluation.tables import dataset_rows, read_file
+from evaluation.files.shards import FORMATS, format_of
+from evaluation.files.tables import dataset_rows, read_file
 from rewards.errors import UserError
 from trainer.system.downloads import download, one_line
 

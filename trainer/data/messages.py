@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from evaluation.json_text import DOUBLE_THEM, lost_backslash, parse_json, reason
+from evaluation.files.json_text import DOUBLE_THEM, lost_backslash, parse_json, reason
 from rewards.errors import UserError
 from trainer.data.cleaning import check_characters
 from trainer.types import Messages

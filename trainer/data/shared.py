@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from os.path import commonprefix
 
-from evaluation.json_text import as_json
-from rewards.equivalence import compare
+from evaluation.files.json_text import as_json
 from rewards.errors import UserError
+from rewards.maths.equivalence import compare
 from trainer.types import Problem
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from evaluation.shards import format_of, is_saved
-from evaluation.tables import JSON_FORMATS, find_column, read_shards
+from evaluation.files.shards import format_of, is_saved
+from evaluation.files.tables import JSON_FORMATS, find_column, read_shards
 from rewards.errors import UserError
 from trainer.config import DataConfig, SourceConfig
 from trainer.data import arithmetic, calculator, generated

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from evaluation.json_text import as_json
+from evaluation.files.json_text import as_json
 from rewards.errors import UserError
 from rewards.verifiers import MATHS
 from trainer.data.prompts import Prompter

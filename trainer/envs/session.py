@@ -10,10 +10,10 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from rewards.blame import blame, describe
-from rewards.calls import load_function
 from rewards.errors import UserError
-from rewards.secrets import hide_in_reply, hide_values
+from rewards.user_code.blame import blame, describe
+from rewards.user_code.calls import load_function
+from rewards.user_code.secrets import hide_in_reply, hide_values
 from trainer.config import RolloutConfig
 from trainer.envs.calls import Syntax
 from trainer.envs.protocol import Environment, Step

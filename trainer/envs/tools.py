@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rewards.errors import UserError
-from rewards.secrets import hide_in_reply
+from rewards.user_code.secrets import hide_in_reply
 from trainer.envs.arithmetic import calculator
 from trainer.envs.calls import Call
 from trainer.envs.timed import Overdue, within

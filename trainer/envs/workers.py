@@ -22,9 +22,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from rewards.reach import Reach
-from rewards.secrets import safe_message
-from rewards.syntax import ALIAS
+from rewards.user_code.reach import Reach
+from rewards.user_code.secrets import safe_message
+from rewards.user_code.syntax import ALIAS
 from rewards.worker import follow_parent
 from trainer.envs.timed import Overdue
 

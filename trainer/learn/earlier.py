@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from rewards.errors import UserError
-from trainer.fast.snapshot import Snapshot
 from trainer.learn.passes import Passes
 from trainer.model.collate import collate
+from trainer.model.fast.snapshot import Snapshot
 from trainer.model.policy import Policy
 from trainer.types import Batch, Completion, Scores
 
 
 def carries_changes(policy: Policy) -> bool:
-    """Whether the policy's log ratios come from `trainer.fast.change`, which needs no reference model."""
+    """Whether the policy's log ratios come from `trainer.model.fast.change`, which needs no reference model."""
     return policy.fast and policy.hardware.precision != "fp32"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from evaluation.results import FORMAT_VERSION, write_json
+from evaluation.metrics.results import FORMAT_VERSION, write_json
 from rewards.errors import UserError
 from trainer.data import Example, encode_example
 from trainer.data.prompts import Prompter

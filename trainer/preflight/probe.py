@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainer.diagnose.observer import Observer, loss_gradients
 from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.update import Learner, Outcome
 from trainer.methods import Method
 from trainer.model.policy import Policy
-from trainer.study.observer import Observer, loss_gradients
 from trainer.types import Batch, Completion, Scores
 
 

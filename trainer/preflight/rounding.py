@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trainer.diagnose.observer import Observer
 from trainer.learn.update import Learner
 from trainer.methods import GSPO, ImportanceSampling, Method
 from trainer.methods.protocol import uses_old
 from trainer.preflight.parity import with_set_advantages
 from trainer.preflight.probe import settled_update, variant, weights_restored
 from trainer.preflight.table import Check, judge
-from trainer.study.observer import Observer
 from trainer.types import Completion
 
 NAME = "ratio rounding"

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evaluation.ownership import check_replaceable, record_with
-from evaluation.results import write_json
+from evaluation.files.ownership import check_replaceable, record_with
+from evaluation.metrics.results import write_json
 from rewards.errors import UserError
-from trainer.study.record import valid_json
+from trainer.diagnose.record import valid_json
 from trainer.system.hardware import is_out_of_memory
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from evaluation.contest import RECORD
+from evaluation.stats.contest import RECORD
 from rewards.errors import UserError
 from trainer.model import ModelInfo
 from trainer.model.adapters import why_idle

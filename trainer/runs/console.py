@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from evaluation.transcripts import transcript_text
+from evaluation.pages.transcripts import transcript_text
 from trainer.types import Group
 
 log = logging.getLogger(__name__)

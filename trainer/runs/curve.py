@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from evaluation.runs import CURVE_FOLDER, read_curve
+from evaluation.files.runs import CURVE_FOLDER, read_curve
 from trainer.runs.evaluations import Evaluate
 from trainer.system.disk import numbered
 from trainer.system.ranks import Ranks

@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evaluation.contest import RECORD, read_contest
+from evaluation.stats.contest import RECORD, read_contest
 from rewards.errors import UserError
 from trainer.config import Config, DataConfig
 from trainer.runs.folder import begun_record, has_progress

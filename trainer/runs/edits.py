@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from evaluation.json_text import as_json
-from rewards.calls import load_function
+from evaluation.files.json_text import as_json
 from rewards.errors import UserError
 from rewards.pool import VerifierPool
-from rewards.reach import Reach
+from rewards.user_code.calls import load_function
+from rewards.user_code.reach import Reach
 from rewards.verifiers import COUNTDOWN, GYM, MATHS
 from trainer.config import Config
 from trainer.runs.objects import Objects
@@ -23,7 +23,7 @@ SECONDS = 100.0  # for a worker to follow a verifier through its data
 
 
 def hash_code(config: Config, objects: Objects, sets: Mapping[str, Sequence[Problem]]) -> dict[str, str]:
-    """`sets` has the problems that the run reads, by their section of the config. See `evaluation.edits`."""
+    """`sets` has the problems that the run reads, by their section of the config. See `evaluation.files.edits`."""
     trains = config.command == "train"
     rewarded = [key for key, problems in sets.items() if key == "data" or problems[0].verifier is None]
     roots: dict[tuple[str, str], Any] = {}

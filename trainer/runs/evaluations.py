@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from evaluation.results import REWARD, write_json
-from evaluation.runs import MEAN, TEACHER_FILE, rebased
+from evaluation.files.runs import MEAN, TEACHER_FILE, rebased
+from evaluation.metrics.results import REWARD, write_json
 from trainer.runs.kept_models import KeptModels
 from trainer.system.ranks import Ranks
 

@@ -15,11 +15,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from evaluation.edits import describe_edits, edited
-from evaluation.keys import RESUME, defaults_of, ignored_by, matches_any
-from evaluation.ownership import check_replaceable, is_page
-from evaluation.results import FORMAT_VERSION, REWARD, atomic_writer, write_json
-from evaluation.runs import DIVERGED_FILE, RAW_FOLDER, flatten
+from evaluation.files.edits import describe_edits, edited
+from evaluation.files.keys import RESUME, defaults_of, ignored_by, matches_any
+from evaluation.files.ownership import check_replaceable, is_page
+from evaluation.files.runs import DIVERGED_FILE, RAW_FOLDER, flatten
+from evaluation.metrics.results import FORMAT_VERSION, REWARD, atomic_writer, write_json
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.system.disk import numbered

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluation.pass_at_k import reported_ks
-from evaluation.results import KINDS, REWARD
-from evaluation.runs import MEAN, flatten
+from evaluation.files.runs import MEAN, flatten
+from evaluation.metrics.pass_at_k import reported_ks
+from evaluation.metrics.results import KINDS, REWARD
 from rewards.errors import UserError
 from trainer.config import Config, EvalConfig
 from trainer.system.disk import numbered

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evaluation.results import by_set, start_note
+from evaluation.metrics.results import by_set, start_note
 from rewards.errors import UserError
 from trainer.checks import is_hub_id
 from trainer.config import Config

@@ -13,10 +13,10 @@ from typing import Any
 from accelerate.utils import set_seed
 from torch import nn
 
-from evaluation.ownership import is_ours, is_page
+from evaluation.files.ownership import is_ours, is_page
+from evaluation.files.runs import RAW_FOLDER, Evaluation, read_curve, with_best_start
+from evaluation.metrics.results import FORMAT_VERSION, write_json
 from evaluation.report import write_report
-from evaluation.results import FORMAT_VERSION, write_json
-from evaluation.runs import RAW_FOLDER, Evaluation, read_curve, with_best_start
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
 from trainer.runs.checkpoint import Progress, remove_timed

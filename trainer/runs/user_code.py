@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from rewards import RewardMix
-from rewards.blame import blame, place
 from rewards.errors import UserError
+from rewards.user_code.blame import blame, place
 from trainer.config import Config
 from trainer.envs.session import World, load_world
 from trainer.errors import Interrupted, StepFailed

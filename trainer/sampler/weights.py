@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.fast.lora import base_of, lora_factors, lora_of
 from trainer.kernels.protocol import Layer, Linear
 from trainer.kernels.torch.matmul import PRODUCTS, Products, stacked
+from trainer.model.fast.lora import base_of, lora_factors, lora_of
 from trainer.system.shards import whole
 
 

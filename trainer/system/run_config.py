@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from evaluation.results import FORMAT_VERSION
+from evaluation.metrics.results import FORMAT_VERSION
 from rewards.errors import UserError
 
 MODEL_FOLDERS = ("model", "adapter", "checkpoints", "eval")  # of a run

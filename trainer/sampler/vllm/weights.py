@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from trainer.fast.lora import lora_of
+from trainer.model.fast.lora import lora_of
 from trainer.model.policy import trainable
 from trainer.system.downloads import one_line
 from trainer.system.shards import whole

@@ -1,0 +1,1 @@
+"""The commands `score`, `compare` and `report`."""

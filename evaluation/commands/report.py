@@ -1,0 +1,96 @@
+"""`python -m evaluation report`: redraw a folder's report.html from what it holds now, once or as it changes."""
+
+import argparse
+import logging
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from evaluation.files.runs import Run, find_runs, is_run
+from evaluation.pages.contest import write_contest
+from evaluation.pages.sweep import write_sweep
+from evaluation.report import write_run
+from evaluation.stats.contest import RECORD
+from rewards.errors import UserError
+
+log = logging.getLogger(__name__)
+
+EVERY = 10.0  # seconds
+SOURCES = {"config.yaml", "metrics.jsonl", "results.json", RECORD}  # a page changes only if one of them does
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a run, a sweep or a contest, finished or not")
+    parser.add_argument("--watch", action="store_true", help="redraw it as it changes, until it finishes or Ctrl-C")
+    parser.add_argument("--every", type=float, metavar="SECONDS", help=f"how often --watch looks ({EVERY:g})")
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = Path(args.folder).expanduser()
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder; name the output_dir of a run, a sweep or a contest")
+    if args.every is not None and not (args.watch and 0 < args.every < math.inf):
+        raise UserError("--every takes seconds above 0, and goes with --watch")
+    if args.watch:
+        watch(folder, args.every or EVERY)
+        return
+    ended = (folder / "results.json").exists()
+    page, _ = draw(folder)
+    if not ended and (folder / "results.json").exists():  # ours may have replaced the run's own, final page
+        draw(folder)
+    print(f"Report: {page}")
+
+
+def draw(folder: Path, refresh: float | None = None) -> tuple[Path, bool]:
+    """The page, and whether it is final. If it is not, a browser reloads it every `refresh` seconds."""
+    if (folder / RECORD).exists():
+        return write_contest(folder, refresh)
+    runs = find_runs(folder)
+    if not runs:
+        raise UserError(f"{folder} holds no run; check the path, or add --watch to wait for one that is starting")
+    if not is_run(folder):
+        return write_sweep(folder, runs, refresh), False  # between two jobs, a sweep looks finished
+    _check_command(runs[0])
+    return write_run(runs[0].so_far(), None if runs[0].finished else refresh), runs[0].finished
+
+
+def watch(folder: Path, every: float) -> None:
+    """Only reads the run's files and takes no lock, so the run is never held up."""
+    print(f"Watching {folder}; Ctrl-C ends it", flush=True)
+    seen, page = None, None
+    try:
+        while True:
+            if (state := _state(folder)) and state != seen:
+                try:
+                    drawn, final = draw(folder, every)
+                except (UserError, OSError) as error:
+                    if _state(folder) == state:
+                        raise
+                    log.info("%s changed while it was read: %s", folder, error)  # a resume removes later files
+                    continue
+                if page is None:
+                    print(f"Report: {drawn}", flush=True)
+                if final:
+                    return
+                seen, page = state, drawn
+            time.sleep(every)
+    except KeyboardInterrupt:
+        if page:
+            draw(folder)  # so that browsers stop reloading it
+        raise
+
+
+def _state(folder: Path) -> dict[Path, tuple[int, int]]:
+    state = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in SOURCES.intersection(names)):
+            with suppress(FileNotFoundError):
+                state[path] = (found := path.stat()).st_mtime_ns, found.st_size
+    return state
+
+
+def _check_command(one: Run) -> None:
+    if one.config.get("command") == "diagnose":
+        raise UserError(f"{one.folder} is from command=diagnose, which draws its own page; run that command again")

@@ -1,0 +1,1 @@
+"""Read users' tables and the folders that runs write."""

@@ -1,0 +1,1 @@
+"""Pass@k, Maj@k and Unique Correct Count, computed from graded samples."""

@@ -1,0 +1,1 @@
+"""Reports, charts and exported tables."""

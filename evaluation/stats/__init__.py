@@ -1,0 +1,1 @@
+"""Confidence intervals, and the verdicts of comparisons and contests."""

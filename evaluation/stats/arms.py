@@ -1,0 +1,182 @@
+"""Group runs that differ only by seed into arms, name the arms, and refuse runs that cannot be compared."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from evaluation.files.edits import edited
+from evaluation.files.keys import ARM, defaults_of, ignored_by, matches_any
+from evaluation.files.runs import Evaluation, Run, flatten, show
+from rewards.errors import UserError
+
+INCIDENTAL = ignored_by(ARM)
+# Their values say enough without the key. They are tried first, in this order.
+SELF_EXPLAINING = ("method", "model.name", "optim.name", "adapter.name", "hardware.precision", "data.name", "data.path")
+
+
+@dataclass
+class Arm:
+    """Runs with the same settings and different seeds."""
+
+    settings: dict[str, str]
+    runs: list[Run]
+    name: str = ""
+
+    @property
+    def after(self) -> list[Evaluation]:
+        return [run.after for run in self.runs if run.after]
+
+    @property
+    def before(self) -> list[Evaluation]:
+        return [run.before for run in self.runs if run.before]
+
+
+def group_seeds(runs: Sequence[Run]) -> list[Arm]:
+    """Arms in the order given. Unfinished runs, and a seed's second run, don't join the others of their kind."""
+    arms: list[Arm] = []
+    flats = [_flat(run) for run in runs]
+    absent = defaults_of({key: value for flat in flats for key, value in flat.items()})
+    recipes = [_settings(flat | {k: v for k, v in absent.items() if k not in flat}) if flat else {} for flat in flats]
+    for run, recipe in zip(runs, recipes, strict=True):
+        settings = recipe | _versions(run, [one for one, other in zip(runs, recipes, strict=True) if other == recipe])
+        for arm in arms:
+            same = arm.settings == settings and arm.runs[0].finished == run.finished
+            if same and run.config and all(other.config["seed"] != run.config["seed"] for other in arm.runs):
+                arm.runs.append(run)
+                break
+        else:
+            arms.append(Arm(settings, [run]))
+    _name(arms)
+    return arms
+
+
+def _versions(run: Run, alike: Sequence[Run]) -> dict[str, str]:
+    """The code and training columns in which runs of the same settings differ, as further settings."""
+    facts = [one.config.get("run", {}) for one in (run, *alike)]
+    hashes = [one.get("hashes", {}) for one in facts]
+    versions = {}
+    for key in sorted({key for first in hashes for second in hashes for key in edited(first, second)}):
+        role, name, part = key.split(":", 2)
+        if role != "column" or name == "data":  # `check_comparable` sees to the evaluation's problems.
+            label = f"column {part}" if role == "column" else f"{role} {name.rpartition('.')[2]} in {part}"
+            versions[label.replace(".", "/")] = hashes[0].get(key, "unknown")
+    if len({one.get("eval_problems_trained_on", 0) for one in facts}) > 1:
+        versions["evaluation problems trained on"] = str(facts[0].get("eval_problems_trained_on", 0))
+    if any(one.get("edits") for one in facts):
+        versions["edited after step"] = ", ".join(str(edit["step"]) for edit in facts[0].get("edits", ())) or "none"
+    return versions
+
+
+def differing(arms: Sequence[Arm]) -> list[str]:
+    """The settings on which some arms disagree. One that an arm lacks, like another method's δ, doesn't count."""
+    keys = dict.fromkeys([*SELF_EXPLAINING, *(key for arm in arms for key in arm.settings)])
+    return [key for key in keys if len({arm.settings[key] for arm in arms if key in arm.settings}) > 1]
+
+
+def check_comparable(evaluations: Sequence[Evaluation]) -> None:
+    """Refuse evaluations whose difference could come from the measurement instead of the model."""
+    for i, second in enumerate(evaluations):
+        for first in evaluations[:i]:  # every pair, since sampling settings may be unknown for some
+            if problem := _mismatch(first, second):
+                raise UserError(f"{first.folder} and {second.folder} {problem}")
+
+
+def _mismatch(first: Evaluation, second: Evaluation) -> str | None:
+    for label in first.parts.keys() & second.parts.keys():
+        if problem := _mismatch(first.parts[label], second.parts[label]):
+            return problem
+    if first.is_nll != second.is_nll:
+        return "cannot be compared: one has an SFT run's NLL and the other Pass@k; score both with command=evaluate"
+    if first.is_reward != second.is_reward:
+        return "cannot be compared: one has a mean reward and the other Pass@k; evaluate both with one reward.verifier"
+    ours, theirs = first.summary["measured"], second.summary["measured"]
+    if first.is_nll:
+        if ours["examples_sha256"] != theirs["examples_sha256"] or first.items.keys() != second.items.keys():
+            return "held out different examples; use the same data, data.limit, sft.holdout and sft.split_seed"
+        if any(row["tokens"] != second.items[key]["tokens"] for key, row in first.items.items()):
+            return "scored different tokens of the same examples; use the same tokenizer, prompt and sft.max_length"
+        return None
+    if first.items.keys() != second.items.keys():
+        odd = min(first.items.keys() ^ second.items.keys())
+        owner = first if odd in first.items else second
+        return (
+            f"were scored on different problems ({len(first.items)} and {len(second.items)}, "
+            f"{len(first.items.keys() & second.items.keys())} with the same text and gold; only {owner.folder} has "
+            f"{owner.items[odd]['problem_id']!r} in that form); evaluate both on the same set"
+        )
+    known = bool(ours.get("sampling") and theirs.get("sampling"))
+    ours, theirs = flatten(ours), flatten(theirs)
+    ours, theirs = (defaults_of(ours | theirs) | one for one in (ours, theirs))
+    clashes = [
+        f"{key} ({ours.get(key)!r} and {theirs.get(key)!r})"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+        and key not in ("problems_sha256", "examples_sha256", "sampling.seed")
+        and (known or not key.startswith("sampling"))
+    ]
+    return f"were measured differently: {', '.join(clashes)}; evaluate both with the same settings" if clashes else None
+
+
+def _flat(run: Run) -> dict[str, Any]:
+    if not run.config:
+        return {}
+    flat: dict[str, Any] = {"method": run.method} | flatten(run.config)
+    flat["hardware.precision"] = flat.get("run.hardware.precision", flat.get("hardware.precision"))
+    if stages := flat.get("curriculum.stages"):  # a stage's null key is as good as none
+        flat["curriculum.stages"] = [{key: value for key, value in one.items() if value is not None} for one in stages]
+    return flat
+
+
+def _settings(flat: dict[str, Any]) -> dict[str, str]:
+    return {key: show(value) for key, value in flat.items() if not matches_any(key, INCIDENTAL)}
+
+
+def _name(arms: list[Arm]) -> None:
+    configured = [arm for arm in arms if arm.settings]
+    _split(configured, [])
+    folders = _tails([os.path.abspath(arm.runs[0].folder) for arm in arms])
+    for arm, folder in zip(arms, folders, strict=True):
+        arm.name = arm.name or arm.settings.get("method", folder)
+        if not arm.runs[0].finished:
+            arm.name += " (unfinished)"
+    counts = Counter(arm.name for arm in arms)
+    for arm, folder in zip(arms, folders, strict=True):
+        if counts[arm.name] > 1:
+            arm.name += f" [{folder}]"
+
+
+def _split(arms: list[Arm], words: list[str]) -> None:
+    """Name arms by the first setting that divides them, and each part by the next, until all stand alone."""
+    keys = differing(arms)
+    if not keys:
+        for arm in arms:
+            arm.name = ", ".join(words)
+        return
+    key = keys[0]
+    parts = defaultdict(list)
+    for arm in arms:
+        parts[arm.settings.get(key, "null")].append(arm)
+    values = _tails(list(parts)) if key in SELF_EXPLAINING else list(parts)
+    leaf = key.rpartition(".")[2]
+    if sum(other.rpartition(".")[2] == leaf for other in keys) > 1 or leaf in ("name", "path", "limit", "beta"):
+        leaf = key.removesuffix(".name")
+    for i, (value, part) in enumerate(zip(values, parts.values(), strict=True), 1):
+        if key in SELF_EXPLAINING and value not in ("none", "null"):
+            word = value
+        else:  # a long value, such as a prompt, is numbered here and spelt out in the table of settings
+            word = f"{leaf}={value}" if len(value) <= 24 and value.isprintable() else f"{leaf} #{i}"
+        _split(part, [*words, word])
+
+
+def _tails(paths: list[str]) -> list[str]:
+    """The shortest ending of each path that no other path has."""
+    split = [PurePath(path).parts for path in paths]
+    tails = []
+    for path, parts in zip(paths, split, strict=True):
+        unique = (n for n in range(1, len(parts) + 1) if sum(other[-n:] == parts[-n:] for other in split) == 1)
+        length = next(unique, None)
+        tails.append(PurePath(*parts[-length:]).as_posix() if length else path)
+    return tails

@@ -1,0 +1,130 @@
+"""The metrics of a comparison: each arm's scores, the paired differences, and what the reader should be told."""
+
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+from evaluation.files.runs import Evaluation, Run
+from evaluation.metrics.results import repeats_note
+from evaluation.stats.arms import Arm, check_comparable, group_seeds
+from evaluation.stats.paired import Difference, Scores, differences, headline, scores
+from rewards.errors import UserError
+
+MAX_ALL_PAIRS = 4  # arms; more are each compared with the first
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: Arm
+    second: Arm
+    differences: dict[str, Difference]
+
+    @property
+    def name(self) -> str:
+        return f"{self.first.name} − {self.second.name}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    arms: list[Arm]
+    metrics: list[str]  # those that every run has
+    scores: dict[str, dict[str, Scores]]  # by arm and metric
+    pairs: list[Pair]
+    gains: dict[str, dict[str, Difference]]  # over step 0, by arm and metric
+    notes: list[str]
+    sets: dict[str, "Comparison"] = field(default_factory=dict)  # on each eval set that all have, and on their mean
+
+
+def compare(runs: list[Run], against: str | None = None, label: str | None = None) -> Comparison:
+    """On the eval set `label`, or else on each run's first."""
+    if any(one.after and one.after.is_nll for one in runs):
+        runs = [one.by_nll() for one in runs]
+    evaluated = [one for one in runs if one.after]
+    labels = list(dict.fromkeys(name for one in evaluated for name in one.sets))
+    shared = [name for name in labels if all(name in one.sets for one in evaluated)]
+    if label is not None and label not in shared:
+        remedy = f"choose from {', '.join(shared)}" if shared else "leave it out"
+        raise UserError(f"--set {label} is not one of several sets that every run was evaluated on; {remedy}")
+
+    def on(name: str) -> Comparison:
+        return _compare([one.on(name) if one.after else one for one in runs], against)
+
+    result, sets = _compare(runs, against) if label is None else on(label), {}
+    notes = [f"Results are on {label or evaluated[0].sets[0]}, unless they name another set."] if shared else []
+    notes += [f"The set {name} is left out: not every run has it." for name in labels if name not in shared]
+    for name in shared:
+        try:
+            sets[name] = on(name)
+        except UserError as error:
+            notes.append(f"The set {name} is left out: {error}.")
+    return replace(result, notes=notes + result.notes, sets=sets)
+
+
+def _compare(runs: list[Run], against: str | None) -> Comparison:
+    evaluations = [one.after for one in runs if one.after]
+    check_comparable(evaluations)
+    arms = group_seeds([one for one in runs if one.after])
+    metrics = _shared(evaluations[0].metrics, evaluations)
+    table = {arm.name: scores(arm.after, metrics) for arm in arms}
+    pairs = [
+        Pair(first, second, differences(table[first.name], table[second.name]))
+        for first, second in _pairings(arms, against)
+    ]
+    gains = {
+        arm.name: differences(table[arm.name], scores(arm.before, headline(_shared(metrics, arm.before))))
+        for arm in arms
+        if len(arm.before) == len(arm.runs) and all(one.items.keys() == arm.after[0].items.keys() for one in arm.before)
+    }
+    notes, first = _notes(runs), evaluations[0]
+    if first.distinct < len(first.items):
+        notes.append(repeats_note(len(first.items), first.distinct))
+    return Comparison(arms, metrics, table, pairs, gains, notes)
+
+
+def _shared(metrics: list[str], evaluations: list[Evaluation]) -> list[str]:
+    """An evaluation may have fewer samples than another, or be from a release without Maj@k."""
+    return [metric for metric in metrics if all(metric in one.metrics for one in evaluations)]
+
+
+def _pairings(arms: list[Arm], against: str | None) -> list[tuple[Arm, Arm]]:
+    if against is None and len(arms) <= MAX_ALL_PAIRS:
+        return [(later, earlier) for earlier, later in combinations(arms, 2)]
+    reference = next((arm for arm in arms if against in (None, arm.name)), None)
+    if reference is None:
+        raise UserError(f"--against {against!r} names no arm; choose from {', '.join(repr(arm.name) for arm in arms)}")
+    return [(arm, reference) for arm in arms if arm is not reference]
+
+
+def _notes(runs: list[Run]) -> list[str]:
+    notes = [f"{one.folder} is left out: it has no evaluation results." for one in runs if not one.after]
+    runs = [one for one in runs if one.after]
+    notes += [
+        f"{one.folder} is unfinished: it stopped at step {one.results['step']}." for one in runs if not one.finished
+    ]
+    if runs[0].after and runs[0].after.is_nll:
+        return notes + _batch_notes(runs)
+    notes += [
+        f"{one.folder} doesn't record how it was sampled, so that was not checked."
+        for one in runs
+        if len(runs) > 1 and not one.results["measured"].get("sampling")
+    ]
+    if len(counts := {one.results["samples"] for one in runs}) > 1:
+        notes.append(
+            f"The runs have from {min(counts):,} to {max(counts):,} samples; only the k they share are compared."
+        )
+    return notes
+
+
+def _batch_notes(runs: list[Run]) -> list[str]:
+    """Whether SFT runs of the same seed saw the same data, which is what makes two optimisers comparable."""
+    notes = []
+    pairs = [(a, b) for a, b in combinations(runs, 2) if a.config.get("seed") == b.config.get("seed")]
+    for pair in pairs:
+        ours, theirs = ({row["step"]: row.get("batch_sha256") for row in one.history} for one in pair)
+        names = f"{pair[0].folder} and {pair[1].folder}"
+        if not (ours and theirs):
+            notes.append(f"Batch hashes of {names} could not be checked: metrics.jsonl is missing or empty.")
+        elif steps := [step for step in ours | theirs if not ours.get(step) or ours[step] != theirs.get(step)]:
+            notes.append(f"Batch hashes differ: {names} saw different batches, first at step {min(steps)}.")
+    if not pairs:
+        return ["No two runs share a seed, so batch hashes were not compared."]
+    return notes or ["Batch hashes are equal: runs with the same seed saw the same batches at every step."]

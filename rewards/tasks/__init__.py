@@ -1,0 +1,1 @@
+"""The verifiers of the built-in tasks, Countdown and reasoning-gym."""
