@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from rewards.errors import UserError
@@ -33,6 +34,17 @@ def former_tokenizer(sources: list[Source], config: Any) -> Any:
     return tokenizer if _round_trip(tokenizer) == PROBE else None
 
 
+def load_tokenizer_as(sources: list[Source], config: Any, name: str) -> Any | None:
+    """Load the tokenizer as transformers' class `name`, so that a run keeps the class that it began with.
+
+    Return None if there is no such class, or if it garbles text. `config` is the text config.
+    """
+    if not (kind := getattr(transformers, name, None)):
+        return None
+    tokenizer = _read(_with_tokenizer(sources), config, kind)
+    return tokenizer if _round_trip(tokenizer) == PROBE else None
+
+
 def _with_tokenizer(sources: list[Source]) -> Source:
     for source in reversed(sources):
         if any((source.folder / name).is_file() for name in TOKENIZER_FILES):
@@ -52,9 +64,9 @@ def _whole_config(source: Source, text: Any) -> Any:
     return config
 
 
-def _read(source: Source, config: Any) -> Any:
+def _read(source: Source, config: Any, kind: Any = AutoTokenizer) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
+        return kind.from_pretrained(source.folder, config=config, trust_remote_code=False)
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
         raise UserError(
             f"model.name={source.name}: its tokenizer did not load ({one_line(error)}); save it again"
