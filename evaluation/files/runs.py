@@ -172,7 +172,7 @@ class Run:
     def evaluations(self) -> dict[int, Row]:
         """The summary of every evaluation up to the one in results.json, by step."""
         paths = {int(path.parent.name[5:]): path for path in self.folder.glob("eval/step-*[0-9]/results.json")}
-        return {step: _read_record(paths[step]) for step in sorted(paths) if step <= self.results.get("step", step)}
+        return {step: read_record(paths[step]) for step in sorted(paths) if step <= self.results.get("step", step)}
 
 
 def rebased(summary: Row, folder: str) -> Row:
@@ -185,12 +185,12 @@ def rebased(summary: Row, folder: str) -> Row:
 def read_curve(folder: Path) -> dict[int, Row]:
     """The summary of each point of a run's default curve, by step."""
     paths = {int(path.parent.name[5:]): path for path in folder.glob(f"{CURVE_FOLDER}/step-*[0-9]/results.json")}
-    return {step: _read_record(paths[step]) for step in sorted(paths)}
+    return {step: read_record(paths[step]) for step in sorted(paths)}
 
 
 def with_best_start(results: Row, folder: Path) -> Row:
     """Add to each set's summary the better of the starting scores with and without the chat template, if both exist."""
-    raw = rebased(_read_record(folder / RAW_FOLDER / "results.json"), RAW_FOLDER)
+    raw = rebased(read_record(folder / RAW_FOLDER / "results.json"), RAW_FOLDER)
     if not raw or not results.get("baseline"):
         return results
 
@@ -219,7 +219,7 @@ def is_run(folder: Path) -> bool:
 def load_run(folder: Path) -> Run:
     if not is_run(folder):
         raise UserError(f"{folder} has no results.json or config.yaml; name the folder of a run or of scored samples")
-    return Run(folder, _read_record(folder / "config.yaml"), _read_record(folder / "results.json"))
+    return Run(folder, read_record(folder / "config.yaml"), read_record(folder / "results.json"))
 
 
 def find_runs(folder: Path) -> list[Run]:
@@ -264,7 +264,7 @@ def read_lines(path: Path, growing: bool = False) -> Iterator[Row]:
                     raise UserError(f"{path}, line {number}, is damaged; restore the file, or run again") from None
 
 
-def _read_record(path: Path) -> Row:
+def read_record(path: Path) -> Row:
     import yaml
 
     if not path.exists():

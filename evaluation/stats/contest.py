@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from evaluation.files.runs import DIVERGED_FILE, Evaluation, Row, Run, _read_record, is_run, load_run
+from evaluation.files.runs import DIVERGED_FILE, Evaluation, Row, Run, read_record, is_run, load_run
 from evaluation.metrics import gains
 from evaluation.metrics.pass_at_k import by_problem
 from evaluation.stats.arms import check_comparable
@@ -87,7 +87,7 @@ class Family:
 
 
 def read_contest(folder: Path) -> Row:
-    return _read_record(folder / RECORD)
+    return read_record(folder / RECORD)
 
 
 class Contest:
