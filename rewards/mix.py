@@ -12,7 +12,8 @@ from typing import Any
 from rewards.errors import UserError
 from rewards.functions import correctness
 from rewards.user_code.blame import describe
-from rewards.user_code.calls import BadValues, Call, Values, load_function, run_calls
+from rewards.user_code.calls import BadValues, Call, Values, run_calls
+from rewards.user_code.loading import resolve, short_name
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,9 @@ class RewardMix:
             raise UserError(f"reward.weights must be finite numbers, not {list(weights)}")
         if clamp is not None and not (len(clamp) == 2 and clamp[0] < clamp[1]):
             raise UserError(f"reward.clamp must be [low, high] with low below high, not {list(clamp)}")
-        short = [path.rpartition(".")[2].partition("#")[0] for path in paths]
+        short = [short_name(path) for path in paths]
         self.names = [name if short.count(name) == 1 else path for name, path in zip(short, paths, strict=True)]
-        self._functions = {path: given[path] if path in given else load_function(path) for path in paths}
+        self._functions = {path: given[path] if path in given else resolve(path) for path in paths}
         self._weights = [1.0] * len(paths) if weights is None else list(weights)
         self._low, self._high = clamp or (-math.inf, math.inf)
         self._warned: set[str] = set()

@@ -17,7 +17,7 @@ import psutil
 
 from rewards.errors import UserError
 from rewards.user_code.blame import describe
-from rewards.user_code.calls import load_function
+from rewards.user_code.loading import resolve
 from rewards.user_code.reach import Reach
 from rewards.user_code.secrets import safe_message
 from rewards.verifiers import Verifier, verify
@@ -55,7 +55,7 @@ def serve(timeout: float) -> None:
 
 def _load(search_path: list[str], name: str, pickled: bytes | None) -> Verifier:
     sys.path[:] = search_path
-    verifier = pickle.loads(pickled) if pickled else load_function(name, "reward.verifier")
+    verifier = pickle.loads(pickled) if pickled else resolve(name, "reward.verifier")
     if callable(prepare := getattr(verifier, "prepare", None)):  # slow imports, which must stay off the clock
         prepare()
     return verifier

@@ -1,9 +1,7 @@
 """Load and call reward functions. They run in the caller's thread, where signals reach them and alarms work."""
 
 import asyncio
-import importlib
 import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,35 +10,14 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
+from rewards.user_code.loading import resolve as load_function  # noqa: F401
 
 Values = list[float | None]
 _LOOP_IN_USE = threading.Lock()
-
-
-def load_function(path: str, key: str = "reward.functions", classes: bool = False) -> Callable[..., Any]:
-    module_name, _, name = path.rpartition(".")
-    if not module_name or name == "py" or not all(part.isidentifier() for part in path.split(".")):
-        raise UserError(f"{key}: {path!r} is not a dotted path; write my_file.my_function")
-    if os.getcwd() not in sys.path and "" not in sys.path:  # a console script does not put it there
-        sys.path.insert(0, os.getcwd())
-    importlib.invalidate_caches()
-    with blame(f"{key}: cannot import {module_name} for {path}, from {os.getcwd()}"):
-        module = importlib.import_module(module_name)
-        found = hasattr(module, name)
-    if not found:
-        mine = Path(f"{module_name}.py")
-        if mine.exists() and str(mine.resolve()) != os.path.realpath(module.__file__ or ""):
-            raise UserError(f"{key}: your {mine} has the name of an installed package; rename it")
-        raise UserError(f"{key}: {module_name} has no {name!r}; check the spelling of {path}")
-    function = getattr(module, name)
-    if not callable(function) or (inspect.isclass(function) and not classes):
-        raise UserError(f"{key}: {path} is not a function; name a function, or an instance that is callable")
-    return function
 
 
 @dataclass(eq=False)

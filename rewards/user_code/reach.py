@@ -28,9 +28,9 @@ from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodTyp
 from typing import Any
 
 from rewards.user_code import syntax
+from rewards.user_code.loading import TETHER_PACKAGES, plain_module_name
 from rewards.user_code.secrets import CREDENTIAL, hide_values
 
-TETHER = ("rewards", "trainer", "evaluation", "launch")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 DEEPEST = 60  # levels of nested data
 LARGE = 1000  # items
@@ -73,7 +73,8 @@ class Reach:
 
     def hashes(self) -> dict[str, str]:
         """A hash for each of the user's modules. It is empty for Tether's own functions, so that upgrades pass."""
-        parts = {**self._parts, self.home: [self._top, *self._parts[self.home]]} if any(self._parts.values()) else {}
+        home = plain_module_name(self.home)
+        parts = {**self._parts, home: [self._top, *self._parts[home]]} if any(self._parts.values()) else {}
         texts = {module: hide_values(json.dumps(part)) for module, part in sorted(parts.items())}
         return {module: hashlib.sha256(text.encode()).hexdigest()[:12] for module, text in texts.items()}
 
@@ -86,7 +87,7 @@ class Reach:
     def _is_own(self, module: str | None, file: str | None = None) -> bool:
         """Whether this is the user's code. An installed package is theirs only if `root` comes from it."""
         package = (module or "").partition(".")[0]
-        if package in TETHER or package in sys.builtin_module_names:
+        if package in TETHER_PACKAGES or package in sys.builtin_module_names:
             return False
         path = file or getattr(sys.modules.get(module or ""), "__file__", None) or ""
         if {"site-packages", "dist-packages"} & set(Path(path).parts):
@@ -180,13 +181,13 @@ class Reach:
         if is_function:  # functools.wraps gives a library's wrapper the module of the function inside it.
             module = value.__globals__.get("__name__", module)
         own = self._is_own(module, value.__globals__.get("__file__") if is_function else None)
-        name = self._seen[id(value)] = value.__name__
+        name = self._seen[id(value)] = plain_module_name(value.__name__)
         if not own:
             self.libraries.add(str(module).partition(".")[0])
             cells = _closure(value).values() if is_function else ()
             inside = [self._value(cell) for cell in cells if isinstance(cell, FunctionType | partial)]
             return [name, *inside]
-        part = self._parts[module or self.home]
+        part = self._parts[plain_module_name(module or self.home)]
         if is_function:
             part.append([name, self._function(value)])
         else:
@@ -251,13 +252,16 @@ class Reach:
         with suppress(ImportError, ValueError):
             name, folders, spec = resolve_name(name, package), None, None
             self.libraries.add(name.partition(".")[0])
-            for word in name.split("."):
+            plain = plain_module_name(name)
+            if plain != name:  # No search finds the made-up package of a user's folder.
+                folders = sys.modules[name.partition(".")[0]].__path__
+            for word in plain.split("."):
                 if not (spec := PathFinder.find_spec(word, folders)):
                     return
                 folders = list(getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations or []))
             if spec and spec.origin and self._is_own(name, spec.origin):
-                self._parts[name].append(syntax.file_form(spec.origin))
-                self.state.append(f"the module {name}, which it imports as it runs")
+                self._parts[plain].append(syntax.file_form(spec.origin))
+                self.state.append(f"the module {plain}, which it imports as it runs")
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

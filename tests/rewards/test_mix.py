@@ -146,7 +146,7 @@ def test_bad_settings_are_refused_at_once(arguments, message):
 
 def test_a_users_own_rewards_file_is_named(tmp_path):
     (tmp_path / "rewards.py").write_text("def mine(**kwargs): ...")
-    with pytest.raises(UserError, match="rewards.py.*rename"):
+    with pytest.raises(UserError, match="your rewards.py.*write rewards.py:mine"):
         RewardMix(["rewards.mine"])
 
 

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rewards.errors import UserError
-from trainer.config import Config, Stage
+from trainer.config import Config
+from trainer.config import Stage as StageConfig
 from trainer.data import load_problems
 from trainer.data.prompts import Prompter, split_shots
 from trainer.data.shared import leave_out
@@ -29,7 +30,7 @@ SET_KEYS = ("path", "subset", "problem_column", "answer_column", "verifier", "ta
 
 
 @dataclass(frozen=True)
-class Phase:
+class Stage:
     """A stage with its data loaded and every key given a value."""
 
     number: int  # from 1
@@ -43,17 +44,17 @@ class Phase:
     run_steps: int = 0  # of all the stages
 
 
-def plan_phases(config: Config, info: ModelInfo, records: Records | None = None) -> tuple[list[Phase], Prompter]:
+def plan_stages(config: Config, info: ModelInfo, records: Records | None = None) -> tuple[list[Stage], Prompter]:
     """Load every stage's data now, so that a fault in the last stage shows before the first is paid for."""
-    phases: list[Phase] = []
+    stages: list[Stage] = []
     prompter: Prompter | None = None
-    for number, stage in enumerate(config.curriculum.stages or [Stage()], start=1):
-        cleared: dict[str, Any] = dict.fromkeys(SET_KEYS) if "name" in stage.data else {}
-        if {"name", "task"} & stage.data.keys():
+    for number, settings in enumerate(config.curriculum.stages or [StageConfig()], start=1):
+        cleared: dict[str, Any] = dict.fromkeys(SET_KEYS) if "name" in settings.data else {}
+        if {"name", "task"} & settings.data.keys():
             cleared["args"] = {}
-        source = replace(config.data, **(cleared | stage.data))
-        key = f"curriculum.stages.{number - 1}.data" if stage.data or stage.filter else "data"
-        source = replace(source, filter={**source.filter, **stage.filter})
+        source = replace(config.data, **(cleared | settings.data))
+        key = f"curriculum.stages.{number - 1}.data" if settings.data or settings.filter else "data"
+        source = replace(source, filter={**source.filter, **settings.filter})
         problems = load_problems(source, key, records, config.reward)
         check_rewards(problems[0], config.reward, key)
         if prompter is None:  # one set of worked examples serves the whole run and its evaluations
@@ -63,27 +64,27 @@ def plan_phases(config: Config, info: ModelInfo, records: Records | None = None)
             problems = [problem for problem in problems if all(problem.text != shot.text for shot in shots)]
         if not problems:
             raise UserError(f"{key} has no problems left after the worked examples; lower prompt.shots")
-        prompts = stage.prompts or config.rollout.prompts
-        new_tokens = stage.max_new_tokens or config.rollout.max_new_tokens
-        max_tokens = stage.max_prompt_tokens or config.prompt.max_tokens
+        prompts = settings.prompts or config.rollout.prompts
+        new_tokens = settings.max_new_tokens or config.rollout.max_new_tokens
+        max_tokens = settings.max_prompt_tokens or config.prompt.max_tokens
         tasks = encode_tasks(problems, prompter, info, max_tokens, new_tokens, "rollout")
-        steps = stage.steps or config.train.steps or math.ceil(len(tasks) / prompts)
-        done = phases[-1].last_step if phases else 0
-        group_size = stage.group_size or config.rollout.group_size
+        steps = settings.steps or config.train.steps or math.ceil(len(tasks) / prompts)
+        done = stages[-1].last_step if stages else 0
+        group_size = settings.group_size or config.rollout.group_size
         skipped = len(problems) - len(tasks)
-        phases.append(Phase(number, done + 1, done + steps, tasks, skipped, prompts, group_size, new_tokens))
+        stages.append(Stage(number, done + 1, done + steps, tasks, skipped, prompts, group_size, new_tokens))
     assert prompter is not None
-    return [replace(phase, run_steps=phases[-1].last_step) for phase in phases], prompter
+    return [replace(stage, run_steps=stages[-1].last_step) for stage in stages], prompter
 
 
-def without_shared(phases: list[Phase], held_out: Sequence[Task], config: Config) -> tuple[list[Phase], int]:
+def without_shared(stages: list[Stage], held_out: Sequence[Task], config: Config) -> tuple[list[Stage], int]:
     """Leave the evaluation's problems out of every stage, and count those that any stage had."""
     problems, shared, kept = [task.problem for task in held_out], set[int](), []
-    for phase in phases:
-        train = [task.problem for task in phase.tasks]
+    for stage in stages:
+        train = [task.problem for task in stage.tasks]
         unwanted, found = leave_out(train, problems, config.train.keep_shared, bool(config.rollout.env))
         shared |= found
-        kept.append(replace(phase, tasks=[task for index, task in enumerate(phase.tasks) if index not in unwanted]))
+        kept.append(replace(stage, tasks=[task for index, task in enumerate(stage.tasks) if index not in unwanted]))
     if not (config.curriculum.stages or config.train.steps):  # the run is one pass over what is left
         steps = math.ceil(len(kept[0].tasks) / kept[0].prompts)
         kept = [replace(kept[0], last_step=steps, run_steps=steps)]
@@ -104,3 +105,6 @@ def take(items: Sequence[T], position: int, count: int, *stream: int) -> list[T]
 def _shuffle(size: int, seed: int) -> np.ndarray:
     # numpy promises that a bit generator's raw stream never changes, which it does not for `permutation`.
     return np.random.PCG64(seed).random_raw(size).argsort(kind="stable")
+
+
+Phase, plan_phases = Stage, plan_stages

@@ -12,7 +12,7 @@ from typing import Any
 
 from rewards.errors import UserError
 from rewards.user_code.blame import blame, describe
-from rewards.user_code.calls import load_function
+from rewards.user_code.loading import resolve
 from rewards.user_code.secrets import hide_in_reply, hide_values
 from trainer.config import RolloutConfig
 from trainer.envs.calls import Syntax
@@ -38,10 +38,10 @@ def load_world(config: RolloutConfig, given: Mapping[str, Any]) -> World | None:
     """None if a completion is one turn. `given` holds the objects of names that are not to be imported."""
     if not config.tools and not config.env:
         return None
-    functions = {path: given.get(path) or load_function(path, "rollout.tools") for path in config.tools}
+    functions = {path: given.get(path) or resolve(path, "rollout.tools") for path in config.tools}
     make_env = None
     if config.env:
-        make_env = given.get(config.env) or load_function(config.env, "rollout.env", classes=True)
+        make_env = given.get(config.env) or resolve(config.env, "rollout.env", classes=True)
         kind = make_env.func if isinstance(make_env, partial) else make_env
         if inspect.isclass(kind) and (missing := [name for name in ("reset", "step") if not hasattr(kind, name)]):
             raise UserError(f"rollout.env={config.env} lacks {' and '.join(missing)}; see trainer.envs.Environment")
