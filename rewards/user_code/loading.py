@@ -1,7 +1,7 @@
 """Find the function or class that a user names, by a dotted path or by a file.
 
 A dotted path is `my_file.mine`. A file is named as `rewards.py:mine` or `sub/dir/evaluation.py:Thing`, relative to
-the working folder.
+the working folder or to a folder on `sys.path`, such as that of `--config-dir`.
 """
 
 import hashlib
@@ -61,9 +61,12 @@ def is_name(text: str) -> bool:
 
 
 def file_of(name: str) -> Path | None:
-    """Return the file of a name such as `rewards.py:mine`, and None for a dotted path."""
-    file = name.rpartition(":")[0]
-    return Path(os.path.expanduser(file)) if file.endswith(".py") else None
+    """Return the file of a name such as `rewards.py:mine`, and None for a dotted path. Nothing is imported."""
+    file = os.path.expanduser(name.rpartition(":")[0])
+    if not file.endswith(".py"):
+        return None
+    places = [Path(folder, file) for folder in ("", *sys.path)]
+    return next(filter(os.path.isfile, places), places[0])
 
 
 def short_name(name: str) -> str:

@@ -61,6 +61,12 @@ def test_a_file_is_imported_once_however_it_is_named(folder):
     assert resolve("loading_neighbour.py:score") is resolve("loading_neighbour.score") is neighbour.score
 
 
+def test_a_file_is_looked_for_in_the_working_folder_and_then_on_the_path(folder):
+    write(folder / "conf", {"rewards.py": "", "evaluation.py": "def f(): return 3"})
+    sys.path.append(str(folder / "conf"))
+    assert resolve("evaluation.py:f")() == 3 and resolve("rewards.py:mine")(["c"]) == [0.5]
+
+
 def test_files_of_one_name_stay_apart_and_find_their_own_neighbours(folder):
     for part in "ab":
         text = f"from loading_{part} import NAME\nclass Thing:\n    name = NAME"
