@@ -1,8 +1,8 @@
-"""The errors that every command prints as a single line, without a traceback."""
+"""Every command prints these errors as a single line, without a traceback."""
 
 
 class UserError(ValueError):
-    """Something the user can fix. The message names the key, file or row, and the remedy."""
+    """The user can fix this error. Its message names the key, file or row, and the remedy."""
 
 
 class VerifierFailed(UserError):

@@ -1,8 +1,11 @@
-"""Verdicts on completions. The maths grader asks a worker only when a comparison takes algebra, a verifier always."""
+"""Decide whether completions are correct.
+
+The maths grader asks a worker process only when a comparison takes algebra. A verifier always runs in one.
+"""
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,7 +28,7 @@ class Verdict:
 
 
 class Grader:
-    """Grades in the background. `timeout` is the CPU seconds that one comparison may take."""
+    """A Grader grades in the background. `timeout` is the CPU seconds that one comparison may take."""
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Grader:
         timeout: float = TIMEOUT,
         verifiers: Mapping[str, Verifier] | None = None,
     ) -> None:
-        """`verifiers` are those that cannot be imported, by the names that `verify` will be given."""
+        """`verifiers` holds the functions that cannot be imported, under the names that `verify` will be given."""
         check_mode(answer)
         if workers < 1:
             raise UserError(f"the grader needs 1 or more workers, not {workers}")
@@ -49,25 +52,22 @@ class Grader:
         return _submit(self._pool, completion, gold, self.answer)
 
     def verify(self, verifier: str, completion: str, columns: Mapping[str, Any], row: str = "a row") -> Future[Verdict]:
-        """The verdict of the verifier with this dotted path. If that fails, the future's UserError names `row`."""
+        """Ask the named verifier for its verdict. If the verifier fails, the future's UserError names `row`."""
         if verifier not in self._verifier_pools:
             self._verifier_pools[verifier] = VerifierPool(*self._limits, verifier, self._given.get(verifier))
-        verdict: Future[Verdict] = Future()
-        verdict.set_running_or_notify_cancel()
 
-        def finish(done: Future[Any]) -> None:
-            if error := done.exception():
-                unloaded = VerifierFailed(f"verifier {verifier} did not load: {error}")
-                verdict.set_exception(unloaded if isinstance(error, UserError) else error)
-            elif isinstance(reply := done.result(), str):
-                verdict.set_exception(VerifierFailed(f"verifier {verifier} failed on {row}: {reply}"))
-            elif reply is None:
-                verdict.set_result(Verdict(extract_answer(completion, self.answer), False, timed_out=True))
-            else:
-                verdict.set_result(Verdict(*reply))
+        def verdict(done: Future[Any]) -> Verdict:
+            try:
+                reply = done.result()
+            except UserError as error:
+                raise VerifierFailed(f"verifier {verifier} did not load: {error}") from None
+            if isinstance(reply, str):
+                raise VerifierFailed(f"verifier {verifier} failed on {row}: {reply}")
+            if reply is None:
+                return Verdict(extract_answer(completion, self.answer), False, timed_out=True)
+            return Verdict(*reply)
 
-        self._verifier_pools[verifier].verify(completion, self.answer, dict(columns)).add_done_callback(finish)
-        return verdict
+        return _then(self._verifier_pools[verifier].verify(completion, self.answer, dict(columns)), verdict)
 
     def grade(self, completions: Sequence[str], golds: Sequence[str]) -> list[Verdict]:
         futures = [self.submit(completion, gold) for completion, gold in zip(completions, golds, strict=True)]
@@ -85,7 +85,7 @@ class Grader:
 
 
 def is_correct(completion: str, gold: str, answer: str = "marked") -> bool:
-    """Whether the completion's final answer equals the gold. A time-out counts as wrong. Safe in any thread."""
+    """Say whether the final answer equals the gold. A time-out counts as wrong. Any thread may call this."""
     return _submit(_shared_pool, completion, gold, answer).result().correct
 
 
@@ -95,24 +95,30 @@ def _submit(pool: WorkerPool, completion: str, gold: str, mode: str) -> Future[V
         raise UserError(f"a gold has {len(gold):,} characters and the limit is {MAX_ANSWER_CHARS:,}: {gold[:40]!r}...")
     answer = extract_answer(completion, mode)
     outcome = False if answer is None else compare(answer, gold, tolerant=True)
+    if not isinstance(outcome, bool):
+        return _then(pool.submit(outcome), lambda same: Verdict(answer, bool(same.result()), same.result() is None))
+    settled: Future[Verdict] = Future()
+    settled.set_result(Verdict(answer, outcome))
+    return settled
+
+
+def _then(reply: Future[Any], read: Callable[[Future[Any]], Verdict]) -> Future[Verdict]:
+    """Return a future of what `read` makes of a worker's reply, once that has come."""
     verdict: Future[Verdict] = Future()
     verdict.set_running_or_notify_cancel()
 
-    def finish(compared: Future[bool | None]) -> None:
-        if error := compared.exception():
+    def finish(done: Future[Any]) -> None:
+        try:
+            verdict.set_result(read(done))
+        except Exception as error:
             verdict.set_exception(error)
-        else:
-            verdict.set_result(Verdict(answer, bool(compared.result()), timed_out=compared.result() is None))
 
-    if isinstance(outcome, bool):
-        verdict.set_result(Verdict(answer, outcome))
-    else:
-        pool.submit(outcome).add_done_callback(finish)
+    reply.add_done_callback(finish)
     return verdict
 
 
 def _renew_shared_pool() -> None:
-    """A forked child, as in `datasets.map`, inherits the pool but not its threads."""
+    """Give a forked child, as in `datasets.map`, a pool of its own, since it inherits none of the threads."""
     global _shared_pool
     _shared_pool = WorkerPool(WORKERS, TIMEOUT)
 

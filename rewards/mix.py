@@ -1,4 +1,4 @@
-"""A weighted sum of reward functions, each called as TRL calls it."""
+"""Call reward functions as TRL calls them, and add up their values with weights."""
 
 import logging
 import math
@@ -17,7 +17,8 @@ from rewards.user_code.loading import resolve, short_name
 
 log = logging.getLogger(__name__)
 
-SEARCH_SECONDS = 10.0  # for the row that made a function fail; the run is not saved until that is over
+# This bounds the search for the row that made a function fail, since the run is saved only afterwards.
+SEARCH_SECONDS = 10.0
 
 
 class RewardMix:
@@ -30,7 +31,7 @@ class RewardMix:
         clamp: Sequence[float] | None = None,
         given: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
-        """`functions` are dotted paths to import, or keys of `given`. A key may end in #HASH, which names leave out."""
+        """Each of `functions` is a name to import or a key of `given`. A key may end in #HASH."""
         paths, given = list(functions), given or {}
         if not paths:
             raise UserError("reward.functions is empty; name at least one, such as rewards.correctness")
@@ -61,7 +62,7 @@ class RewardMix:
         max_steps: int = 0,
         extra: dict[str, list[Any]] | None = None,
     ) -> tuple[list[float], dict[str, Values]]:
-        """Each row's total, and each function's values by name. `step` counts the steps that are already done.
+        """Return each row's total, and each function's values by name. `step` counts the finished steps.
 
         What a function passes to `log_metric` comes back too, as `function/metric`, with its mean on every row.
         The columns that it passes to `log_extra` are put in `extra`, as `function/column`.
@@ -92,7 +93,7 @@ class RewardMix:
             elif extra is not None:
                 extra[name] = cells
         verdicts: Values = [float(verdict) for verdict in correct]
-        parts = dict.fromkeys(self.names, verdicts)  # `correctness` is not called, since the grader has run already
+        parts = dict.fromkeys(self.names, verdicts)  # The grader has run already, so `correctness` is not called.
         parts |= {name: call.values or [] for name, call in calls.items()}
         totals = [self._total(name, values) for name, *values in zip(row_names, *parts.values(), strict=True)]
         return totals, parts | {name: [mean(values)] * len(totals) for name, values in metrics.items()}
@@ -108,7 +109,7 @@ class RewardMix:
     def _hooks(
         self, name: str, state: SimpleNamespace, metrics: dict[str, list[float]], extra: dict[str, list[Any]]
     ) -> dict[str, Any]:
-        """The arguments that TRL passes beside the columns."""
+        """Make the arguments that TRL passes beside the columns."""
         prefix = name
 
         def log_metric(name: str, value: float) -> None:
@@ -126,7 +127,7 @@ class RewardMix:
 
 
 def _failing_row(call: Call, cause: str) -> str | None:
-    """The first row that raises the same error on its own."""
+    """Find the first row that raises the same error when the function gets that row alone."""
     give_up = time.monotonic() + SEARCH_SECONDS
     for index, row_name in enumerate(call.row_names):
         row = {name: [values[index]] for name, values in call.rows.items()}

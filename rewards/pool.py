@@ -1,197 +1,208 @@
-"""Worker processes for SymPy's comparisons and for verifiers, each fed by one thread. A stuck one is replaced."""
+"""Grade in the background: one pool of workers compares expressions with SymPy, and another runs a verifier."""
 
-import base64
-import json
+import logging
 import os
 import pickle
 import queue
-import selectors
+import re
+import resource
 import signal
-import subprocess
 import sys
 import threading
-from collections import OrderedDict
+import warnings
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from pathlib import Path
+from functools import lru_cache, partial
+from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
+
 from rewards.errors import UserError
-from rewards.user_code.blame import blame
+from rewards.processes import Pool, WorkerEnded, search_path, serve, spawn
+from rewards.user_code.blame import blame, describe
+from rewards.user_code.loading import resolve
+from rewards.user_code.reach import Reach
+from rewards.user_code.secrets import safe_message
+from rewards.verifiers import Verifier, verify
 
 CACHE_SIZE = 20_000
-START_SECONDS = 300  # importing SymPy from a cold network disk is slow
-WALL_FACTOR = 3  # a worker times itself in CPU seconds; this bounds the wait when it is starved of them
+NO_SYMPY = "the grader's worker did not start; check `pip install 'math-verify[antlr4-9-3]'`"
+MEMORY_BYTES = 2 << 30
+WALL_FACTOR = 3  # A worker's limit is in CPU seconds. This bounds the wait for one that sleeps or is starved.
 
-Pair = tuple[str, str]
 
+class _BackgroundPool(Pool):
+    """A pool whose jobs give futures. A job that runs out of time gives None.
 
-class WorkerPool:
-    _arguments: tuple[str, ...] = ()  # of worker.py, after the time-out
+    The threads are daemons, unlike a ThreadPoolExecutor's, so that unfinished jobs never delay the program's exit.
+    """
 
-    def __init__(self, workers: int, timeout: float) -> None:
-        self._workers, self._timeout = workers, timeout
-        self._jobs: queue.SimpleQueue[tuple[Pair | None, bytes, Future[Any]] | None] = queue.SimpleQueue()
-        self._cache: OrderedDict[Pair, Future[bool | None]] = OrderedDict()
+    def __init__(self, work: Callable[[Connection], None], workers: int, timeout: float) -> None:
+        super().__init__(partial(spawn, work), WALL_FACTOR * timeout)
+        self._most_threads, self._unfinished = workers, 0
         self._threads: list[threading.Thread] = []
-        self._processes: set[subprocess.Popen[bytes]] = set()
-        self._lock = threading.Lock()
-        self._unfinished = 0
-        self._closed = False
-
-    def submit(self, pair: Pair) -> Future[bool | None]:
-        """Whether the two are equivalent, or None on a time-out. A repeated pair shares the first one's future."""
-        return self._send(json.dumps(pair).encode(), pair)
-
-    def _send(self, job: bytes, pair: Pair | None = None) -> Future[Any]:
-        """The reply is remembered under `pair`, if there is one."""
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("the grader is closed")
-            if pair and pair in self._cache:
-                self._cache.move_to_end(pair)
-                return self._cache[pair]
-            future: Future[Any] = Future()
-            if pair:
-                self._cache[pair] = future
-            if len(self._cache) > CACHE_SIZE:
-                self._cache.popitem(last=False)
-            self._jobs.put((pair, job, future))
-            self._unfinished += 1
-            if len(self._threads) < min(self._workers, self._unfinished):
-                self._threads.append(threading.Thread(target=self._feed, name="grader", daemon=True))
-                self._threads[-1].start()
-            return future
+        self._jobs: queue.SimpleQueue[tuple[tuple[Any, ...], Future[Any]] | None] = queue.SimpleQueue()
 
     def close(self) -> None:
+        """Kill the workers. The futures of unfinished jobs fail."""
         with self._lock:
             self._closed = True
-            for process in self._processes:
-                _kill(process)
+            for worker in self._workers:
+                worker.kill()
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
             thread.join()
+        while self._workers:
+            self._workers.pop().stop()
+
+    def _submit(self, *job: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            self._check_open()
+            self._jobs.put((job, future))
+            self._unfinished += 1
+            if len(self._threads) < min(self._most_threads, self._unfinished):
+                self._threads.append(threading.Thread(target=self._feed, name="grader", daemon=True))
+                self._threads[-1].start()
+        return future
 
     def _feed(self) -> None:
-        process = None
-        while job := self._jobs.get():
-            pair, request, future = job
-            reply, failure = b"", None
+        while queued := self._jobs.get():
+            job, future = queued
             try:
-                for _ in range(2):  # a worker that something else killed does not cost the completion its verdict
-                    process = process or self._start()
-                    _write_line(process, request)
-                    line = _read_line(process, WALL_FACTOR * self._timeout)
-                    if line:
-                        reply = line
-                        break
-                    code, process = self._stop(process), None
-                    if line is None or code == -signal.SIGPROF:
-                        break
-                else:
-                    reply = self._died_twice(code)
-                if self._closed and not reply:
-                    raise RuntimeError("the grader is closed")
+                finish = partial(future.set_result, self._run(job))
             except Exception as error:
-                failure = error
+                finish = partial(future.set_exception, error)
             with self._lock:
                 self._unfinished -= 1
-                if failure and pair:
-                    self._cache.pop(pair, None)
-            if failure:
-                future.set_exception(failure)
-            else:
-                future.set_result(json.loads(reply) if reply else None)
-        if process:
-            self._stop(process)
+            finish()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        # -P keeps the script's folder off the path. A session of its own keeps the terminal's Ctrl-C away.
-        script = Path(__file__).with_name("worker.py")
-        command = [sys.executable, "-P", str(script), str(self._timeout), *self._arguments]
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("the grader is closed")
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-            self._processes.add(process)
-        if fault := self._greet(process):
-            self._stop(process)
-            raise UserError(fault)
-        return process
-
-    def _greet(self, process: subprocess.Popen[bytes]) -> str | None:
-        """Why a new worker cannot serve."""
-        ready = _read_line(process, START_SECONDS) == b"ready\n"
-        return None if ready else "the grader's worker did not start; check `pip install 'math-verify[antlr4-9-3]'`"
-
-    def _died_twice(self, code: int) -> bytes:
-        """The reply to a job that ends its worker. An answer that crashes SymPy counts as a time-out."""
-        return b""
-
-    def _stop(self, process: subprocess.Popen[bytes]) -> int:
-        with suppress(BrokenPipeError), process:
-            _kill(process)
-        with self._lock:
-            self._processes.discard(process)
-        return process.wait()
+    def _run(self, job: tuple[Any, ...]) -> Any:
+        """Try the job twice, so that a worker which something else killed does not cost a completion its verdict."""
+        for is_retry in (False, True):
+            try:
+                return self.call(job, fresh=is_retry)
+            except TimeoutError:
+                return None
+            except WorkerEnded as ended:
+                if (status := ended.args[0]) == -signal.SIGPROF:
+                    return None
+        return f"it ended its process, with the status {status}"
 
 
-class VerifierPool(WorkerPool):
-    """Workers that run one verifier: `name` is its dotted path, unless the function itself is given."""
+class WorkerPool(_BackgroundPool):
+    """Workers that run SymPy. `timeout` is the CPU seconds that one comparison may take."""
 
-    _arguments = ("rewards.verifier_worker",)
+    def __init__(self, workers: int, timeout: float) -> None:
+        super().__init__(partial(_serve_algebra, timeout), workers, timeout)
+        self._submit_once = lru_cache(CACHE_SIZE)(self._submit)
 
-    def __init__(self, workers: int, timeout: float, name: str, function: Any = None) -> None:
-        super().__init__(workers, timeout)
-        pickled = None
-        if function is not None:
-            import cloudpickle  # it also takes lambdas, and the functions of a script or notebook
+    def submit(self, pair: tuple[str, str]) -> Future[Any]:
+        """Ask whether an answer and a gold in LaTeX mean the same. A repeated pair shares the first one's future.
 
-            with blame("a verifier runs in other processes, and this one cannot be pickled"):
-                pickled = cloudpickle.dumps(function)
-        self._greeting = _packed([os.path.abspath(folder) for folder in sys.path], name, pickled)
+        With an empty gold, the reply is the answer's sketch, by which Maj@k sorts answers.
+        """
+        return self._submit_once(*pair)
+
+    def _run(self, job: tuple[Any, ...]) -> Any:
+        try:
+            reply = super()._run(job)
+        except Exception as error:
+            self._submit_once.cache_clear()  # The failure is not the pair's fault, so it must not be remembered.
+            if not isinstance(error, UserError):
+                raise
+            raise UserError(NO_SYMPY) from None
+        return None if isinstance(reply, str) else reply  # An answer that crashes SymPy counts as a time-out.
+
+
+class VerifierPool(_BackgroundPool):
+    """Workers that run one verifier. They import it by its `name`, unless the `function` itself is given."""
+
+    def __init__(self, workers: int, timeout: float, name: str, function: Verifier | None = None) -> None:
+        with blame("a verifier runs in other processes, and this one cannot be pickled"):
+            # cloudpickle also takes lambdas, and the functions of a script or notebook.
+            pickled = None if function is None else cloudpickle.dumps(function)
+        super().__init__(partial(_serve_verifier, timeout, search_path(), name, pickled), workers, timeout)
 
     def verify(self, completion: str, mode: str, columns: dict[str, Any]) -> Future[Any]:
-        """The answer and the verdict, an error as text, or None on a time-out."""
+        """Ask for the completion's answer and whether it is correct. An error comes back as text."""
         with blame("the row's columns cannot be pickled"):
-            job = _packed(completion, mode, columns)
-        return self._send(job)
+            arguments = pickle.dumps((completion, mode, columns))
+        return self._submit(verify, arguments)
 
     def summarise(self, columns: list[str]) -> Future[Any]:
-        """The verifier's `Reach.summary`, or an error as text."""
-        return self._send(_packed(columns))
-
-    def _greet(self, process: subprocess.Popen[bytes]) -> str | None:
-        _write_line(process, self._greeting)
-        line = _read_line(process, START_SECONDS)
-        return None if line == b"ready\n" else json.loads(line) if line else "it ended or hung while it was imported"
-
-    def _died_twice(self, code: int) -> bytes:
-        return b"" if self._closed else json.dumps(f"it ended its process, with the status {code}").encode()
+        """Ask for the verifier's `Reach.summary`, as a list. An error comes back as text."""
+        return self._submit(_summarise, pickle.dumps([columns]))
 
 
-def _packed(*values: Any) -> bytes:
-    return base64.b64encode(pickle.dumps(values))
+def _serve_algebra(timeout: float, pipe: Connection) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each of its threads would reserve address space.
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, hard))
+    logging.disable()
+    warnings.simplefilter("ignore")
+    _forbid_eval()  # This comes first, so that no library imports the real parser by name.
+
+    from rewards.maths.algebra import same_answer
+    from rewards.maths.sketch import sketch
+
+    def answer(latex: str, gold: str) -> bool | float | None:
+        try:
+            return bool(same_answer(latex, gold)) if gold else sketch(latex)
+        except Exception:  # The parser raises a plain Exception on whatever is not maths.
+            return False
+
+    if not answer("(x+1)^2", "x^2+2(x)+1"):  # This also keeps the slow first call off the clock.
+        sys.exit("math-verify cannot parse LaTeX")
+    serve(pipe, answer, timeout)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With the programs that a verifier started. Until it is waited for, no other group can have its id."""
-    if process.returncode is None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+def _forbid_eval() -> None:
+    """Let SymPy's `parse_expr` read only numbers. It calls `eval`, and every string given to SymPy reaches it."""
+    import sympy.parsing.sympy_parser
+    import sympy.physics.units  # `simplify` imports this on first use, and it needs the real parser to load.
+
+    def number_only(text: str, *_: Any, **__: Any) -> Any:
+        if re.fullmatch(r"-?\d+", text):
+            return sympy.Integer(int(text))
+        if re.fullmatch(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", text):
+            return sympy.Float(text)
+        raise SyntaxError(f"not a number: {text!r}")
+
+    sympy.parsing.sympy_parser.parse_expr = number_only
 
 
-def _write_line(process: subprocess.Popen[bytes], line: bytes) -> None:
-    assert process.stdin
-    with suppress(BrokenPipeError):
-        process.stdin.write(line + b"\n")
-        process.stdin.flush()
+def _serve_verifier(timeout: float, path: list[str], name: str, pickled: bytes | None, pipe: Connection) -> None:
+    import psutil
+
+    sys.path[:] = path
+    try:
+        verifier = pickle.loads(pickled) if pickled else resolve(name, "reward.verifier")
+        if callable(prepare := getattr(verifier, "prepare", None)):  # Its slow imports must stay off the clock.
+            prepare()
+    except BaseException as error:
+        return pipe.send(UserError(_message(error)))
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux" and soft == resource.RLIM_INFINITY:  # What the imports took does not count.
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MEMORY_BYTES, hard))
+
+    def answer(action: Callable[..., Any], arguments: bytes) -> Any:
+        try:
+            return action(verifier, *pickle.loads(arguments))
+        except MemoryError:  # Running out of memory counts as running out of time.
+            return None
+        except BaseException as error:
+            return _message(error)
+
+    serve(pipe, answer, timeout)
 
 
-def _read_line(process: subprocess.Popen[bytes], seconds: float) -> bytes | None:
-    """The worker's next line, which is empty if it has died; None if it stays silent."""
-    assert process.stdout
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ)
-        return process.stdout.readline() if selector.select(seconds) else None
+def _summarise(verifier: Verifier, columns: list[str]) -> list[Any]:
+    return list(Reach(verifier).summary(columns))
+
+
+def _message(error: BaseException) -> str:
+    return safe_message(error) if isinstance(error, UserError) else describe(error)

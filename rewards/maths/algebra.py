@@ -1,4 +1,4 @@
-"""Whether two answers in LaTeX mean the same. Only workers import this.
+"""Decide whether two answers in LaTeX mean the same. Only workers import this.
 
 math-verify's comparison is kept for sets alone: it takes any equation for its right side, and tiny numbers for zero.
 """
@@ -21,7 +21,7 @@ from rewards.maths.values import ABOUT, TOLERANCE, rounds_to, slack
 
 # Two expressions made of these alone that agree at random points agree everywhere. With |x| or a root they need not.
 _ANALYTIC = (sympy.Symbol, sympy.Add, sympy.Mul, sympy.exp, TrigonometricFunction, sympy.factorial, sympy.binomial)
-_CONSTANT = re.compile(r"[CcK](?:_\{?\d\}?)?")  # of integration
+_CONSTANT = re.compile(r"[CcK](?:_\{?\d\}?)?")  # These are the usual names of a constant of integration.
 _VARIABLES = ("x", "y", "z", "t", "u", "theta")
 
 
@@ -31,7 +31,7 @@ def same_answer(answer: str, gold: str) -> bool:
     ours, theirs = parse(answer, is_real), parse(gold, is_real)
     braced = [text.startswith(r"\{") for text in (answer, gold)]
     if any(braced) and any(isinstance(side, sympy.Tuple) for side in (ours, theirs)):
-        return False  # a bare list may stand for a tuple, and a set may not
+        return False  # A bare list may stand for a tuple, but a set may not.
     words = _conjunction(answer), _conjunction(gold)
     if set(words) == {"and", "or"} and _are_conditions(ours) and _are_conditions(theirs):
         return False
@@ -46,7 +46,7 @@ def _conjunction(text: str) -> str:
 
 
 def _are_conditions(side: Any) -> bool:
-    """Whether it lists relations for which `and` is not `or`. The roots x = 1 and x = 2 are alternatives either way."""
+    """Say whether this lists relations for which `and` differs from `or`. For the roots x = 1, x = 2 it does not."""
     items = _items(side)
     if len(items) < 2 or not all(map(_links, items)):
         return False
@@ -55,8 +55,8 @@ def _are_conditions(side: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Judge:
-    slack: Fraction  # what rounding explains
-    words: tuple[str, str]  # what joins the items of our list and of the gold's: `and`, `or` or nothing
+    slack: Fraction  # Rounding explains a gap of up to this size.
+    words: tuple[str, str]  # These join the items of the answer and of the gold: `and`, `or` or nothing.
 
     def same(self, ours: Any, gold: Any) -> bool:
         ours, gold = self._stated(ours), self._stated(gold)
@@ -77,7 +77,7 @@ class _Judge:
             return self._in_order(items, gold_items)
         if not any(map(_is_list, both)):
             return False
-        if len(set(gold_items)) == len(gold_items):  # repeats count only where the gold has some, as double roots do
+        if len(set(gold_items)) == len(gold_items):  # Repeats count only where the gold has some, such as double roots.
             items = [one for i, one in enumerate(items) if not any(self.same(one, other) for other in items[:i])]
         return self._in_any_order(items, gold_items)
 
@@ -96,7 +96,7 @@ class _Judge:
         return True
 
     def _stated(self, side: Any) -> Any:
-        """Working that holds is its result: 2+3=5 is 5, and x=2+3=5 is x=5. So is 5=x."""
+        """Reduce true working to its result: 2+3=5 becomes 5, and x=2+3=5 becomes x=5."""
         links = _links(side)
         if not links or not all(isinstance(link, sympy.Eq) for link in links):
             return side
@@ -122,7 +122,7 @@ class _Judge:
             return True
         if not all(isinstance(side, sympy.Expr) for side in (*ours.args, *gold.args)):
             return False
-        # The same relation, if one is a multiple of the other. An inequality's factor must be positive.
+        # Two relations are the same if one is a multiple of the other. An inequality's factor must be positive.
         gap, gold_gap = ((side.lhs - side.rhs).doit() for side in (ours, gold))
         symmetric = gold.rel_op in ("==", "!=")
         if symmetric:
@@ -174,17 +174,18 @@ class _Judge:
 
 
 def arbitrary_constants(expression: Any) -> set[Any]:
-    """The constants of integration in a function of one variable, as in x^2 + C or c_1 e^t + c_2."""
+    """Find the constants of integration in a function of one variable, as in x^2 + C or c_1 e^t + c_2."""
     constants = {symbol for symbol in expression.free_symbols if _CONSTANT.fullmatch(symbol.name)}
     others = [symbol.name for symbol in expression.free_symbols - constants]
     if not constants or len(others) != 1 or others[0] not in _VARIABLES:
         return set()
-    is_solution = expression.expand().is_Add or expression.has(sympy.exp)  # unlike the distance ct
+    # The c of the distance ct is not such a constant.
+    is_solution = expression.expand().is_Add or expression.has(sympy.exp)
     return constants if is_solution and not any(expression.diff(one).has(*constants) for one in constants) else set()
 
 
 def _gap(ours: Any, gold: Any) -> Any:
-    """What must be zero for the two to be the same. The name of a constant of integration does not count."""
+    """Return what must be zero for the two to be the same. The name of a constant of integration does not count."""
     own, golds = arbitrary_constants(ours), arbitrary_constants(gold)
     if not own or not golds:
         return ours - gold
@@ -194,13 +195,13 @@ def _gap(ours: Any, gold: Any) -> Any:
         variables = (ours.free_symbols | gold.free_symbols) - own - golds
         return (ours - gold).diff(*variables) if len(variables) == 1 else ours - gold
     names = {one.name.lower(): one for one in golds}
-    if len(names) < len(golds) or len({one.name.lower() for one in own}) < len(own):  # c and C are both in use
+    if len(names) < len(golds) or len({one.name.lower() for one in own}) < len(own):  # Both c and C are in use.
         return ours - gold
     return ours.xreplace({one: names.get(one.name.lower(), one) for one in own}) - gold
 
 
 def _vanishes(gap: Any, seed: int) -> bool | None:
-    """Whether it is zero at a random point, or None if that is unclear. A true zero shrinks as the precision grows."""
+    """Say whether the gap is zero at a random point, or None if unsure. A true zero shrinks as precision grows."""
     draw = random.Random(seed)
     point = {
         symbol: sympy.Rational(draw.randrange(10**9, 3 * 10**9), 10**9 + 7)
@@ -215,7 +216,7 @@ def _vanishes(gap: Any, seed: int) -> bool | None:
         sizes.append(sum(abs(sympy.Float(part, 20)) for part in parts))
     if sizes[1] * 10**20 > sizes[0]:
         return False
-    return True if sizes[1] < 1e-50 else None  # beside huge terms, a real gap hides below the first error
+    return True if sizes[1] < 1e-50 else None  # Beside huge terms, a real gap can hide below the first error.
 
 
 def _is_analytic(expression: Any) -> bool:
@@ -235,21 +236,21 @@ def _is_list(side: Any) -> bool:
 
 
 def _items(side: Any) -> list[Any]:
-    """In the order and with the repeats that were written."""
+    """List the items of a list or tuple, in the order and with the repeats that were written."""
     return (
         list(getattr(side, "_unsorted_args", side.args)) if _is_list(side) or isinstance(side, sympy.Tuple) else [side]
     )
 
 
 def _links(side: Any) -> list[Any]:
-    """The relations in a chain such as 1 < x < 2."""
+    """List the relations in a chain such as 1 < x < 2."""
     if isinstance(side, sympy.And):
         return list(getattr(side, "_unsorted_args", side.args))
     return [side] if isinstance(side, Relational) else []
 
 
 def region_of(side: Any) -> Any:
-    """The set that bounds on one variable give, as in 1 < x < 2. It is None for x^2 < 4, which is yet to be solved."""
+    """Return the set that bounds such as 1 < x < 2 give. For x^2 < 4, which is yet to be solved, return None."""
     links = _links(side)
     for link in links:
         bound = any(one.is_Symbol and other.is_number for one, other in (link.args, link.args[::-1]))

@@ -18,13 +18,14 @@ _COMPOUND = re.compile(r"\d+(?: ?[A-Za-z]+[.,]? \d[\d.]*)+(?: ?[A-Za-z]+)?|\d+/\
 _SENTENCE = re.compile(rf"((?:[A-Za-z][A-Za-z']*[,:]? )+)\**(-?(?:{UNSIGNED}))\**((?:,? [A-Za-z][A-Za-z'-]+)*)")
 _ONE_LETTER_UNIT = re.compile(rf"(-?(?:{UNSIGNED})) ([mgshL])(?:\^\{{?[23]\}}?)?")
 _ONE_TUPLE = re.compile(r"\([^()]*\)")
-_NEXT_ITEM = re.compile(r"(?<=\d)[ \r]*\n\s*(?=-?\d|[A-Za-z] ?=)")  # joined by a space, 5 and -3 would be 2
-_IN_CONTEXT = re.compile(r"=|\\in\b|\\approx|^[-+ ]*[\d., ]+e[+-]?\d+$")  # a label, or an e that may be Euler's
+_NEXT_ITEM = re.compile(r"(?<=\d)[ \r]*\n\s*(?=-?\d|[A-Za-z] ?=)")  # Joined by a space, 5 and -3 would be 2.
+# A label, or an e that may be Euler's number, is read in the light of the other answer.
+_IN_CONTEXT = re.compile(r"=|\\in\b|\\approx|^[-+ ]*[\d., ]+e[+-]?\d+$")
 _LOOSE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
 def compare(answer: str, gold: str, tolerant: bool = False) -> bool | tuple[str, str]:
-    """The verdict or, when it takes algebra, the two LaTeX expressions to hand to SymPy.
+    """Return the verdict or, when that takes algebra, the two LaTeX expressions to hand to SymPy.
 
     If `tolerant`, a decimal gold may have been rounded. Maj@k compares two answers, and so allows no such tolerance.
     """
@@ -51,11 +52,11 @@ def compare(answer: str, gold: str, tolerant: bool = False) -> bool | tuple[str,
         gold += gold_bare
     elif (unit := marked + bare + _unit_in(answer)) and disagree(unit, gold_marked + gold_bare + _unit_in(gold)):
         return False
-    return _compare(*without_labels(*without_labels(answer, gold)), tolerant)  # twice, for `AB = CD = 5`
+    return _compare(*without_labels(*without_labels(answer, gold)), tolerant)  # `AB = CD = 5` has two labels.
 
 
 def standalone(answer: str) -> tuple[str, str] | None:
-    """The answer's spelling and its LaTeX, or None if how it is read may depend on what it is compared with.
+    """Return the answer's spelling and its LaTeX, or None if its reading may depend on what it is compared with.
 
     Two standalone answers are the same only if their spellings are equal, or their LaTeX means the same.
     """
@@ -66,8 +67,9 @@ def standalone(answer: str) -> tuple[str, str] | None:
     return text.replace(" ", "").casefold(), _as_latex(text, "")
 
 
-@lru_cache(maxsize=4096)  # a group's completions share their gold, and often their answer
+@lru_cache(maxsize=4096)  # A group's completions share their gold, and often their answer.
 def _read(text: str) -> tuple[str, str, str, str]:
+    """Return the whole tidied text, its value, its unit that is marked as text, and its unit in bare letters."""
     text = tidy(text)
     return plain(text), *split_unit(text)
 
@@ -82,7 +84,7 @@ def _compare(answer: str, gold: str, tolerant: bool) -> bool | tuple[str, str]:
     gold_letter, gold_text = _choice(gold)
     if letter and gold_letter:
         return letter == gold_letter
-    if letter and re.fullmatch("[a-e]", gold):  # some sets give their choices in lower case
+    if letter and re.fullmatch("[a-e]", gold):  # Some sets give their choices in lower case.
         return letter == gold.upper()
     if letter and text:
         answer = text
@@ -105,18 +107,18 @@ def _compare(answer: str, gold: str, tolerant: bool) -> bool | tuple[str, str]:
             is_rounded = rounds_to(found - gold_value, gold_value, slack(answer, gold))
             return found == gold_value or is_rounded or (tolerant and is_near(found, gold, gold_value))
         if re.fullmatch(r"[\d ,.]+|\D*", answer) and not re.search(r"\\|\b[ei]\b|[/-]", answer):
-            return False  # several numbers, or none
+            return False  # The answer has several numbers, or none.
     if "no" in (answer.lower(), gold.lower()):
         return answer.lower() == gold.lower()
     if _is_word(answer) and _is_word(gold):
         if answer.casefold() == gold.casefold():
             return True
         if max(len(answer), len(gold)) > 3:
-            return False  # as products of variables, "east" would equal "seat"
+            return False  # As products of variables, "east" would equal "seat".
     if r"\dots" in answer + gold:
-        return False  # the parser would skip the dots
+        return False  # The parser would skip the dots.
     if " or " in answer and _ONE_TUPLE.fullmatch(gold) and not re.search(r"[<>]|\\[lg]e", answer):
-        return False  # a choice between 1 and 2 is not the pair (1, 2)
+        return False  # A choice between 1 and 2 is not the pair (1, 2).
     return _as_latex(answer, gold), ABOUT * tolerant + _as_latex(gold, answer)
 
 
@@ -125,7 +127,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _same_time(answer: str, gold: str) -> bool | None:
-    """None unless a side is a time of day. As ratios, 4:30 and 2:15 would be equal."""
+    """Compare times of day, or give None if neither side is one. As ratios, 4:30 and 2:15 would be equal."""
     if not re.search(r"\d ?(?::|[ap]\.?m\b)", f"{answer} {gold}", re.IGNORECASE):
         return None
     ours, theirs = time_of_day(answer), time_of_day(gold)
@@ -142,7 +144,7 @@ def _same_time(answer: str, gold: str) -> bool | None:
 
 
 def _choice(text: str) -> tuple[str | None, str | None]:
-    """`(E) Hyperbola` gives the letter and its text."""
+    """Split a choice such as `(E) Hyperbola` into its letter and its text."""
     match = _CHOICE.fullmatch(text)
     if match is None or (match[3] and (match[1] or "").islower() and not _WORDS.fullmatch(match[3])):
         return None, None
@@ -152,18 +154,18 @@ def _choice(text: str) -> tuple[str | None, str | None]:
 
 
 def _is_word(text: str) -> bool:
-    """Words ignore case. Variables, as in `Mg` or `GMm`, keep it."""
+    """Tell words, whose case does not matter, from products of variables such as `Mg` or `GMm`."""
     variables = len(text) < 3 or PRODUCT.fullmatch(text) or len(text) < 6 and re.search("[a-z][A-Z]", text)
     return bool(_WORDS.fullmatch(text)) and not (variables and text.isascii())
 
 
 def _is_sequence(text: str) -> bool:
-    """Letters whose order counts, as in `BDCA`, `HTH` or `XI`. A product would write a repeated letter as a power."""
+    """Recognise letters whose order counts, as in `BDCA`, `HTH` or `XI`. A product never repeats a letter."""
     return len(set(text)) < len(text) or bool(re.fullmatch("[A-Z]{4,}|[IVX]{2,}", text))
 
 
 def _is_compound(text: str) -> bool:
-    """`2 hours 30 minutes`, `7 R 2` or a date, which the parser would multiply out, divide or subtract."""
+    """Recognise `2 hours 30 minutes`, `7 R 2` or a date, which the parser would multiply, divide or subtract."""
     return bool(_COMPOUND.fullmatch(text)) and not QUALIFIER.search(text)
 
 
@@ -172,14 +174,14 @@ def _parts(text: str) -> list[object]:
 
 
 def _unit_in(text: str) -> str:
-    """The words that `split_unit` leaves and `_stated_number` drops."""
+    """Return the words that `split_unit` leaves and `_stated_number` drops."""
     if match := _ONE_LETTER_UNIT.fullmatch(text):
         return f" {match[2]}"
     return f" {match[3]}" if (match := _SENTENCE.fullmatch(text)) else ""
 
 
 def _stated_number(answer: str) -> str:
-    """The number in `5 m` or `she has 5 left`; otherwise the answer as it is."""
+    """Return the number in `5 m` or `she has 5 left`, and any other answer as it is."""
     if match := _ONE_LETTER_UNIT.fullmatch(answer):
         return match[1]
     match = _SENTENCE.fullmatch(answer)
@@ -192,5 +194,5 @@ def _as_latex(text: str, other: str) -> str:
     """Spell a plain number so that the LaTeX parser reads it as `value` does, and not as a list or a product."""
     exact = value(text)
     if exact is None or slack(text, "") and not re.search("[, ]", text) or "e" in text and "e" in letters(other):
-        return text  # the places of a long decimal say how it was rounded, and beside 2e the e of 2e-1 is Euler's
+        return text  # A long decimal's places say how it was rounded. Beside 2e, the e of 2e-1 is Euler's number.
     return str(exact.numerator) if exact.denominator == 1 else rf"\frac{{{exact.numerator}}}{{{exact.denominator}}}"

@@ -56,11 +56,11 @@ _OR_BETWEEN_NUMBERS = re.compile(r"(?:[a-z%]* )?\(?or (?:maybe |perhaps |possibl
 class _Box(NamedTuple):
     start: int
     end: int
-    inside: slice  # not the text, which would be quadratic to copy out of nested boxes
+    inside: slice  # Copying the text out of nested boxes would take quadratic time.
 
 
 def extract_answer(completion: str, answer: str = "marked") -> str | None:
-    """The final answer, or None. Answers that are offered side by side come back together, so that a hedge fails."""
+    """Return the final answer, or None. Answers offered side by side come back together, so that a hedge fails."""
     check_mode(answer)
     completion = _OTHER_SPACES.sub(" ", _without_thinking(completion))
     if answer == "last_number":
@@ -73,20 +73,20 @@ def extract_answer(completion: str, answer: str = "marked") -> str | None:
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last box whose braces balance, or None if there is none or it is empty."""
+    """Return the content of the last box whose braces balance, or None if there is none or it is empty."""
     boxes = _boxes(text)
     return (text[boxes[-1].inside].strip() or None) if boxes else None
 
 
 def tagged_answer(completion: str) -> str | None:
-    """What the last closed `<answer>` outside a thought holds, as written."""
+    """Return the content of the last closed `<answer>` outside a thought, as it is written."""
     _, opened, inside = _without_thinking(completion).rpartition("</answer>")[0].rpartition("<answer>")
     return (inside.strip() or None) if opened else None
 
 
 def gold_answer(gold: str) -> str:
-    """The answer in a gold that may be a whole worked solution, in the style of MATH, GSM8K or MetaMathQA."""
-    if gold.startswith("A:"):  # a choice with its text
+    """Find the answer in a gold that may be a whole worked solution, in the style of MATH, GSM8K or MetaMathQA."""
+    if gold.startswith("A:"):  # The gold is a choice with its text.
         return gold.strip()
     gold = _without_thinking(gold).strip() or gold
     return last_boxed(gold) or _marked(gold) or gold.strip()
@@ -98,7 +98,7 @@ def check_mode(answer: str) -> None:
 
 
 def open_thought(opening: str, text: str) -> str:
-    """The tag of a thought that `opening` leaves open, unless `text` closes it or turns to an `<answer>`."""
+    """Return the tag of a thought that `opening` leaves open, unless `text` closes it or turns to an `<answer>`."""
     tags = list(_THOUGHT_TAG.finditer(opening))
     if not tags or tags[-1]["closes"] or _THOUGHT_TAG.search(text) or "<answer>" in opening + text:
         return ""
@@ -106,7 +106,7 @@ def open_thought(opening: str, text: str) -> str:
 
 
 def _without_thinking(text: str) -> str:
-    """What is said outside `<think>`. The opening tag may be in the prompt, and a cut-off thought never closes."""
+    """Remove all thoughts. The opening `<think>` may be in the prompt, and a thought that is cut off never closes."""
     if "<" not in text and "THINK]" not in text and "◁" not in text:
         return text
     said: list[str] = []
@@ -114,7 +114,7 @@ def _without_thinking(text: str) -> str:
     for tag in _THOUGHT_TAG.finditer(text):
         closes = bool(tag["closes"])
         if not thinking:
-            if closes and start and tag.end() == end:  # a stray second closing tag takes nothing back
+            if closes and start and tag.end() == end:  # A stray second closing tag takes nothing back.
                 return "\n".join([*said, text[start : tag.start()]])
             if closes:
                 said.clear()
@@ -122,7 +122,7 @@ def _without_thinking(text: str) -> str:
                 said.append(text[start : tag.start()])
         start, thinking = tag.end(), not closes
     rest = text[start:]
-    if thinking:  # only a final answer in its own tags ends a thought that was left open
+    if thinking:  # Only a final answer in its own tags ends a thought that was left open.
         rest = (
             "".join(rest.rpartition("<answer>")[1:])
             if "<answer>" in rest and rest.rstrip().endswith("</answer>")
@@ -132,7 +132,7 @@ def _without_thinking(text: str) -> str:
 
 
 def _boxes(text: str) -> list[_Box]:
-    """The innermost balanced boxes, in order."""
+    """Find the innermost boxes whose braces balance, in order."""
     if "\\boxed" not in text and "\\fbox" not in text:
         return []
     boxes: list[_Box] = []
@@ -150,7 +150,7 @@ def _boxes(text: str) -> list[_Box]:
 
 
 def _boxed(text: str) -> str | None:
-    """The last box, with the boxes that are listed right before it: `\\boxed{1} or \\boxed{2}` gives `1 or 2`."""
+    """Join the last box with those that are listed right before it: `\\boxed{1} or \\boxed{2}` gives `1 or 2`."""
     boxes = _boxes(text)
     if not boxes:
         return None
@@ -174,7 +174,7 @@ def _boxed(text: str) -> str | None:
 
 
 def _joiner(between: str) -> str | None:
-    """How two neighbouring boxes are listed, or None when the later one is a new statement."""
+    """Return what joins two neighbouring boxes in a list, or None when the later box is a new statement."""
     if len(between) > 80:
         return None
     if match := _JOINER.fullmatch(between):
@@ -183,11 +183,11 @@ def _joiner(between: str) -> str | None:
 
 
 def _marked(text: str) -> str | None:
-    """What follows the last marker, to the end of its sentence or its tag."""
-    # A few are tried, because the last may be a Markdown heading or a remark such as "the answer is correct".
+    """Return what follows the last marker, such as `The answer is`, to the end of its sentence or its tag."""
+    # Several markers are tried, since the last may be a Markdown heading or a remark such as "the answer is correct".
     for marker in reversed(deque(_MARKER.finditer(text), maxlen=8)):
         rest = text[marker.end() : marker.end() + 2 * MAX_ANSWER_CHARS].lstrip(" \t\r\n*:")
-        if marker["tag"]:  # a stop string may have taken the closing tag
+        if marker["tag"]:  # A stop string may have taken the closing tag.
             found, after = _TAG_END.split(rest, maxsplit=1)[0], len(rest)
             if other := _OR_BEFORE_TAG.search(text[max(0, marker.start() - 200) : marker.start()]):
                 found = f"{other[1]} {other[2]} {found}"
@@ -201,12 +201,12 @@ def _marked(text: str) -> str | None:
             return None
         if marker["hashes"] and _HEADING.match(rest):
             continue
-        if marker[0] == "A:" and rest[after:].strip(". \r\n"):  # only on the last line; elsewhere it labels a choice
+        if marker[0] == "A:" and rest[after:].strip(". \r\n"):  # Before the last line, `A:` labels a choice.
             continue
         if other := _SECOND_THOUGHT.match(rest, after):
             found += f" or {other[1]}"
         found = found.strip(" \t\r\n*").rstrip("。 *")
-        found = found if re.search(r"\.\d+\.\.\.$", found) else found.rstrip(".。 *")  # 0.333... repeats
+        found = found if re.search(r"\.\d+\.\.\.$", found) else found.rstrip(".。 *")  # The dots of 0.333... must stay.
         if found and "\\boxed" not in found and not found.startswith(("correct", "indeed correct", "right.")):
             return found
     return None

@@ -5,7 +5,7 @@ import re
 from rewards.maths.units import PRODUCT, QUALIFIER, letters
 from rewards.maths.values import UNSIGNED
 
-# What may stand before an `=` as the answer's name: x, a_1, f(x), AB, angle A, "the area", (x, y), x:y.
+# These patterns match the name of an answer before an `=`: x, a_1, f(x), AB, angle A, "the area", (x, y), x:y.
 _GREEK = (
     r"\\(?i:(?:var)?(?:epsilon|theta|phi)|alpha|[bz]?eta|gamma|delta|kappa|lambda|[mn]u|xi|rho|sigma|tau|chi|psi|omega"
     r"|ell)"
@@ -23,7 +23,7 @@ _QUANTITY = (
     r"|(?:[EP]|\\mathbb\{[EP]\}|\\?(?:Pr|Var|Cov|gcd|lcm|det|max|min)) ?(?:\([^()]+\)|\[[^][]+\])"
     rf"|\\(?:det|max|min|lim)(?:{_INDEX})? ?{_SYMBOL}(?:{_CALL})?"
 )
-# So is a formula in lengths, areas and angles, or a ratio of indexed names. One in variables, such as x/y, is not.
+# A formula in lengths, areas and angles is a name too, as is a ratio of indexed names. A formula such as x/y is not.
 _SEGMENT = r"(?:[A-Z](?:_\{?\d\}?)? ?){2}"
 _MEASURE = (
     rf"(?:{_SEGMENT}|\|{_SEGMENT}\||\\overline ?\{{{_SEGMENT}\}}|\[[A-Z ]{{3,}}\]|[A-Z]_\{{[^{{}}=]*[A-Z]{{3}} ?\}}"
@@ -44,7 +44,7 @@ _LABEL = re.compile(
 
 
 def without_labels(answer: str, gold: str) -> tuple[str, str]:
-    """`x = 5` states the value 5 and `x + y = 5` does not. Labels that both sides give must agree, so they stay."""
+    """Take off a label: `x = 5` states 5, and `x + y = 5` does not. If both sides have labels, they must agree."""
     if not re.search(r"=|\\in\b|\\approx", answer + gold):
         return answer, gold
     (names, ours), (gold_names, theirs) = _labelled(answer), _labelled(gold)
@@ -54,7 +54,7 @@ def without_labels(answer: str, gold: str) -> tuple[str, str]:
 
 
 def _labelled(text: str) -> tuple[set[str], str]:
-    """The names that `text` assigns to, and its values. Those of different variables are a tuple, and keep order."""
+    """Return the names that `text` assigns to, and its values. The values of different variables form a tuple."""
     text = _NAME_LAST.sub(r"\2=\1", text)
     labels = list(_LABEL.finditer(text))
     names = [label["name"].replace(" ", "") for label in labels]
@@ -67,7 +67,7 @@ def _labelled(text: str) -> tuple[set[str], str]:
     for label, name, stated in zip(labels, names, values, strict=True):
         words = label["words"]
         if words and (PRODUCT.fullmatch(words) or QUALIFIER.search(words)) or name in letters(stated):
-            return set(), text  # an equation, as xyz = 8 and x = 2x + 1 are
+            return set(), text  # The text is an equation, as xyz = 8 and x = 2x + 1 are.
     if len({name.partition("_")[0] for name in names}) == 1:
         return set(names), (" or " if " or " in text else ", ").join(values)
     if len(set(names)) < len(names) or " or " in text:

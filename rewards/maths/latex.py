@@ -15,10 +15,10 @@ _REWRITES = [
         (r"(?<![\\A-Za-z])((?:arc)?(?:sin|cos|tan|cot|sec|csc)|ln|log|exp|pi)(?![A-Za-z])", r"\\\1 "),
         (r"\\imath\b", "i"),
         (r"\\approx", "="),
-        (r"(?<=\d),(?=0\d\d(?!\d))", ""),  # 1,000 is never a list
+        (r"(?<=\d),(?=0\d\d(?!\d))", ""),  # 1,000 is never a list.
         (r"\\frac ?\\pi ?(\d)", r"\\frac{\\pi}{\1}"),
-        (r"(?<=[A-Za-z])'+(?![a-z])", lambda primes: f"_{{{'p' * len(primes[0])}}}"),  # the parser drops them
-        # Scientific notation. In 2e-1 the e is Euler's, and in 1e-5, 2.5e-1 and 2e-05 it is not.
+        (r"(?<=[A-Za-z])'+(?![a-z])", lambda primes: f"_{{{'p' * len(primes[0])}}}"),  # The parser drops primes.
+        # This reads scientific notation, as in 1e-5, 2.5e-1 and 2e-05. In 2e-1 the e is Euler's number.
         (r"(?<![\d.])(\d*\.\d+|1|\d+(?=[eE](?:\d|[+-]\d\d)))[eE]([+-]?\d{1,3})(?![\d.])", r"(\1\\cdot 10^{\2})"),
         (
             r"(?<![\d.^_])(?<![_^] )(\d+) ?\\frac\{(\d+)\}\{(\d+)\}",
@@ -42,7 +42,7 @@ def parse(latex: str, is_real: bool) -> Any:
     """Parse the whole text. `math_verify.parse` would search it for some part that parses, and may `eval` that."""
     for pattern, replacement in _REWRITES:
         latex = pattern.sub(replacement, latex)  # type: ignore[call-overload]
-    if latex.count(r"\pm") == 1 and not re.search("[,;]", latex):  # the parser knows it only outside any bracket
+    if latex.count(r"\pm") == 1 and not re.search("[,;]", latex):  # The parser knows \pm only outside brackets.
         latex = ", ".join(latex.replace(r"\pm", sign) for sign in "+-")
     latex = normalize_latex(_RATIO.sub(_quotients, latex) if ":" in latex else latex, _NORMALISATION)
     latex = _LETTER.sub(_letter, latex)
@@ -57,7 +57,7 @@ def _mixed(match: re.Match[str]) -> str:
 
 
 def _quotients(ratio: re.Match[str]) -> str:
-    """a:b is a/b. A longer ratio is a tuple of its own kind, scaled so that it starts with 1."""
+    """Rewrite a:b as a/b. A longer ratio becomes a tuple of its own kind, scaled so that it starts with 1."""
     first, *rest = ratio[0].split(":")
     if len(rest) == 1:
         return rf"\frac{{{first}}}{{{rest[0]}}}"
@@ -65,6 +65,7 @@ def _quotients(ratio: re.Match[str]) -> str:
 
 
 def _letter(match: re.Match[str]) -> str:
+    """Rewrite a letter that the parser would misread, so that it is a plain variable."""
     letter, index, called = match["letter"], match["index"] or "", match["call"] is not None
     if (
         letter in ("I", "E", r"\gamma")
@@ -73,18 +74,18 @@ def _letter(match: re.Match[str]) -> str:
         or (letter == r"\Gamma" and not called)
     ):
         name = letter.removeprefix("\\")
-        return rf"{{\text{{{name}0}}{index}}}"  # a name that means nothing to it
+        return rf"{{\text{{{name}0}}{index}}}"  # This name has no special meaning to the parser.
     if letter == "d" and not _DERIVATIVE.search(match.string) or called and letter not in ("f", "g", "h", r"\Gamma"):
         return f"{{{match[0]}}}"
     return match[0]
 
 
 class _Parser(_Latex2Sympy):
-    intervals = False  # whether (1, 2) is an interval, as in a union; elsewhere it is a pair
-    indexed = False  # whether i is the index of a sum
+    intervals = False  # When this is true, (1, 2) is an interval, as in a union. Elsewhere it is a pair.
+    indexed = False  # When this is true, i is the index of a sum.
 
     def parse_number(self, text: str) -> Any:
-        """Exact, so that 8.7 \\times 10^8 is 870000000."""
+        """Read a number exactly, so that 8.7 \\times 10^8 is 870000000."""
         return sympy.Rational(Fraction(text.replace(",", "")))
 
     def convert_atom(self, atom: Any) -> Any:
@@ -98,7 +99,7 @@ class _Parser(_Latex2Sympy):
         return found if self.indexed else found.xreplace({unit: sympy.I})
 
     def convert_postfix_list(self, factors: Any, i: int = 0) -> Any:
-        """Neighbours multiply. The parser would add any two that are numbers, as if 2(3) were a mixed number."""
+        """Multiply neighbours. The parser would add two that are numbers, as if 2(3) were a mixed number."""
         if i == len(factors) - 1:
             return super().convert_postfix_list(factors, i)
         if (
@@ -108,14 +109,14 @@ class _Parser(_Latex2Sympy):
             raise ValueError("two numbers side by side")
         first = self.convert_postfix(factors[i])
         if not isinstance(first, sympy.Expr | sympy.MatrixBase):
-            return super().convert_postfix_list(factors, i)  # d/dx
+            return super().convert_postfix_list(factors, i)  # The factor is an operator, such as d/dx.
         rest = self.convert_postfix_list(factors, i + 1)
         return (self.mat_mul_flat if first.is_Matrix or rest.is_Matrix else self.mul_flat)(first, rest)
 
     def convert_func(self, func: Any) -> Any:
         found = super().convert_func(func)
         if func.FUNC_SQRT() and found.exp.is_Rational and found.exp.q % 2 and found.base.is_negative:
-            return -((-found.base) ** found.exp)  # the cube root of -8 is -2
+            return -((-found.base) ** found.exp)  # The cube root of -8 is -2.
         return found
 
     def convert_interval(self, interval: Any) -> Any:

@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-MARGIN = 3e-5  # wider than the rounding that the grader forgives in a list of 20 decimals
+MARGIN = 3e-5  # This is wider than the rounding that the grader forgives in a list of 20 decimals.
 
 
 def sketch(latex: str) -> float | None:
-    """None says nothing about the expression. Text that does not parse raises. Only workers call this."""
+    """Return the sketch, or None if the expression has none. Text that does not parse raises. Workers call this."""
     from rewards.maths.latex import parse
     from rewards.maths.units import letters
 
@@ -24,19 +24,19 @@ def sketch(latex: str) -> float | None:
 
 
 def of_values(values: Iterable[complex]) -> float | None:
-    """The order and the repeats of the values do not count, as they do not in a list of answers."""
+    """Sum up several values. Their order and repeats do not count, just as in a list of answers."""
     scaled = sorted(math.asinh(value.real) + 0.618 * math.asinh(value.imag) for value in values)
     total = sum(one for one, before in zip(scaled, [-math.inf, *scaled], strict=False) if one - before > MARGIN)
     return float(total) if math.isfinite(total) else None
 
 
 def value_of(name: str) -> float:
-    """The fixed number between 1 and 2 that stands for a variable."""
+    """Return the fixed number between 1 and 2 that stands for a variable."""
     return 1 + math.sqrt(ord(name) if len(name) == 1 else zlib.crc32(name.encode())) * 7 % 1
 
 
 def _values(side: Any, is_item: bool = False) -> list[complex]:
-    """The finite entries of a list or matrix, the ends of intervals, or what a relation keeps when it is scaled."""
+    """List the finite entries of a list or matrix, the ends of intervals, or what a relation keeps when scaled."""
     import sympy
 
     from rewards.maths.algebra import arbitrary_constants, region_of
@@ -55,7 +55,7 @@ def _values(side: Any, is_item: bool = False) -> list[complex]:
         parts = list(side)
     elif side in (sympy.oo, -sympy.oo):
         return []
-    elif constants := arbitrary_constants(side):  # Their names and any constant term do not count.
+    elif constants := arbitrary_constants(side):  # The constants' names and any constant term do not count.
         side = side.xreplace({one: sympy.Float(value_of(one.name.lower())) for one in constants})
         return [_at(side, 1) - _at(side, 2)]
     else:

@@ -13,9 +13,9 @@ _BARE_UNIT = re.compile(
     rf"(?<=[\d}}])(?: ?(?:{_SHORT_UNITS})\b| [A-Za-z][a-z]{{2,}})"
     rf"(?:[A-Za-z ./']|(?<=[a-z]{{2}})-(?=[a-z]{{3}}))*{_POWER}$"
 )
-PRODUCT = re.compile(r"(?i:abc\w?|[a-z]?xyz?|[b-df-hj-np-tv-z]{3,})")  # variables, such as the xyz of `2 xyz`
+PRODUCT = re.compile(r"(?i:abc\w?|[a-z]?xyz?|[b-df-hj-np-tv-z]{3,})")  # These letters are variables, as in `2 xyz`.
 
-# Words that change a value or take it back, so are never dropped as a unit or as talk around a number.
+# These words change a value or take it back, so they are never dropped as a unit or as talk around a number.
 QUALIFIER = re.compile(
     r"n['’]t\b|\b(?:or|n?either|no[rt]?|never|cannot|and|to|than|least|most|between|over|under|above|below|except"
     r"|maybe|perhaps|possibly|wrong|incorrect|otherwise|unless|if|plus|minus|negative|divided|squared|cubed|factorial"
@@ -25,7 +25,7 @@ QUALIFIER = re.compile(
     re.IGNORECASE,
 )
 
-# Each group lists the spellings of one unit. Others are dropped without being compared.
+# Each group lists the spellings of one unit. Other units are dropped without being compared.
 _SPELLINGS = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre kph kmh, in inch inche,"
     "ft foot feet, yd yard, mi mile mph, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter,"
@@ -33,7 +33,7 @@ _SPELLINGS = (
     "degree, rad radian"
 )
 _UNITS = [set(group.split()) for group in _SPELLINGS.split(",")]
-# Like a unit these may go unsaid, but two that are said must agree.
+# Like a unit, these words may go unsaid, but two that are said must agree.
 _SENSE = re.compile(
     r"(?<![a-z\\])(?:[ap]\.?m|b\.?c|a\.?d|(?:north|south)?-?(?:east|west)|north|south|left|right"
     r"|(?:counter|anti)?-?clockwise|(?:in|de)crease|profit|loss)\b"
@@ -41,9 +41,9 @@ _SENSE = re.compile(
 
 
 def split_unit(text: str) -> tuple[str, str, str]:
-    """The value, the unit that was marked as text, and the unit in bare letters, which might be variables."""
+    """Return the value, the unit that is marked as text, and the unit in bare letters, which might be variables."""
     marked = ""
-    for _ in range(3):  # as in \text{km}/\text{h}
+    for _ in range(3):  # A unit may have several parts, as in \text{km}/\text{h}.
         if not (unit := _TEXT_UNIT.search(text)) or not _follows_number(text, unit):
             break
         text, marked = text[: unit.start()].rstrip(), unit[0].replace(r"\text", " ") + marked
@@ -58,12 +58,12 @@ def plain(text: str) -> str:
 
 
 def letters(text: str) -> set[str]:
-    """The letters outside LaTeX's commands and the exponent of `1e5`."""
+    """Return the letters outside LaTeX's commands and the exponent of `1e5`."""
     return set(re.findall("[A-Za-z]", re.sub(r"\\[A-Za-z]+|(?<=\d)[eE](?=[+-]?\d)", "", text)))
 
 
 def disagree(unit: str, gold_unit: str) -> bool:
-    """Whether both are stated and differ, as `cm` and `miles` or `north` and `south` do."""
+    """Say whether both units are stated and differ, as `cm` and `miles` or `north` and `south` do."""
     for stated in (_known_units, _powers, _senses):
         ours, theirs = stated(unit.lower()), stated(gold_unit.lower())
         if not (ours <= theirs or theirs <= ours):
@@ -79,7 +79,7 @@ def _known_units(text: str) -> set[int]:
 
 
 def _powers(text: str) -> set[str]:
-    """2 for an area and 3 for a volume."""
+    """Find the powers of the unit: 2 for an area, and 3 for a volume."""
     words = {"sq": "2", "square": "2", "cu": "3", "cubic": "3"}
     return {power or words[word] for power, word in re.findall(r"\^\{?([23])|\b(square|sq|cubic|cu)\b", text)}
 
@@ -94,7 +94,7 @@ def _follows_number(text: str, unit: re.Match[str]) -> bool:
 
 def _is_variables(text: str, unit: re.Match[str]) -> bool:
     value, first = text[: unit.start()].rpartition("=")[2], re.findall("[A-Za-z]+", unit[0])[0]
-    if letters(value):  # `m+2km` has no unit, and `2x+3 dollars` has
+    if letters(value):  # `m+2km` has no unit, but `2x+3 dollars` has one.
         return len(first) < 4 or bool(PRODUCT.fullmatch(first)) or set(first) <= letters(value)
     if not re.fullmatch(_SHORT_UNITS, first):
         return bool(PRODUCT.fullmatch(first))

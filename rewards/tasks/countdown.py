@@ -10,20 +10,21 @@ from typing import Any
 from rewards.errors import UserError
 from rewards.maths.extract import extract_answer
 
-MAX_CHARS = 400  # which also bounds how deep the parser recurses
+MAX_CHARS = 400  # This also bounds how deep the parser recurses.
 _SPELLINGS = {r"\\times|\\cdot|[×·x]": "*", r"\\div|÷": "/", "[−–]": "-", r"\\left|\\right|\\[,;! ()]|[$`]": " "}
 _TOKEN = re.compile(r"[0-9]+|\\[dt]?frac|\S")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _NUMBER = r"[0-9]+(?:\.0*)?"
 _OPERATIONS = {"+": add, "-": sub, "*": mul, "/": truediv}
 
-# "+" or "*", the parts added or multiplied, and those subtracted or divided by. A number has its digits alone.
+# A form is "+" or "*", the parts added or multiplied, and the parts subtracted or divided by. A number's form has its
+# digits and no parts.
 Form = tuple[str, tuple["Form", ...], tuple["Form", ...]]
 Term = tuple[Fraction, Form]
 
 
 class Countdown:
-    """Correct if the expression equals `target` and uses each number exactly once, or with `use_all` false at most."""
+    """An expression is correct if it equals `target` and uses each number once, or without `use_all` at most once."""
 
     def __call__(self, completion: str, target: Any, **columns: Any) -> bool:
         numbers, goal = Counter(_numbers(columns)), _whole(target)
@@ -35,7 +36,7 @@ class Countdown:
         return value == goal and stated in (None, goal) and (used == numbers if use_all else used <= numbers)
 
     def answer(self, completion: str, mode: str = "marked") -> str | None:
-        """The marked expression, or a completion that is nothing else. None unless it parses."""
+        """Return the marked expression, or a completion that is nothing but one. Give None if it does not parse."""
         found = extract_answer(completion, "boxed" if mode == "boxed" else "marked")
         if found is None and mode != "boxed":
             found = completion.strip().removesuffix(".")
@@ -46,7 +47,7 @@ countdown = Countdown()
 
 
 def meaning(answer: str) -> Hashable:
-    """Equal for expressions that differ only in spelling, order or grouping, or in stating their true result."""
+    """Return a key that ignores an expression's spelling, order and grouping, and a true result stated beside it."""
     if (parsed := _parse(answer)) is None:
         return answer
     value, _, stated, form = parsed
@@ -54,6 +55,7 @@ def meaning(answer: str) -> Hashable:
 
 
 def join_forms(left: Form, operator: str, right: Form) -> Form:
+    """Return the form of `left operator right`, in which the order and grouping of terms and factors is lost."""
     kind = "+" if operator in "+-" else "*"
     (above, below), (more, less) = (form[1:] if form[0] == kind else ((form,), ()) for form in (left, right))
     if operator in "-/":
@@ -62,7 +64,7 @@ def join_forms(left: Form, operator: str, right: Form) -> Form:
 
 
 def _numbers(columns: dict[str, Any]) -> list[int]:
-    """A list, or a list as a CSV cell holds one."""
+    """Read the puzzle's numbers from a list, or from the text of a list in a CSV cell."""
     cell = next((cell for name, cell in columns.items() if name.lower() in ("numbers", "nums") and cell), None)
     if cell is None:
         raise UserError("Countdown needs the puzzle's numbers in a column `numbers` or `nums`")
@@ -79,7 +81,7 @@ def _whole(cell: Any) -> int:
 
 
 def _parse(text: str) -> tuple[Fraction | None, Counter[int], int | None, Form] | None:
-    """The value (None after a division by zero), the numbers used, the result stated beside an `=`, and the form."""
+    """Return the value (None after a division by zero), the numbers used, any result after an `=`, and the form."""
     if len(text) > MAX_CHARS:
         return None
     for spelling, plain in _SPELLINGS.items():
@@ -101,7 +103,7 @@ def _parse(text: str) -> tuple[Fraction | None, Counter[int], int | None, Form] 
 
 
 class _Parser:
-    """Recursive descent. There is no sign in front of a number, no power and no product without its operator."""
+    """This parser descends recursively. It takes no sign before a number, no power, and no implied product."""
 
     def __init__(self, text: str) -> None:
         self.tokens = _TOKEN.findall(text)[::-1]

@@ -1,4 +1,4 @@
-"""Whatever a user's code raises, as one line with the place in their own file."""
+"""Turn whatever a user's code raises into one line that names the place in their own file."""
 
 import traceback
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 from rewards.errors import UserError
 from rewards.user_code.secrets import safe_message
 
-# Frames that only lead to the user's code.
+# Frames in these files only lead to the user's code.
 CALLERS = (
     *(f"{Path(__file__).parents[2] / package}/" for package in ("launch", "rewards", "trainer")),
     *(str(Path(traceback.__file__).with_name(name)) for name in ("asyncio", "concurrent", "contextlib", "importlib")),
@@ -34,6 +34,7 @@ def blame(what: str) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
+    """Return the error's type, its message without secrets, and its place."""
     message = " ".join(safe_message(error).split())[:300]
     if isinstance(error, BaseExceptionGroup):
         return describe(error.exceptions[0])
@@ -42,6 +43,7 @@ def describe(error: BaseException) -> str:
 
 
 def place(error: BaseException) -> str:
+    """Name the last line that ran in the first of the user's files that the traceback reaches."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(CALLERS)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

@@ -1,13 +1,14 @@
-"""Load and call reward functions. They run in the caller's thread, where signals reach them and alarms work."""
+"""Call users' functions. Reward functions run in the caller's thread, where signals reach them and alarms work."""
 
 import asyncio
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from inspect import Parameter
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -20,9 +21,23 @@ Values = list[float | None]
 _LOOP_IN_USE = threading.Lock()
 
 
+def accepted_arguments(parameters: Collection[Parameter], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all that is offered to a function with **kwargs, and otherwise only the arguments that it names."""
+    if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters):
+        return dict(offered)
+    named = {parameter.name for parameter in parameters if parameter.kind is not Parameter.VAR_POSITIONAL}
+    return {name: value for name, value in offered.items() if name in named}
+
+
+def missing_argument(parameters: Collection[Parameter], offered: Mapping[str, Any]) -> str | None:
+    """Return the name of the first parameter that has no default and is not offered."""
+    named = (one for one in parameters if one.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL))
+    return next((one.name for one in named if one.default is Parameter.empty and one.name not in offered), None)
+
+
 @dataclass(eq=False)
 class Call:
-    """One function on some rows. Once it has run, it holds its values or what it raised."""
+    """A call of one reward function on some rows. Once it has run, it holds its values or what it raised."""
 
     path: str
     function: Callable[..., Any]
@@ -33,19 +48,14 @@ class Call:
     error: BaseException | None = None
 
     def arguments(self) -> dict[str, Any]:
-        """Fresh lists, by keyword. A function without **kwargs gets only the arguments that it names."""
+        """Make the keyword arguments. The lists are copies, so a function may change them."""
         arguments = {name: list(values) for name, values in self.rows.items()} | self.hooks
         with blame(f"reward function {self.path} has no signature"):
-            parameters = inspect.signature(self.function).parameters
-        for name, parameter in parameters.items():
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if not variadic and parameter.default is parameter.empty and name not in arguments:
-                raise UserError(
-                    f"reward function {self.path} needs {name!r}, which is not among {', '.join(sorted(self.rows))}"
-                )
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return arguments
-        return {name: value for name, value in arguments.items() if name in parameters}
+            parameters = list(inspect.signature(self.function).parameters.values())
+        if missing := missing_argument(parameters, arguments):
+            columns = ", ".join(sorted(self.rows))
+            raise UserError(f"reward function {self.path} needs {missing!r}, which is not among {columns}")
+        return accepted_arguments(parameters, arguments)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
@@ -55,11 +65,11 @@ class Call:
 
 
 class BadValues(UserError):
-    """A function returned, but not one number a completion."""
+    """A function returned something other than one number for each completion."""
 
 
 def run_calls(calls: Sequence[Call]) -> None:
-    """As in TRL: plain functions in turn, then the async ones together. The first failure ends them all."""
+    """Run the plain functions in turn and then the async ones together, as TRL does. A failure ends them all."""
     waiting: list[tuple[Call, Any]] = []
     try:
         for call in calls:
@@ -72,14 +82,14 @@ def run_calls(calls: Sequence[Call]) -> None:
                     call.values = _checked(call, result)
             except BaseException as error:
                 return call.fail(error)
-        if waiting and asyncio._get_running_loop():  # as in a notebook; a thread can run only one loop
+        if waiting and asyncio._get_running_loop():  # A notebook already runs a loop, and a thread can run only one.
             _await_in_thread(waiting)
         elif waiting:
             _await_all(waiting)
     finally:
         for _, result in waiting:
             if inspect.iscoroutine(result) and inspect.getcoroutinestate(result) == inspect.CORO_CREATED:
-                result.close()  # else Python warns that it was never awaited
+                result.close()  # Otherwise Python warns that it was never awaited.
 
 
 def _await_in_thread(waiting: list[tuple[Call, Any]]) -> None:
@@ -89,7 +99,7 @@ def _await_in_thread(waiting: list[tuple[Call, Any]]) -> None:
     try:
         done.result()
     finally:
-        if not done.done():  # a signal reached this thread alone, and the other would wait for ever
+        if not done.done():  # A signal reached only this thread, and the other one would wait for ever.
             loop.call_soon_threadsafe(lambda: None if done.done() else loop.stop())
 
 
@@ -101,7 +111,7 @@ def _await_all(waiting: list[tuple[Call, Any]]) -> None:
             result = [value async for value in result] if inspect.isasyncgen(result) else await result
             call.values = _checked(call, result)
         except BaseException as error:
-            if call not in left:  # cancelled below
+            if call not in left:  # The task was cancelled, because another call failed.
                 return
             call.error = error
         left.remove(call)
@@ -115,7 +125,7 @@ def _await_all(waiting: list[tuple[Call, Any]]) -> None:
             loop.run_forever()
             if left and all(call.error is None for call, _ in waiting):
                 raise RuntimeError("the event loop was stopped")
-        except BaseException as error:  # from a task that a function started, or from a signal
+        except BaseException as error:  # This comes from a signal, or from a task that a function started.
             culprit = left[0] if left else waiting[-1][0]
             culprit.error = error
         left.clear()
@@ -128,30 +138,27 @@ def _await_all(waiting: list[tuple[Call, Any]]) -> None:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, because clients and semaphores bind to the first that they meet."""
+    """Return the one loop of the whole run, because clients and semaphores bind to the first loop that they meet."""
     return asyncio.new_event_loop()
-
-
-def _fits(value: Any) -> bool:
-    return abs(value) <= sys.float_info.max  # math.isfinite overflows on a huge integer
 
 
 def _checked(call: Call, result: Any) -> Values:
     names, who = call.row_names, f"reward function {call.path}"
-    result = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
+    result = result.tolist() if hasattr(result, "tolist") else result  # This converts an array or a tensor.
     if isinstance(result, str | bytes | Mapping | set) or not hasattr(result, "__iter__"):
         raise BadValues(f"{who} returned {type(result).__name__}; return a list, one value a completion")
     values = [value.tolist() if hasattr(value, "tolist") else value for value in islice(result, len(names) + 1)]
     if len(values) != len(names):
         if hasattr(result, "__len__"):
             count = str(len(result))
-        else:  # a generator, which may never end
+        else:  # The result is a generator, which may never end.
             count = f"more than {len(names)}" if len(values) > len(names) else str(len(values))
         raise BadValues(
             f"{who} returned {count} values for {len(names)} completions, starting with {names[0]}; return one for each"
         )
     for name, value in zip(names, values, strict=True):
-        if value is not None and not (isinstance(value, Real) and _fits(value)):
+        # The size is compared by hand, because math.isfinite overflows on a huge integer.
+        if value is not None and not (isinstance(value, Real) and abs(value) <= sys.float_info.max):
             huge = isinstance(value, Real) and not isinstance(value, float)
             shown = "a number too large for a float" if huge else f"{value!r:.60}"
             raise BadValues(

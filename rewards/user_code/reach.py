@@ -32,8 +32,8 @@ from rewards.user_code.loading import TETHER_PACKAGES, plain_module_name
 from rewards.user_code.secrets import CREDENTIAL, hide_values
 
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-DEEPEST = 60  # levels of nested data
-LARGE = 1000  # items
+MAX_DEPTH = 60
+MANY_ITEMS = 1000
 # A value that is made with one of these differs from run to run, so the statement that makes it counts in its place.
 VOLATILE = {
     *("environ", "getenv", "time", "now", "today", "monotonic", "perf_counter", "random", "uuid4", "getpid"),
@@ -41,14 +41,17 @@ VOLATILE = {
     *("gethostname", "tempfile", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"),
 }
 UNORDERED = {"set", "frozenset", "Set", "SetComp"}  # The order of a set's strings differs from process to process.
-WEEK = 7 * 24 * 3600  # seconds
+WEEK_SECONDS = 7 * 24 * 3600
 CONTAINERS = (list, tuple, set, frozenset, deque)
 STATELESS = ("member_descriptor", "method_descriptor", "ufunc", "_ArrayFunctionDispatcher", "object")
 CONSTANTS = (Number, bytes, range, date, timedelta)
 
 
 class Reach:
-    """All that `root` uses. `changed` has the names that other code in the process changes, which are state too."""
+    """A Reach holds all the code and data that `root` uses.
+
+    `changed` names the variables that other code in the process changes. Those count as state, and not as settings.
+    """
 
     def __init__(self, root: Any, changed: Iterable[str] = ()) -> None:
         inner = root
@@ -56,36 +59,39 @@ class Reach:
             inner = inner.func
         self.home = getattr(inner, "__module__", None) or "__main__"
         self.changed = set(changed)
-        self.words: set[str] = set()  # every name and string, among which are the columns and attributes that it reads
+        self.words: set[str] = set()  # These are all the names and strings in the code, columns among them.
         self.libraries: set[str] = set()
-        self._environment: dict[str, str] = {}  # the environment variables that its files name, by their values
+        self._environment: dict[str, str] = {}  # This maps a value to the environment variable that holds it.
         known = None
         while known != (known := (len(self.changed), len(self.words))):  # Each walk uses what the last one has learnt.
-            self.state: list[str] = []  # what it shares with the rest of the process, in words
-            self.tables: list[str] = []  # the names of the variables that it uses and that could be changed
+            self.state: list[str] = []  # Each entry describes something that the code shares with the process.
+            self.tables: list[str] = []  # These are the mutable variables that the code uses.
             self.functions: list[FunctionType] = []
             self._parts: dict[str, list[Any]] = defaultdict(list)
             self._seen: dict[int, Any] = {}
-            self._followed: set[tuple[str, str]] = set()  # the variables that count by their statements
+            self._followed: set[tuple[str, str]] = set()  # These variables count by their statements.
             self._open: list[int] = []
             self._described: dict[int, tuple[int, Any]] = {}  # Keeping each object keeps its id from being reused.
             self._top = self._value(root)
 
     def hashes(self) -> dict[str, str]:
-        """A hash for each of the user's modules. It is empty for Tether's own functions, so that upgrades pass."""
+        """Return a hash for each of the user's modules. Tether's own functions have none, so an upgrade is no edit."""
         home = plain_module_name(self.home)
         parts = {**self._parts, home: [self._top, *self._parts[home]]} if any(self._parts.values()) else {}
         texts = {module: hide_values(json.dumps(part)) for module, part in sorted(parts.items())}
         return {module: hashlib.sha256(text.encode()).hexdigest()[:12] for module, text in texts.items()}
 
     def summary(self, columns: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        """The hashes, and which of `columns` it reads. Code that uses its **kwargs but names none may read any."""
+        """Return the hashes and the columns that the code reads.
+
+        Code that uses **kwargs and names none may read all.
+        """
         named = [column for column in columns if column in self.words]
         unknown = any(map(syntax.uses_keywords, (function.__code__ for function in self.functions)))
         return self.hashes(), named or (list(columns) if unknown else [])
 
     def _is_own(self, module: str | None, file: str | None = None) -> bool:
-        """Whether this is the user's code. An installed package is theirs only if `root` comes from it."""
+        """Say whether a module is the user's code. An installed package is theirs only if `root` comes from it."""
         package = (module or "").partition(".")[0]
         if package in TETHER_PACKAGES or package in sys.builtin_module_names:
             return False
@@ -95,18 +101,18 @@ class Reach:
         return not path.startswith(STANDARD_LIBRARY)
 
     def _value(self, value: Any) -> Any:
-        """The value as JSON, with nothing in it that depends on the process or on where the files lie."""
+        """Describe a value as JSON, with nothing in it that depends on the process or on where the files lie."""
         if isinstance(value, Enum):
             return [value.name, self._value(value.value)]
         if isinstance(value, str | PurePath):
             self.words.add(text := str(value))
             is_path = text.startswith("/") and os.path.isdir("/" + text.split("/")[1])
             return self._environment.get(text) or (os.path.basename(text) if is_path else text)
-        if isinstance(value, float) and abs(value - time.time()) < WEEK:
+        if isinstance(value, float) and abs(value - time.time()) < WEEK_SECONDS:
             return "the clock"
         if value is None or isinstance(value, CONSTANTS):
             return hex(value) if type(value) is int else str(value)
-        if id(value) in self._open or len(self._open) > DEEPEST:
+        if id(value) in self._open or len(self._open) > MAX_DEPTH:
             return "again"
         # Data that is reached by many paths is described once, since the paths can be exponentially many.
         if not isinstance(value, tuple | frozenset | FunctionType | type | ModuleType):
@@ -121,10 +127,10 @@ class Reach:
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (dict, list, tuple) and len(value) > LARGE:
+        if kind in (dict, list, tuple) and len(value) > MANY_ITEMS:
             with suppress(TypeError, ValueError):  # Plain data is much quicker to hash as a whole.
                 return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-        if kind.__name__ == "DictConfig":  # Like any object of settings, it may also hold the seed or the folder.
+        if kind.__name__ == "DictConfig":  # A config may also hold the seed or the folder.
             return [[key, self._value(value[key])] for key in value if key in self.words and key in value]
         if isinstance(value, dict | MappingProxyType | UserDict):
             items = [[self._value(key), self._value(item)] for key, item in value.items()]
@@ -145,7 +151,7 @@ class Reach:
         if isinstance(value, FunctionType | type | ModuleType):
             return self._definition(value)
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-            big = value.size > LARGE and not value.dtype.hasobject
+            big = value.size > MANY_ITEMS and not value.dtype.hasobject
             return hashlib.sha256(value.tobytes()).hexdigest() if big else self._value(value.tolist())
         if kind.__module__.startswith("pandas") and hasattr(value, "to_csv"):
             return hashlib.sha256(value.to_csv().encode()).hexdigest()
@@ -156,7 +162,7 @@ class Reach:
         return [kind.__name__, self._value(getattr(value, "__dict__", {}).get("__wrapped__"))]
 
     def _attributes(self, instance: Any) -> list[Any]:
-        """Only those that the code names count, since an object of settings may also hold the seed or the folder."""
+        """Describe only the attributes that the code names, since settings may also hold the seed or the folder."""
         made_by = getattr(type(instance).__init__, "__code__", None)
         volatile = (
             set(made_by.co_names) - set(made_by.co_varnames) if made_by and VOLATILE & {*made_by.co_names} else ()
@@ -173,7 +179,7 @@ class Reach:
         ]
 
     def _definition(self, value: Any) -> Any:
-        """A function, class or module is described once, under its own module, and is referred to by name."""
+        """Describe a function, class or module once, under its own module, and return the name that refers to it."""
         if id(value) in self._seen:
             return self._seen[id(value)]
         is_module, is_function = isinstance(value, ModuleType), isinstance(value, FunctionType)
@@ -201,6 +207,7 @@ class Reach:
         return name
 
     def _function(self, function: FunctionType) -> list[Any]:
+        """Describe a function by its syntax tree and by the variables and defaults that it uses."""
         code, around = function.__code__, function.__globals__
         self.functions.append(function)
         named = set(re.findall(r"""["'](\w+)["']""", "".join(linecache.getlines(code.co_filename))))
@@ -215,7 +222,7 @@ class Reach:
                 value = cells[name] if name in cells else around[name]
                 if keys and type(value) is dict:
                     value = {key: value.get(key) for key in sorted(keys)}
-                elif name in self.changed and type(value) is dict:  # It may hold settings beside its state.
+                elif name in self.changed and type(value) is dict:  # The dict may hold settings beside its state.
                     settings = {key: value.get(key) for key in sorted(syntax.keys_only_read(code, name))}
                     used.append([[key, self._value(one)] for key, one in settings.items() if isinstance(one, Number)])
                 used.append([name, self._named(name, value, "" if name in cells else code.co_filename, around)])
@@ -226,7 +233,7 @@ class Reach:
         return [syntax.form(code), used]
 
     def _named(self, name: str, value: Any, file: str = "", around: Mapping[str, Any] | None = None) -> Any:
-        """A variable's value. For state, and what differs from run to run, the statements in `file` that set it."""
+        """Describe a variable by its value. State and volatile values count by the statements that set them."""
         if isinstance(value, FunctionType | type | ModuleType):
             return self._value(value)
         if isinstance(value, str) and re.search(CREDENTIAL, name, re.I):
@@ -248,7 +255,7 @@ class Reach:
         return [syntax.plain(statements), [self._named(other, around[other], file, around) for other in others]]
 
     def _imported(self, name: str, package: str | None) -> None:
-        """A module that a function imports as it runs counts as a whole. It is not imported here."""
+        """Describe the whole of a module that a function imports as it runs, without importing it."""
         with suppress(ImportError, ValueError):
             name, folders, spec = resolve_name(name, package), None, None
             self.libraries.add(name.partition(".")[0])
@@ -267,13 +274,13 @@ class Reach:
 def _closure(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is not yet assigned.
+        with suppress(ValueError):  # The variable is not yet assigned.
             values[name] = cell.cell_contents
     return values
 
 
 def _is_method(member: Any) -> bool:
-    """The methods that `dataclass` writes are left out, since they differ between Pythons."""
+    """Say whether a class's member is a method. Those that `dataclass` writes differ between Pythons, and are not."""
     if isinstance(member, FunctionType):
         code = getattr(inspect.unwrap(member), "__code__", None)
         return member.__module__ != "dataclasses" and "__create_fn__" not in (code or member.__code__).co_qualname
@@ -281,7 +288,7 @@ def _is_method(member: Any) -> bool:
 
 
 def _is_volatile(file: str, name: str, ordered: bool) -> bool:
-    """Whether the statements that set the variable, or any variable that those read, give each run another value."""
+    """Say whether the statements that set the variable, or any variable that they read, differ from run to run."""
     waiting, seen, words = [name] if file else [], {name}, set[str]()
     while waiting:
         nodes = [node for statement in syntax.assignments(file, waiting.pop()) for node in ast.walk(statement)]

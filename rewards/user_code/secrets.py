@@ -26,7 +26,7 @@ KNOWN_PREFIX = r"()\b(?-i:(?:sk-|hf_|gh[opsu]_|github_pat_|xox[abp]-|AKIA|AIza|e
 PATTERNS = [
     re.compile(pattern, re.I)
     for pattern in (
-        r"""([?&][\w.%\[\]-]{1,64}=)[^\s"'&#]+""",  # Any value in a URL's query, since its name may be anything.
+        r"""([?&][\w.%\[\]-]{1,64}=)[^\s"'&#]+""",  # Any value in a URL's query may be a secret.
         r"""(://)[^\s/"']{1,512}(?=@)""",
         r"""((?:authorization|cookie)["']?\s?[:=,]\s*b?["']?)[^\n"']+""",
         rf"(\b(?:bearer|basic) )(?=[a-z]*[\d_=.+/-]{VALUE}|[a-z]{{20}}){VALUE}{{8,}}",
@@ -36,7 +36,7 @@ PATTERNS = [
         KNOWN_PREFIX,
     )
 ]
-# These are certain enough for an ordinary reply, which may be an error that the code has caught and returned.
+# These patterns are safe to apply to an ordinary reply, which may hold an error that the code caught.
 IN_REPLIES = re.compile(rf"""([?&](?:key|token|appid|sig|{CREDENTIAL})=)[^\s"'&#]{{8,}}|{KNOWN_PREFIX}""", re.I)
 
 
@@ -51,6 +51,7 @@ def hide_values(text: str, more: Iterable[str] = ()) -> str:
 
 
 def hide_in_reply(text: str) -> str:
+    """Hide the certain secrets in the ordinary reply of a tool or an environment."""
     return IN_REPLIES.sub(lambda match: (match[1] or "") + HIDDEN, hide_values(text))
 
 
@@ -63,7 +64,7 @@ def redact(text: str, more: Iterable[str] = ()) -> str:
 
 
 def safe_message(error: BaseException) -> str:
-    """The error's message without secrets. Its arguments and those of its causes lose them too, for tracebacks."""
+    """Return the error's message without secrets, and remove them from it and its causes, for tracebacks."""
     message = ""
     with suppress(Exception):  # Its __str__ is the user's code too.
         chain = list(_chain(error, set()))

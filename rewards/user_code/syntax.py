@@ -15,7 +15,7 @@ from typing import Any
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 ALIAS = "*"
-MAKERS = ("BUILD_", "LIST_EXTEND", "SET_UPDATE")  # the instructions that end a literal list, set or dict
+MAKERS = ("BUILD_", "LIST_EXTEND", "SET_UPDATE")  # These instructions end a literal list, set or dict.
 MUTATORS = {
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "sort", "reverse"),
     *("add", "discard", "update", "setdefault", "subtract", "move_to_end", "rotate", "extendleft", "fill", "put"),
@@ -32,7 +32,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 @cache
 def form(code: CodeType) -> Any:
-    """The function's syntax tree, which is the same under every Python. Without its source, its instructions."""
+    """Return the function's syntax tree, which is the same under every Python, or its bytecode if it has no source."""
     tree, compiled = _parsed(code.co_filename)
     if code not in compiled:  # The file may also have been edited since it was imported.
         return [
@@ -59,7 +59,7 @@ def file_form(file: str) -> Any:
 
 
 def plain(node: Any) -> Any:
-    """A syntax tree as lists, without docstrings, positions, or the empty fields that newer Pythons add."""
+    """Turn a syntax tree into lists, without docstrings, positions, or the empty fields that newer Pythons add."""
     if isinstance(node, list):
         bare = [isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant) for item in node]
         return [plain(item) for item, is_bare in zip(node, bare, strict=True) if not is_bare]
@@ -70,7 +70,7 @@ def plain(node: Any) -> Any:
 
 
 def assignments(file: str, name: str) -> list[ast.AST]:
-    """The statements outside the file's functions that assign to `name`."""
+    """Find the statements outside the file's functions that assign to `name`."""
 
     def search(node: ast.AST) -> Iterator[ast.AST]:
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
@@ -84,7 +84,7 @@ def assignments(file: str, name: str) -> list[ast.AST]:
 
 
 def names_read(code: CodeType) -> dict[str, set[str] | None]:
-    """The names that the code takes from outside. One that is only read as `name["key"]` comes with its keys."""
+    """Find the names that the code takes from outside. A name that is only read as `name["key"]` maps to its keys."""
     found: dict[str, set[str] | None] = {}
     for part in nested(code):
         items = list(dis.get_instructions(part))
@@ -96,7 +96,7 @@ def names_read(code: CodeType) -> dict[str, set[str] | None]:
 
 
 def keys_only_read(code: CodeType, name: str) -> set[str]:
-    """The keys that the code reads as `name["key"]`, and mentions in no other way."""
+    """Find the keys that the code reads as `name["key"]`, and mentions in no other way."""
     read: Counter[str | None] = Counter()
     for part in nested(code):
         items = list(dis.get_instructions(part))
@@ -109,7 +109,7 @@ def keys_only_read(code: CodeType, name: str) -> set[str]:
 
 
 def _key_read(following: list[dis.Instruction]) -> str | None:
-    """The key, if these two instructions read a loaded dict as `["key"]` or `.get("key")`."""
+    """Return the key, if these two instructions read a loaded dict as `["key"]` or `.get("key")`."""
     if len(following) < 2:
         return None
     first, second = following
@@ -118,12 +118,12 @@ def _key_read(following: list[dis.Instruction]) -> str | None:
 
 
 def names_changed(code: CodeType) -> set[str]:
-    """The variables and attributes that the code assigns to or changes in place. They are state, and no settings.
+    """Find the variables and attributes that the code assigns to or changes in place, which makes them state.
 
     ALIAS is among them if the code changes an argument or a local variable that it has not plainly made itself.
     """
     changed: set[str] = set()
-    borrowed: set[str] = set()  # marks the local variables that are another name for something, as after `a = B`
+    borrowed: set[str] = set()  # These local variables are another name for something, as `a` is after `a = B`.
     for part in nested(code):
         items = list(dis.get_instructions(part))
         stores = [(item.argval, last.opname) for last, item in pairwise(items) if item.opname == "STORE_FAST"]
@@ -152,7 +152,7 @@ def names_changed(code: CodeType) -> set[str]:
 
 
 def uses_keywords(code: CodeType) -> bool:
-    """Whether the function has **kwargs, and reads them."""
+    """Say whether the function has **kwargs, and reads them."""
     if not code.co_flags & inspect.CO_VARKEYWORDS:
         return False
     name = code.co_varnames[code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)]
@@ -161,7 +161,7 @@ def uses_keywords(code: CodeType) -> bool:
 
 
 def modules_imported(code: CodeType) -> list[str]:
-    """The modules that the code imports as it runs. A relative name starts with its dots."""
+    """List the modules that the code imports as it runs. A relative name starts with its dots."""
     found = []
     for part in nested(code):
         items = list(dis.get_instructions(part))
@@ -179,7 +179,7 @@ def _holds(node: ast.expr, places: list[tuple[int, int]]) -> bool:
 
 def _parsed(file: str) -> tuple[ast.Module, set[CodeType]]:
     linecache.checkcache(file)
-    return _parse("".join(linecache.getlines(file)))  # A notebook keeps its cells there too.
+    return _parse("".join(linecache.getlines(file)))  # linecache also holds a notebook's cells.
 
 
 @lru_cache(maxsize=64)

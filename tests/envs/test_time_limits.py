@@ -50,7 +50,7 @@ def test_calls_that_hold_the_gil_or_block_end_at_the_limit_and_later_ones_work(t
 
 def test_a_worker_serves_many_calls_and_ends_with_its_owner():
     workers = Workers({"work": hard_tools.work}, 20)
-    (pid,) = {int(workers.call("work", {"kind": ""})) for _ in range(20)}
+    (pid,) = {int(workers.run_tool("work", {"kind": ""})) for _ in range(20)}
     assert pid != os.getpid()
     del workers
     gc.collect()
@@ -66,7 +66,7 @@ def test_slow_calls_run_side_by_side(tmp_path):
 
     workers = Workers({"meet": meet}, 20)
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda name: workers.call("meet", {"name": name}), "abc")) == list("abc")
+        assert list(pool.map(lambda name: workers.run_tool("meet", {"name": name}), "abc")) == list("abc")
 
 
 def test_only_a_tool_that_shares_no_state_leaves_the_process(tiny):

@@ -18,7 +18,7 @@ ROOT = str(Path(rewards.__file__).parent.parent)
 
 
 def workers(grader):
-    return sorted(process.pid for process in grader._pool._processes)
+    return sorted(worker.pid for worker in grader._pool._workers)
 
 
 def test_a_hang_costs_one_time_out_and_the_rest_are_graded():

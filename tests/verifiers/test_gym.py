@@ -11,7 +11,7 @@ from evaluation.files.json_text import as_json
 from rewards import reasoning_gym
 from rewards.errors import UserError
 from rewards.tasks import gym
-from rewards.tasks.gym_checks import UNCHECKABLE
+from rewards.tasks.gym import UNCHECKABLE
 from trainer.config import DataConfig, EvalConfig
 from trainer.data import load_examples, load_problems
 from trainer.data.generated import like_training

@@ -12,6 +12,7 @@ from typing import Any
 
 from rewards.errors import UserError
 from rewards.user_code.blame import blame, describe
+from rewards.user_code.calls import accepted_arguments
 from rewards.user_code.loading import resolve
 from rewards.user_code.secrets import hide_in_reply, hide_values
 from trainer.config import RolloutConfig
@@ -68,9 +69,7 @@ class Session:
 
         def begin() -> Any:
             self.env = make_env()
-            parameters = inspect.signature(self.env.reset).parameters
-            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-            return self.env.reset(**{name: cell for name, cell in columns.items() if takes_all or name in parameters})
+            return self.env.reset(**accepted_arguments(inspect.signature(self.env.reset).parameters.values(), columns))
 
         what = f"rollout.env: reset() for problem {problem.id}"
         with blame(f"{what} failed"):

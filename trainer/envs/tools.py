@@ -76,7 +76,7 @@ class Tools:
             return f"Error: {error}", "malformed"
         try:
             if self.workers and call.name in self.workers.names:
-                return hide_in_reply(self.workers.call(call.name, call.arguments)), None
+                return hide_in_reply(self.workers.run_tool(call.name, call.arguments)), None
             watch = partial(sentinel.watching, f"the tool {call.name}, called with {call.arguments!r:.200}")
             return hide_in_reply(str(within(seconds, partial(function, **call.arguments), watch))), None
         except Overdue:

@@ -4,28 +4,25 @@ A copy of the trainer is forked before any weights load, and it forks a worker w
 tool finds its modules as the user's program left them, and nothing is imported or pickled again.
 """
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import inspect
 import os
-import queue
 import signal
 import socket
 import sys
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
+from rewards.processes import Pool, Worker, WorkerEnded, follow_parent, serve
 from rewards.user_code.reach import Reach
 from rewards.user_code.secrets import safe_message
 from rewards.user_code.syntax import ALIAS
-from rewards.worker import follow_parent
 from trainer.envs.timed import Overdue
 
 GRACE = 1.0  # seconds after its time limit in which a call may clean up, before its worker is killed
@@ -66,47 +63,38 @@ def obstacle(tool: Callable[..., Any], others: list[Any]) -> str | None:
     return f"it uses {shared[0]}" if shared else None
 
 
-class Workers:
-    """They end when this object is collected, or with the process."""
+class Workers(Pool):
+    """A pool of forked workers for the named tools. They end when this object is collected, or with the process."""
 
     def __init__(self, functions: Mapping[str, Callable[..., Any]], seconds: float) -> None:
-        self.names, self.seconds = set(functions), seconds
-        self._orders, theirs = socket.socketpair()
+        orders, theirs = socket.socketpair()
         if not (pid := _fork()):
             _leave_after(lambda: _make_workers(theirs, functions, seconds))
         theirs.close()
-        weakref.finalize(self, _end, os.getpid(), pid, self._orders)
-        self._ordering = threading.Lock()
-        self._free: queue.LifoQueue[tuple[int, Connection]] = queue.LifoQueue()
-        self._free.put(self._new())
+        weakref.finalize(self, _end, os.getpid(), pid, orders)
+        super().__init__(partial(_order_worker, orders), seconds + GRACE, patience=BUSY)
+        self.names = set(functions)
+        self._free.put(self._start())
 
-    def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """The tool's reply. This raises Overdue or Raised if there is none."""
+    def run_tool(self, name: str, arguments: dict[str, Any]) -> str:
+        """Return the tool's reply, or raise Overdue or Raised."""
         try:
-            pid, pipe = self._free.get(timeout=BUSY)
-        except queue.Empty:
-            pid, pipe = self._new()
-        try:
-            pipe.send((name, arguments))
-            kind, text = pipe.recv() if pipe.poll(self.seconds + GRACE) else ("overdue", "")
-        except (EOFError, OSError):
-            kind, text = "ended", "Error: the tool's process ended, perhaps for lack of memory"
-        if kind in ("overdue", "ended"):
-            with suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)  # The programs that the tool started end too.
-            pipe.close()
-        else:
-            self._free.put((pid, pipe))
-        if kind != "reply":
-            raise Overdue if kind == "overdue" else Raised(text)
+            succeeded, text = self.call((name, arguments))
+        except TimeoutError:
+            raise Overdue from None
+        except WorkerEnded:
+            raise Raised("Error: the tool's process ended, perhaps for lack of memory") from None
+        if not succeeded:
+            raise Raised(text)
         return text
 
-    def _new(self) -> tuple[int, Connection]:
-        ours, theirs = socket.socketpair()
-        with self._ordering, theirs:
-            socket.send_fds(self._orders, [b"+"], [theirs.fileno()])
-        pipe = Connection(ours.detach())
-        return pipe.recv(), pipe
+
+def _order_worker(orders: socket.socket) -> Worker:
+    """Have the trainer's copy fork a worker, and hand that worker its end of a new pipe."""
+    ours, theirs = Pipe()
+    with theirs:
+        socket.send_fds(orders, [b"+"], [theirs.fileno()])
+    return Worker(ours.recv(), ours)
 
 
 def _fork() -> int:
@@ -153,27 +141,28 @@ def _serve(pipe: Connection, functions: Mapping[str, Callable[..., Any]], second
         late = True
         raise Overdue
 
-    os.set_inheritable(pipe.fileno(), False)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGALRM, overdue)  # Regular expressions, huge powers and sleeps all notice a signal.
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed()  # Else all workers would draw the same numbers. Python reseeds `random` by itself.
-    pipe.send(os.getpid())
-    while True:
-        name, arguments = pipe.recv()
+    def answer(name: str, arguments: dict[str, Any]) -> tuple[bool, str] | TimeoutError:
         try:
             try:
                 signal.setitimer(signal.ITIMER_REAL, seconds)
                 result = functions[name](**arguments)
-                answer = "reply", str(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+                reply = True, str(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         except BaseException as error:
-            answer = "raised", error_reply(error)
+            reply = False, error_reply(error)
         if late:
             runner.close()  # This cancels the coroutine.
         sys.stdout.flush()
-        pipe.send(("overdue", "") if late else answer)
+        return TimeoutError() if late else reply
+
+    os.set_inheritable(pipe.fileno(), False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, overdue)  # Regular expressions, huge powers and sleeps all notice a signal.
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()  # Otherwise all workers would draw the same numbers. Python reseeds `random` by itself.
+    pipe.send(os.getpid())
+    serve(pipe, answer)
 
 
 async def _awaited(result: Any) -> Any:
