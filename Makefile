@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # One thread for each worker, so that they do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 # The GPU's targets take an interpreter that has these already, and so need no network: the venv's, unless PYTHON is given.
-READY := -c "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ('torch', 'transformers', 'accelerate'))))"
+READY := -c "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ('torch', 'transformers', 'accelerate', 'pydantic'))))"
 CANDIDATES := $(if $(filter file,$(origin PYTHON)),$(BIN)/python) $(PYTHON)
 FOUND = $(shell for python in $(CANDIDATES); do $$python $(READY) 2>/dev/null && echo $$python && break; done)
 # Without one, install. FlashAttention is optional, so a failure to fetch it stops nothing.

@@ -74,7 +74,7 @@ class Result:
 
 def plan(tiny: bool, shared: Sequence[str]) -> list[list[Part]]:
     """Stages, in turn. The parts of a stage run side by side, so one that is timed has a stage to itself."""
-    core = ("torch", "transformers", "accelerate", "yaml", "psutil")
+    core = ("torch", "transformers", "accelerate", "pydantic", "yaml", "psutil")
     pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
     # Compiling the kernels is the slow part, and keeps only the CPU busy.
     workers = ["-p", "xdist.plugin", "-n", "3"] if find_spec("xdist") and (os.cpu_count() or 1) >= 8 else []

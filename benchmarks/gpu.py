@@ -24,10 +24,11 @@ from benchmarks.roofline import PEAKS, rollout_seconds
 from benchmarks.synthetic import FULL, GROUP, REAL, SMALL, TINY, Size, add_options, configure, save_model
 from trainer.config import Config
 from trainer.learn.batching import DEFAULT_MINIBATCHES
+from trainer.learn.build import load_learner
 from trainer.learn.update import summarise_updates
 from trainer.methods.build import build_method
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import Request, Sampling
-from trainer.setup import Setup
 from trainer.types import Completion
 
 __all__ = ["FULL", "TINY", "Bench", "main"]
@@ -51,13 +52,13 @@ class Bench:
     """The learner and the sampler that a run of this config would have."""
 
     def __init__(self, config: Config) -> None:
-        self.setup = Setup(config)
-        self.hardware, self.shape = self.setup.hardware, self.setup.info.config
-        self.learner, self.sampler = self.setup.load_learner(build_method(config), temperature=1.0)
+        self.runtime = plan_runtime(config)
+        self.hardware, self.shape = self.runtime.model.hardware, self.runtime.model.info.config
+        self.learner, self.sampler = load_learner(self.runtime, build_method(config), temperature=1.0)
         self.sampling, self.draws = Sampling(self.shape.vocab_size), random.Random(0)
 
     def requests(self, prompts: Sequence[str], lengths: Sequence[int]) -> list[Request]:
-        encoded = [tuple(ids) for ids in self.setup.info.tokenizer(list(prompts))["input_ids"]]
+        encoded = [tuple(ids) for ids in self.runtime.model.info.tokenizer(list(prompts))["input_ids"]]
         return [Request(encoded[n // GROUP], self.draws.getrandbits(63), length) for n, length in enumerate(lengths)]
 
     def sample(self, requests: Sequence[Request]) -> list[Completion]:
@@ -136,8 +137,10 @@ def main() -> None:
 
 
 def report_limits(bench: Bench) -> Limits:
-    hardware, config = bench.hardware, bench.setup.config
-    kernels = ", ".join(f"{key} {value}" for key, value in bench.setup.describe()["kernels"].items() if key != "native")
+    hardware, config = bench.hardware, bench.runtime.config
+    kernels = ", ".join(
+        f"{key} {value}" for key, value in bench.runtime.describe()["kernels"].items() if key != "native"
+    )
     print(f"{hardware.name}, {hardware.precision}, {config.rollout.sampler} sampler; kernels: {kernels}")
     measured = machine_limits(hardware.device, hardware.dtype)
     peak = PEAKS.get(hardware.name) if hardware.precision != "fp32" else None
@@ -147,7 +150,7 @@ def report_limits(bench: Bench) -> Limits:
 
 
 def report_steps(bench: Bench, size: Size, limits: Limits, steps: int) -> None:
-    config, itemsize = bench.setup.config, bench.hardware.dtype.itemsize
+    config, itemsize = bench.runtime.config, bench.hardware.dtype.itemsize
     rows = config.hardware.sample_rows
     groups = math.ceil(rows * WAITING / GROUP)
     lengths, prompts = size.lengths(groups * GROUP), [size.prompt_tokens] * groups
@@ -175,7 +178,9 @@ def report_steps(bench: Bench, size: Size, limits: Limits, steps: int) -> None:
 def report_decoding(bench: Bench, size: Size, limits: Limits) -> None:
     """The steps between two lengths, on either side of the median."""
     first, last, end = (4, 12, 16) if size is SMALL else (256, 768, 800)  # the latter are whole bursts of steps
-    for rows in sorted({min(rows, bench.setup.config.hardware.sample_rows // GROUP * GROUP) for rows in (8, 64, 512)}):
+    for rows in sorted(
+        {min(rows, bench.runtime.config.hardware.sample_rows // GROUP * GROUP) for rows in (8, 64, 512)}
+    ):
         lengths, groups = [first, last] + [end] * (rows - 2), rows // GROUP
         taken = bench.decode_seconds(bench.requests(size.prompts(groups), lengths))
         before, after = (
@@ -194,7 +199,7 @@ def report_generate(bench: Bench, size: Size) -> None:
     device, groups = bench.hardware.device, 2 if size is SMALL else 8
     requests = bench.requests(size.prompts(groups), size.lengths(groups * GROUP))
     requests = [replace(request, max_new_tokens=min(request.max_new_tokens, size.median)) for request in requests]
-    name, dtype = bench.setup.config.model.name, bench.hardware.dtype
+    name, dtype = bench.runtime.config.model.name, bench.hardware.dtype
     peer = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False).to(device)
     inputs = torch.tensor([request.prompt for request in requests], device=device)
 

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from benchmarks.workloads import WORKLOADS, render
 from trainer.config import AdapterConfig, Config, HardwareConfig, KLConfig, ModelConfig
+from trainer.learn.build import load_learner
 from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.update import Learner
 from trainer.methods import Quatro
 from trainer.preflight.probe import weights_restored
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import Request, Sampling
-from trainer.setup import Setup
 from trainer.system.process import tune_process
 from trainer.types import Completion
 
@@ -76,15 +77,15 @@ def main() -> None:
     config = Config(model=ModelConfig(options.model, fast=not options.plain), kl=KLConfig(options.kl))
     config.hardware, config.rollout.sampler = HardwareConfig(precision=options.precision), "builtin"
     config.adapter = AdapterConfig("lora" if options.lora else "none")
-    setup = Setup(config)
-    learner, sampler = setup.load_learner(Quatro(), temperature=1.0)
-    tokenizer, size = setup.info.tokenizer, options.samples
+    runtime = plan_runtime(config)
+    learner, sampler = load_learner(runtime, Quatro(), temperature=1.0)
+    tokenizer, size = runtime.model.info.tokenizer, options.samples
     prompts = tokenizer(render(WORKLOADS["B"], options.model, options.data)[0], add_special_tokens=False)["input_ids"]
     requests = [Request(tuple(prompts[n // size]), n, options.new_tokens) for n in range(len(prompts) * size)]
 
     started = time.perf_counter()
     sampler.refresh()
-    done = dict(sampler.generate(requests, Sampling(len(tokenizer), setup.info.stop_ids)))
+    done = dict(sampler.generate(requests, Sampling(len(tokenizer), runtime.model.info.stop_ids)))
     sampler.release()
     sampling = time.perf_counter() - started
     completions = [replace(done[n], advantage=0.045 * (-1) ** n) for n in range(len(requests))]

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from tests.tiny import KINDS
 from trainer.cli.compose import compose_jobs
+from trainer.learn.build import load_learner
 from trainer.methods.build import build_method
-from trainer.setup import Setup
+from trainer.runs.beginning import plan_runtime
 from trainer.types import Completion
 
 SMALL = [
@@ -63,7 +64,7 @@ def run_arguments(command_line, folder):
 
 def learner_and_sampler(model, *overrides):
     config = configure(model, "unused", *overrides)
-    learner, sampler = Setup(config).load_learner(build_method(config), config.rollout.temperature)
+    learner, sampler = load_learner(plan_runtime(config), build_method(config), config.rollout.temperature)
     with torch.no_grad():
         for name, parameter in learner.policy.named_parameters():
             if "lora_B" in name:  # zero would hide the adapter

@@ -168,7 +168,7 @@ def test_the_report_replaces_no_other_file(tmp_path):
 @pytest.mark.parametrize("fault", ["lost moments", "stale weights"])
 def test_the_three_steps_catch_a_fault(monkeypatch, fault):
     monkeypatch.setattr(sys, "argv", ["resume", "--tiny", "--hardware=cpu", "--kernels=torch"])
-    load_learner = train.Setup.load_learner
+    load_learner = train.load_learner
 
     def load_broken(*arguments):
         learner, sampler = load_learner(*arguments)
@@ -180,7 +180,7 @@ def test_the_three_steps_catch_a_fault(monkeypatch, fault):
             sampler.refresh = sampler.release = lambda: None
         return learner, sampler
 
-    monkeypatch.setattr(train.Setup, "load_learner", load_broken)
+    monkeypatch.setattr(train, "load_learner", load_broken)
     with pytest.raises(SystemExit, match="other weights" if fault == "lost moments" else "sampler disagrees"):
         resume.main()
 

@@ -16,13 +16,13 @@ LAYERS = """
     cli
     api
     commands
-    setup
     contest
     preflight
     diagnose
-    collect
     runs
+    collect
     learn
+    runtime
     checks unread
     sampler envs data methods optim
     model
@@ -71,8 +71,8 @@ def trees():
 
 
 def test_imports_are_found_wherever_they_stand():
-    code = "import a\nif TYPE_CHECKING:\n import b\ndef f():\n from trainer import setup\n from trainer.setup import S"
-    assert list(imported(ast.parse(code))) == ["a", "trainer.setup", "trainer.setup"]
+    code = "import a\nif TYPE_CHECKING:\n import b\ndef f():\n from trainer import types\n from trainer.types import S"
+    assert list(imported(ast.parse(code))) == ["a", "trainer.types", "trainer.types"]
     assert "b" in imported(ast.parse(code), types_too=True)
 
 
@@ -97,7 +97,7 @@ def test_no_modules_import_each_other(trees):
     [
         (("hydra", "omegaconf"), {"cli"}),
         (("torch", "transformers"), DEPTH.keys() - {"evaluation", "rewards"}),
-        (("trainer.setup",), {"api", "commands"}),  # a part is given what it needs, never `Setup`
+        (("trainer.runtime",), {"commands", "runs", "collect", "learn"}),  # only the functions that build parts
     ],
 )
 def test_who_may_import(trees, libraries, allowed):

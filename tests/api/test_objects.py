@@ -104,7 +104,7 @@ def test_a_run_with_objects_stops_resumes_and_compares(config, tmp_path, monkeyp
     config.seed = 1
     folders = [resumed.folder, train("seed").folder, train("other", scale=3).folder]
     assert [len(arm.runs) for arm in group_seeds([load_run(folder) for folder in folders])] == [2, 1]
-    monkeypatch.setattr("trainer.setup.load_model", None)
+    monkeypatch.setattr("trainer.model.build.load_model", None)
     assert train("seed").results == results(tmp_path / "seed")
 
 

@@ -38,9 +38,9 @@ from trainer.kernels.torch import attention
 from trainer.kernels.triton import probe
 from trainer.kernels.triton.cache import PagedCache
 from trainer.kernels.verify import Trial
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import Request, Sampling
 from trainer.sampler.step import Stepper
-from trainer.setup import Setup
 from trainer.system.hardware import Hardware
 
 pytestmark = [
@@ -80,7 +80,7 @@ def test_nothing_outside_the_folder_asks_for_a_back_end():
 def test_the_choice_on_a_cpu(tiny, unchecked, caplog, overrides, chosen):
     config = configure(tiny(), "unused", "hardware.kernels=auto", *overrides)
     caplog.clear()  # of the warning that hardware.kernels leaves hardware.native unread
-    assert Setup(config).describe()["kernels"]["backend"] == chosen and not caplog.records
+    assert plan_runtime(config).describe()["kernels"]["backend"] == chosen and not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_the_choice_on_a_gpu(monkeypatch, caplog, generation, compile, installed
 def test_a_back_end_that_cannot_run_is_refused_before_weights_load(tiny, monkeypatch, overrides, said):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(UserError, match=said):
-        Setup(configure(tiny(), "unused", *overrides))
+        plan_runtime(configure(tiny(), "unused", *overrides))
 
 
 @pytest.mark.parametrize(("interpreted", "said"), [("0", "Failed to find C compiler"), ("1", "unset TRITON_INTERPRET")])
@@ -145,7 +145,7 @@ def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
 
 
 def test_the_plain_path_says_that_it_has_no_back_end(tiny, caplog):
-    assert backend_name(Setup(configure(tiny("gpt2"), "unused", TRITON)).hardware) == "torch"
+    assert backend_name(plan_runtime(configure(tiny("gpt2"), "unused", TRITON)).model.hardware) == "torch"
     assert "hardware.kernels=triton has no effect" in caplog.text
 
 
@@ -196,7 +196,7 @@ def test_on_a_gpu_the_check_draws_from_the_models_vocabulary_or_a_larger_one(voc
 
 def test_a_faulty_cpp_kernel_turns_its_back_end_off(tiny, monkeypatch, caplog):
     spoil(monkeypatch, "trainer.kernels.cpu.decoder._gate", lambda result: result * 1.1)
-    assert backend_name(Setup(configure(tiny(), "unused", "hardware.kernels=cpu")).hardware) == "torch"
+    assert backend_name(plan_runtime(configure(tiny(), "unused", "hardware.kernels=cpu")).model.hardware) == "torch"
     assert "`gate` failed its check" in caplog.text
 
 

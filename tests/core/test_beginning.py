@@ -18,7 +18,7 @@ from tests.tiny import CHATML_TEMPLATE
 from trainer.config import ModelConfig
 from trainer.data.prompts import Prompter
 from trainer.model import describe_model
-from trainer.setup import Setup
+from trainer.runs.beginning import plan_runtime
 from trainer.types import Problem
 
 
@@ -39,9 +39,9 @@ def dated(tmp_path):
 
 
 def prompt(model, folder, *overrides, text="?"):
-    setup = Setup(parts.configure(model, folder, *overrides))
-    ids = Prompter(setup.config.prompt, setup.info.tokenizer).encode(Problem("1", text, "1"))
-    return setup.info.tokenizer.convert_ids_to_tokens(list(ids))
+    runtime = plan_runtime(parts.configure(model, folder, *overrides))
+    ids = Prompter(runtime.config.prompt, runtime.model.info.tokenizer).encode(Problem("1", text, "1"))
+    return runtime.model.info.tokenizer.convert_ids_to_tokens(list(ids))
 
 
 def test_a_run_and_its_contest_keep_the_date_of_their_first_day(tiny, tmp_path, dated, monkeypatch):
@@ -80,7 +80,7 @@ def save_adapter(base, folder, trained=True, **edits):
 def test_an_adapter_that_would_change_nothing_is_refused(tiny, tmp_path, key):
     def build(folder):
         teacher = ["method=distill", f"teacher.name={tiny()}"]
-        return Setup(parts.configure(tiny(), tmp_path / "run", *teacher, f"{key}={folder}"))
+        return plan_runtime(parts.configure(tiny(), tmp_path / "run", *teacher, f"{key}={folder}"))
 
     with pytest.raises(UserError, match=f"{key}=.*lora_alpha is 0"):
         build(save_adapter(tiny(), tmp_path / "silent", lora_alpha=0))
@@ -107,7 +107,10 @@ def test_the_student_stops_where_its_teacher_ends_a_turn(tiny, tmp_path):
     end = before.tokenizer.convert_tokens_to_ids("<|im_end|>")
     options = "method=distill", f"teacher.name={tiny('qwen2')}", "train.steps=1"
     assert end not in before.stop_ids
-    assert Setup(parts.configure(student, tmp_path / "run", *options)).info.stop_ids == (*before.stop_ids, end)
+    assert plan_runtime(parts.configure(student, tmp_path / "run", *options)).model.info.stop_ids == (
+        *before.stop_ids,
+        end,
+    )
     folder = parts.run(student, tmp_path / "run", *options)
     for model in (folder / "model", *folder.glob("checkpoints/step-*")):
         assert end in describe_model(ModelConfig(str(model))).stop_ids

@@ -29,7 +29,7 @@ def too_few(completions, **_):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("trainer.setup.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("trainer.model.build.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
 
 
 def write_rows(path, rows):
@@ -101,8 +101,8 @@ def test_constant_groups_warn_and_leave_the_weights_alone(tiny, tmp_path, caplog
 def test_dynamic_sampling_replaces_constant_groups_up_to_its_limit(tiny, tmp_path, monkeypatch):
     from trainer.commands import train
 
-    kept, learn = [], train.learn
-    monkeypatch.setattr(train, "learn", lambda learner, r, *rest: kept.append(r.groups) or learn(learner, r, *rest))
+    kept, learn = [], train.update
+    monkeypatch.setattr(train, "update", lambda learner, r, *rest: kept.append(r.groups) or learn(learner, r, *rest))
     some = metrics(run(tiny(), tmp_path / "a", "rollout.resample=9", "reward.functions=[tests.parts.odd_golds_only]"))
     assert sum(row["prompts_drawn"] for row in some) > 8
     assert [len(groups) for groups in kept] == [4, 4] and not any(g.constant for groups in kept for g in groups)

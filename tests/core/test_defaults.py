@@ -11,11 +11,13 @@ from evaluation.metrics.results import print_table
 from rewards.errors import UserError
 from tests.entry.support import merge_files_once  # noqa: F401
 from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results, run, run_arguments
+from trainer.collect.build import build_evaluator, build_group_sampler
+from trainer.commands.training_data import load_training_data
 from trainer.data.shared import find_shared
 from trainer.model import describe_model
 from trainer.runs import curve, saving
+from trainer.runs.beginning import plan_runtime
 from trainer.runs.space import measure_space
-from trainer.setup import Setup
 from trainer.system.disk import numbered
 from trainer.types import Problem
 
@@ -52,7 +54,7 @@ def test_the_predicted_sizes_are_those_that_a_run_writes(tiny, tmp_path, keys):
 @pytest.mark.parametrize("keys", [[], SFT], ids=["train", "sft"])
 def test_a_disk_that_is_too_small_is_refused_before_the_weights_load(tiny, tmp_path, monkeypatch, keys):
     with_free(monkeypatch, 1000)
-    monkeypatch.setattr(Setup, "load_learner", None)
+    monkeypatch.setattr("trainer.model.build.load_model", None)
     with pytest.raises(UserError, match=r"needs .* of disk \(2 × .* of checkpoints.*free some space"):
         run(tiny(), tmp_path, *keys)
 
@@ -70,16 +72,16 @@ def test_a_resume_needs_no_room_for_the_checkpoints_that_it_replaces(tiny, tmp_p
 
 def test_the_clock_saves_without_changing_the_run_or_pushing_out_scheduled_checkpoints(tiny, tmp_path, monkeypatch):
     keys = ["train.steps=7", "checkpoint.every=3", "checkpoint.keep=4"]
-    plain, saved, save = run(tiny(), tmp_path / "plain", *keys, "checkpoint.minutes=0"), [], saving.save_checkpoint
+    plain, saved, save = run(tiny(), tmp_path / "plain", *keys, "checkpoint.minutes=0"), [], saving.write_checkpoint
 
-    def noting(parent, learner, progress, *rest):
-        saved.append(progress.step)
-        save(parent, learner, progress, *rest)
+    def noting(parent, states, keep):
+        saved.append(states["step"])
+        save(parent, states, keep)
 
     def clock():  # every step takes five and a half minutes
         return 330.0 * len(metrics(tmp_path / "timed")) if (tmp_path / "timed/metrics.jsonl").exists() else 0.0
 
-    monkeypatch.setattr(saving, "save_checkpoint", noting)
+    monkeypatch.setattr(saving, "write_checkpoint", noting)
     for module in ("saving", "run"):
         monkeypatch.setattr(f"trainer.runs.{module}.time", SimpleNamespace(monotonic=clock))
     timed = run(tiny(), tmp_path / "timed", *keys)
@@ -247,9 +249,9 @@ def test_a_pushed_model_is_evaluated_as_it_was_trained(tiny, tmp_path, monkeypat
 def test_olympiadbench_fits_the_default_models_positions(tiny, tmp_path):
     path = write_rows(tmp_path / "long.jsonl", ["x" * 1300, "Double 4."])
     config = configure(tiny(max_position_embeddings=4096), tmp_path / "run", "eval=olympiadbench", f"eval.path={path}")
-    setup, asked = Setup(config), []
-    evaluator = setup.evaluator(prompter := setup.phases()[1])
+    runtime, asked = plan_runtime(config), []
+    evaluator = build_evaluator(runtime, prompter := load_training_data(runtime).prompter)
     sampler = SimpleNamespace(generate=lambda requests, _: asked.extend(requests) or ())
-    list(setup.group_sampler(sampler, None, prompter).sample(dict(enumerate(evaluator.tasks)), 1, 3000, None))
+    list(build_group_sampler(runtime, sampler, prompter).sample(dict(enumerate(evaluator.tasks)), 1, 3000, None))
     long, short = asked
     assert len(long.prompt) >= 1300 and (len(long.prompt) + long.max_new_tokens, short.max_new_tokens) == (4096, 3000)

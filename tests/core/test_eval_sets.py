@@ -83,7 +83,7 @@ def test_sets_as_objects_in_sft(tiny, tmp_path, caplog):
 
 
 def test_a_fault_in_a_later_set_is_named_before_weights_load(tiny, tmp_path, mine, monkeypatch):
-    monkeypatch.setattr("trainer.setup.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("trainer.model.build.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
     with pytest.raises(UserError, match="eval.sets.mine.answer_column"):
         run(tiny(), tmp_path / "run", *SMALL_EVAL, *second(mine), "eval.sets.mine.answer_column=gold")
     mine.write_text(mine.read_text() + json.dumps({"problem": "x " * 2000, "answer": "1"}))

@@ -5,7 +5,6 @@ from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, results, run, weights
 from trainer.collect.evaluator import Evaluator
 from trainer.model import export_model
-from trainer.setup import Setup
 
 RL = [*SMALL_EVAL, "eval.limit=2", "eval.every=1", "train.steps=3"]
 SFT = ["command=sft", "sft.batch_size=4", "sft.holdout=2", "eval.every=1"]
@@ -24,8 +23,8 @@ def scores(monkeypatch):
     """Pass@2 by step."""
     values, summarise = [10, 30, 20, 5], Evaluator._summarise
 
-    def scripted(self, folder):
-        return summarise(self, folder) | {"Pass@2": values[int(folder.name[5:])]}
+    def scripted(self, one, folder):
+        return summarise(self, one, folder) | {"Pass@2": values[int(folder.name[5:])]}
 
     monkeypatch.setattr(Evaluator, "_summarise", scripted)
     return values
@@ -40,7 +39,7 @@ def test_the_best_model_outlasts_a_kill_before_its_export(tiny, tmp_path, monkey
         export(*args)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("trainer.setup.export_model", dying)
+        patch.setattr("trainer.runs.build.export_model", dying)
         run(tiny(), tmp_path / "a", *keys)
     assert kept(tmp_path / "a") == [0]
     folder = run(tiny(), tmp_path / "a", *keys)
@@ -69,6 +68,6 @@ def test_every_kept_model_loads_and_gives_its_own_nll(tiny, tmp_path):
     ],
 )
 def test_a_metric_that_is_not_measured_is_refused_before_any_weights(tiny, tmp_path, monkeypatch, keys, message):
-    monkeypatch.delattr(Setup, "load_learner")
+    monkeypatch.delattr("trainer.model.build.load_model")
     with pytest.raises(UserError, match=message):
         run(tiny(), tmp_path, "checkpoint.models=best", *keys)

@@ -5,28 +5,33 @@ from transformers import GenerationConfig
 from tests.oracle import drawn_logp
 from tests.parts import configure
 from trainer.data.prompts import Prompter
+from trainer.learn.build import load_learner
 from trainer.methods.build import build_method
 from trainer.model.collate import collate
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import Request, Sampling
-from trainer.setup import Setup
 from trainer.types import Problem
 
 
 @pytest.fixture(scope="module")
 def smollm(real_135m):
     config = configure(real_135m, "unused", "prompt=chat", "hardware.kernels=auto")
-    setup = Setup(config)
-    learner, sampler = setup.load_learner(build_method(config), 1.0)
-    prompter = Prompter(config.prompt, setup.info.tokenizer)
+    runtime = plan_runtime(config)
+    learner, sampler = load_learner(runtime, build_method(config), 1.0)
+    prompter = Prompter(config.prompt, runtime.model.info.tokenizer)
     prompts = [tuple(prompter.encode(Problem("", text, ""))) for text in ("What is 12 + 30?", "Say hi.")]
     sampler.refresh()
 
     def sample(size, temperature):
         requests = [Request(prompt, seed, 16) for prompt in prompts for seed in range(size)]
-        done = dict(sampler.generate(requests, Sampling(len(setup.info.tokenizer), setup.info.stop_ids, temperature)))
+        done = dict(
+            sampler.generate(
+                requests, Sampling(len(runtime.model.info.tokenizer), runtime.model.info.stop_ids, temperature)
+            )
+        )
         return [done[index] for index in range(len(requests))]
 
-    return learner.policy, sample, setup.info
+    return learner.policy, sample, runtime.model.info
 
 
 def test_greedy_tokens_equal_generate(smollm):

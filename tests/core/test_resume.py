@@ -304,7 +304,8 @@ def test_after_a_slow_last_save_the_time_left_goes_to_the_evaluation(tiny, tmp_p
 
 KILLED = [*LONG, *SMALL_EVAL, *ADAPTIVE, "eval.every=3", "checkpoint.every=1", "checkpoint.keep=1"]
 # (file, function, which line run inside it): the middle of a save, of pruning, and the end of an epoch.
-AIMED = [("checkpoint.py", "_write", line) for line in (9, 24, 50)] + [("run.py", "log", 22)]
+WATCHED = ("/run.py", "/folder.py", "/saving.py", "/checkpoint.py", "/train.py", "/export.py")
+AIMED = [("checkpoint.py", "write_checkpoint", line) for line in (12, 50, 150)] + [("run.py", "log", 22)]
 
 
 def run_until(model, folder, moment):
@@ -321,7 +322,7 @@ def run_until(model, folder, moment):
 
     def on_function(frame, *_):
         code = frame.f_code
-        watched = (file,) if file else ("/run.py", "/run_folder.py", "/checkpoint.py", "/train.py", "/export.py")
+        watched = (file,) if file else WATCHED
         ours = f"{os.sep}trainer{os.sep}" in code.co_filename and code.co_filename.endswith(watched)
         return on_line if ours and function in (None, code.co_name) and not code.co_name.startswith("<") else None
 

@@ -17,12 +17,14 @@ from tests.tiny import VOCABULARY
 from trainer import train
 from trainer.checks import check_files, input_paths
 from trainer.cli.compose import compose_jobs
+from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.evaluator import Evaluator
 from trainer.collect.teacher_kl import HeldOutKL
 from trainer.data.prompts import Prompter
+from trainer.learn.build import load_teacher
 from trainer.learn.teacher import Teacher
 from trainer.model import load
-from trainer.setup import Setup
+from trainer.runs.beginning import plan_runtime
 
 
 def slow(*values):
@@ -70,11 +72,15 @@ def test_the_update_is_the_gradient_of_the_exact_kl_by_transformers(tiny, teache
 @pytest.mark.slow
 def test_the_held_out_kl_is_near_the_exact_one_of_its_samples(tiny, teacher, monkeypatch):
     config = parts.configure(tiny(), "unused", "command=evaluate", f"teacher.name={teacher}", *parts.SMALL_EVAL)
-    setup = Setup(config)
-    prompter, student, scorer = Prompter(config.prompt, setup.info.tokenizer), setup.load_frozen(), setup.load_teacher()
-    with setup.grader() as grader:
-        groups = setup.group_sampler(setup.sampler_for(student), grader, prompter)
-        measure = HeldOutKL(scorer, groups, setup.evaluator(prompter).tasks, 40, seed=0)
+    runtime = plan_runtime(config)
+    prompter, student, scorer = (
+        Prompter(config.prompt, runtime.model.info.tokenizer),
+        runtime.model.load_frozen(),
+        load_teacher(runtime),
+    )
+    with runtime.resources:
+        groups = build_group_sampler(runtime, runtime.sampler.start(student, runtime.resources), prompter)
+        measure = HeldOutKL(scorer, groups, build_evaluator(runtime, prompter).tasks, 40, seed=0)
         estimate, completions = measure.measure(), measure._sample()
         monkeypatch.setattr("trainer.collect.teacher_kl.SUPPORT", VOCABULARY)
         whole = measure.measure()

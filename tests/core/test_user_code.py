@@ -20,7 +20,7 @@ from rewards.errors import UserError
 from tests.core.test_ranks import TORCHRUN, launch
 from tests.parts import arguments, letters, run
 from trainer.methods import GRPO
-from trainer.runs import last_step
+from trainer.runs import saving
 from trainer.runs.checkpoint import read_state
 from trainer.system import watchdog
 from trainer.system.disk import numbered
@@ -151,7 +151,7 @@ def test_the_deadline_breaks_off_a_hang(tiny, tmp_path, monkeypatch, one_step):
 
 def test_half_a_step_is_never_saved(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("ACT", "exit")
-    monkeypatch.setattr(last_step, "MOST_COPIED", 0)
+    monkeypatch.setattr(saving, "MOST_COPIED", 0)
     pytest.raises(UserError, run, tiny(), tmp_path, *COMMON, KEYS["method"])
     assert not numbered(tmp_path / "checkpoints")
 

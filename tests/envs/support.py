@@ -12,9 +12,9 @@ from tests.parts import configure
 from trainer.collect.groups import Reader
 from trainer.data.prompts import Prompter
 from trainer.envs import Step
+from trainer.runs.beginning import plan_runtime
 from trainer.runs.objects import Objects
 from trainer.sampler import Request
-from trainer.setup import Setup
 from trainer.types import Completion, Problem
 
 CHAT = ["prompt=chat", "prompt.system=null"]
@@ -75,17 +75,17 @@ class Stage:
 
     def __init__(self, model, *overrides, **objects):
         self.config = configure(model, "unused", *CHAT, *overrides)
-        self.setup = Setup(self.config, Objects(world=objects))
-        self.tokenizer = self.setup.info.tokenizer
-        self.prompter = Prompter(self.config.prompt, self.tokenizer, tools=self.setup.info.tools)
-        self.reader = Reader(self.setup.info, self.config.rollout.stop)
+        self.runtime = plan_runtime(self.config, Objects(world=objects))
+        self.tokenizer = self.runtime.model.info.tokenizer
+        self.prompter = Prompter(self.config.prompt, self.tokenizer, tools=self.runtime.model.info.tools)
+        self.reader = Reader(self.runtime.model.info, self.config.rollout.stop)
 
     def play(self, *scripts, tokens=600, sampler=None, problem=None, count=None, **settings):
         problem = problem or Problem("p", "Go.", "5")
         self.sampler = sampler or Scripted(self.tokenizer, scripts)
         requests = [Request(self.prompter.encode(problem), seed, tokens) for seed in range(count or len(scripts))]
         sampling = replace(self.reader.sampling(), **settings)
-        done = self.setup.episodes.generate(self.sampler, requests, sampling, [(problem, 7)], self.reader.turn_text)
+        done = self.runtime.episodes.generate(self.sampler, requests, sampling, [(problem, 7)], self.reader.turn_text)
         done = dict(done)
         self.order = list(done)
         return [done[index] for index in sorted(done)]

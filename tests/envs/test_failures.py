@@ -12,7 +12,8 @@ from tests.envs.support import CHAT, Scripted, Stage
 from tests.envs.test_episodes import END, with_env
 from tests.parts import configure
 from trainer.collect.groups import GroupSampler
-from trainer.collect.rollout import assign_advantages, reward_groups
+from trainer.collect.rewarder import reward_groups
+from trainer.collect.rollout import assign_advantages
 from trainer.data.tasks import Task
 from trainer.envs import Step
 from trainer.errors import StepFailed
@@ -35,7 +36,7 @@ class Toll:
 def sample(stage: Stage, *scripts, size=None):
     size = size or len(scripts)
     sampler = Scripted(stage.tokenizer, [[turn + END for turn in script] for script in scripts])
-    groups = GroupSampler(sampler, None, stage.reader, episodes=stage.setup.episodes)
+    groups = GroupSampler(sampler, None, stage.reader, stage.runtime.ranks, stage.runtime.episodes)
     problem = Problem("p", "Go.", "", verifier=None)
     tasks = dict.fromkeys(range(len(scripts) // size), Task(problem, stage.prompter.encode(problem)))
     return groups.sample(tasks, size, 300, stage.reader.sampling(), 0)

@@ -32,8 +32,8 @@ EVAL = ["eval=arithmetic", "eval.limit=2", "eval.samples=3", "eval.max_new_token
 
 def play(tiny, *overrides, count=12):
     stage = Stage(wide(tiny), *ECHO, *overrides)
-    policy = stage.setup.load_frozen()
-    sampler = stage.setup.sampler_for(policy)
+    policy = stage.runtime.model.load_frozen()
+    sampler = stage.runtime.sampler.start(policy, stage.runtime.resources)
     sampler.refresh()
     return stage.play(sampler=sampler, count=count, tokens=110, support_size=2), policy.base
 

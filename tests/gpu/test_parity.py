@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from tests.oracle import drawn_logp
 from trainer.config import Config, HardwareConfig
+from trainer.learn.build import build_learner
 from trainer.methods import GRPO
 from trainer.model.policy import Policy
 from trainer.sampler import FastSampler, Request, Sampling
-from trainer.setup import build_learner
 from trainer.system.hardware import FLASH, Hardware, choose_attention
 from trainer.system.ranks import Ranks
 

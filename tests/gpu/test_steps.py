@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
@@ -13,9 +12,10 @@ from tests.oracle import drawn_logp
 from tests.tiny import make_model
 from trainer.config import Config, HardwareConfig
 from trainer.kernels.choice import describe_kernels
+from trainer.learn.build import load_learner
 from trainer.methods import GRPO
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler, Request, Sampling
-from trainer.setup import Setup
 
 GPU = torch.cuda.is_available()
 GAP = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}  # the mean, in nats a token
@@ -69,10 +69,11 @@ def parts(model, settings):
     config.hardware.cache_gb, config.train.micro_batch_tokens = 0.25, 300 if GPU else 40
     config.model.name, config.adapter.name, config.rollout.sampler = str(model), adapter, sampler
     config.prompt.max_tokens = config.rollout.max_new_tokens = 300
-    with closing(Setup(config)) as setup:
-        taken = describe_kernels(setup.hardware)
+    runtime = plan_runtime(config)
+    with runtime.resources:
+        taken = describe_kernels(runtime.model.hardware)
         assert kernels in ("auto", taken["backend"]) and not taken["replaced"]
-        learner, sampler = setup.load_learner(GRPO(), temperature=1.0)
+        learner, sampler = load_learner(runtime, GRPO(), temperature=1.0)
         assert isinstance(sampler, FastSampler) == (config.rollout.sampler == "builtin")
         for name, parameter in learner.policy.named_parameters():
             if "lora_B" in name:  # zero would hide the adapter

@@ -11,7 +11,7 @@ import torch
 from rewards.errors import UserError
 from tests.parts import configure, results, run
 from trainer.config import HardwareConfig
-from trainer.setup import Setup
+from trainer.runs.beginning import plan_runtime
 from trainer.system import gpus
 from trainer.system.hardware import wants_gpu
 
@@ -64,7 +64,7 @@ def test_a_gpu_whose_driver_does_not_answer_is_an_error(machine, tmp_path, monke
 def test_a_machine_without_a_gpu_gets_the_triton_of_a_gpus_torch(machine, tiny):
     machine("NVIDIA-SMI has failed because it could not communicate with the NVIDIA driver", status=9)
     assert gpus.install_arguments()[1].startswith(f"triton=={gpus.TRITON}")
-    assert Setup(configure(tiny(), "unused", "hardware=auto")).hardware.name == "cpu"
+    assert plan_runtime(configure(tiny(), "unused", "hardware=auto")).model.hardware.name == "cpu"
 
 
 def test_the_installer_needs_no_package_and_names_the_remedy(machine):
@@ -86,7 +86,7 @@ def test_the_installer_needs_no_package_and_names_the_remedy(machine):
 def test_a_gpu_that_torch_does_not_see_is_an_error(machine, preset, reported, said):
     machine(*reported)
     with pytest.raises(UserError, match=f"{said}.* hardware=cpu"):
-        Setup(configure("not/loaded", "unused", f"hardware={preset}"))
+        plan_runtime(configure("not/loaded", "unused", f"hardware={preset}"))
 
 
 def test_a_run_may_hide_the_gpu_and_stays_on_the_cpu_once_begun(machine, tiny, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from tests.tiny import TOKENS, VOCABULARY
 from trainer.config import AdapterConfig, Config, HardwareConfig, ModelConfig
 from trainer.model import describe_model, export_model, load_model
 from trainer.model.policy import trainable
-from trainer.setup import Setup
+from trainer.runs.beginning import plan_runtime
 from trainer.types import Completion
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,7 +76,7 @@ def assert_faithful(folder, theirs, ids, scratch, trained=("none", "lora")):
     completion, logp = Completion(tuple(ids[0, :1].tolist()), ids[0, 1:].tolist()), expected[0, :-1].log_softmax(1)
     for fast in (True, False):
         hardware = HardwareConfig("cpu", "fp32", kernels="torch" if fast else "auto")
-        policy = Setup(Config(model=ModelConfig(str(folder), fast=fast), hardware=hardware)).load_frozen()
+        policy = plan_runtime(Config(model=ModelConfig(str(folder), fast=fast), hardware=hardware)).model.load_frozen()
         every = torch.arange(logp.shape[1]).expand_as(logp)
         torch.testing.assert_close(policy([completion], every)[0], logp, atol=2e-4, rtol=0)
     for adapter in map(AdapterConfig, trained):

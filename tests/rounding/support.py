@@ -8,16 +8,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.parts import configure
+from trainer.learn.build import load_learner
 from trainer.methods.build import build_method
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import Request, Sampling
-from trainer.setup import Setup
 
 TOKENS = 500
 
 
 def load(model, precision, *overrides):
     config = configure(model, "unused", "hardware.kernels=auto", f"hardware.precision={precision}", *overrides)
-    return Setup(config).load_learner(build_method(config), 1.0)
+    return load_learner(plan_runtime(config), build_method(config), 1.0)
 
 
 def as_published(model, folder, noise=0.0):

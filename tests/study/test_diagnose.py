@@ -22,8 +22,7 @@ from trainer.diagnose.frozen import load_batch
 from trainer.diagnose.page import token_texts, write_study_page
 from trainer.diagnose.record import Record
 from trainer.methods import DPPO
-from trainer.runs.stopping import Stopper
-from trainer.setup import Setup
+from trainer.system.stopping import Stopper
 
 STUDY = (
     "command=diagnose",
@@ -275,7 +274,9 @@ def after_update(monkeypatch, number, action):
 @pytest.mark.parametrize("cause", ["max_seconds", "signal"])
 def test_a_stop_keeps_everything(study, tiny, tmp_path, monkeypatch, cause):
     stoppers = []
-    monkeypatch.setattr(diagnose, "Stopper", lambda config: stoppers.append(Stopper(config)) or stoppers[0])
+    monkeypatch.setattr(
+        "trainer.runs.beginning.Stopper", lambda config: stoppers.append(Stopper(config)) or stoppers[0]
+    )
 
     def stop():
         assert events(tmp_path).count("update") == len(read(tmp_path)) == 2  # written as it goes
@@ -315,7 +316,7 @@ class Leaky(DPPO):
 
 
 def test_a_removed_token_with_a_gradient_is_an_error(study, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(diagnose, "build_method", lambda _: Leaky(delta=0.01))
+    monkeypatch.setattr(diagnose, "load_method", lambda _: Leaky(delta=0.01))
     with pytest.raises(UserError, match="removes have a gradient"):
         replay(tiny(), tmp_path, study, "train.epochs=3")
 
@@ -341,7 +342,7 @@ def test_running_out_of_memory_counts_no_token_twice(study, tiny, tmp_path, monk
     [(torch.OutOfMemoryError("out of memory"), "adapter=lora"), (OSError(28, "No space left"), "another output_dir")],
 )
 def test_a_fault_of_the_machine_names_its_remedy(tiny, tmp_path, monkeypatch, fault, remedy):
-    monkeypatch.setattr(Setup, "load_learner", Mock(side_effect=fault))
+    monkeypatch.setattr(diagnose, "load_learner", Mock(side_effect=fault))
     with pytest.raises(UserError, match=remedy) as caught:
         parts.run(tiny(), tmp_path, *STUDY)
     assert "fsdp2" not in str(caught.value)  # a study runs in one process

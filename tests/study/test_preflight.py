@@ -8,13 +8,14 @@ import torch
 from rewards.errors import UserError
 from tests import parts
 from trainer.__main__ import main
+from trainer.commands.training_data import load_training_data
 from trainer.diagnose.frozen import load_batch
 from trainer.learn.update import Learner
 from trainer.methods import Quatro, ScoreCentering
 from trainer.model.fast.head import ChunkedHead
 from trainer.preflight import cost, descent, parity
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler
-from trainer.setup import Setup
 
 SHORT = ("command=preflight", "rollout.max_new_tokens=8")
 
@@ -197,7 +198,7 @@ def test_every_stage_is_checked_and_long_prompts_only_warn(tiny, tmp_path, monke
     first, second = (checks[f"training step, stage {n}"]["figures"]["seconds"] for n in (1, 2))
     assert checks["projected time"]["figures"]["seconds"] == pytest.approx(3 * first + 5 * second)
     config = parts.configure(tiny(), tmp_path)
-    longest = max(len(task.prompt) for task in Setup(config).phases()[0][0].tasks)
+    longest = max(len(task.prompt) for task in load_training_data(plan_runtime(config)).stages[0].tasks)
     assert {len(c.ids) for c in seen[-1]} == {20} and len(seen[-1][0].prompt) == longest
 
 

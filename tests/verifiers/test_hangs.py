@@ -8,7 +8,7 @@ import pytest
 
 import trainer
 from tests.parts import configure, metrics
-from trainer.runs import stopping
+from trainer.system import stopping
 
 
 def hangs_after(file):

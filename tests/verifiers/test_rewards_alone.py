@@ -14,9 +14,10 @@ from tests.contest import support
 from tests.parts import assert_same_run, configure, metrics, results, run
 from tests.verifiers.examples import patchy
 from trainer import methods
+from trainer.collect.build import build_evaluator
 from trainer.collect.rollout import assign_advantages
 from trainer.data.prompts import Prompter
-from trainer.setup import Setup
+from trainer.runs.beginning import plan_runtime
 from trainer.types import Completion, Group, Problem
 from trainer.unread import why_unread
 
@@ -140,8 +141,10 @@ def test_an_evaluation_reads_the_rewards_only_if_it_may_measure_them(tiny):
 
 def test_rewards_beside_a_file_with_answers_are_not_ignored_in_silence(tiny, tmp_path, caplog):
     (path := tmp_path / "sums.csv").write_text("problem,answer\n1+1,2\n")
-    setup = Setup(configure(tiny(), tmp_path / "run", "command=evaluate", f"eval.path={path}", "eval.max_new_tokens=4"))
-    setup.evaluator(Prompter(setup.config.prompt, setup.info.tokenizer))
+    runtime = plan_runtime(
+        configure(tiny(), tmp_path / "run", "command=evaluate", f"eval.path={path}", "eval.max_new_tokens=4")
+    )
+    build_evaluator(runtime, Prompter(runtime.config.prompt, runtime.model.info.tokenizer))
     assert "reward.functions has no effect" in caplog.text
 
 

@@ -12,7 +12,6 @@ from tests.parts import assert_same_run, configure, metrics, results, run
 from trainer.config import DataConfig
 from trainer.data import load_problems
 from trainer.preflight.data import check_solutions
-from trainer.setup import Setup
 
 EXAMPLES = "tests.verifiers.examples"
 EVAL = ["eval.samples=4", "eval.max_new_tokens=12", "eval.temperature=1"]
@@ -31,7 +30,7 @@ def letters(tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(Setup, "_load", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("trainer.model.build.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
 
 
 def test_a_verifier_decides_reward_and_pass_at_k_without_a_gold(tiny, tmp_path, letters):

@@ -1,6 +1,6 @@
 """What the tests on real vLLM and on the stand-in share."""
 
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from unittest.mock import MagicMock
 
 import pytest
@@ -8,10 +8,11 @@ import torch
 
 from tests.oracle import plain_logp
 from tests.parts import configure
+from trainer.learn.build import load_learner
 from trainer.methods.build import build_method
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler, PlainSampler, Request, Sampling
 from trainer.sampler.vllm import engine
-from trainer.setup import Setup
 
 VLLM = ("rollout.sampler=vllm", "hardware.cache_gb=0.1", "prompt.max_tokens=200", "rollout.max_new_tokens=12")
 SAMPLING = Sampling(270, temperature=0.7, support_size=5)
@@ -32,14 +33,15 @@ def wide(tiny, kind="qwen2", **changes):
 
 @contextmanager
 def started(model, *overrides):
-    """A run's setup, learner and vLLM sampler."""
+    """A run's runtime, learner and vLLM sampler."""
     config = configure(model, "unused", *VLLM, *overrides)
-    with closing(Setup(config)) as setup:
-        yield setup, *setup.load_learner(build_method(config), config.rollout.temperature)
+    runtime = plan_runtime(config)
+    with runtime.resources:
+        yield runtime, *load_learner(runtime, build_method(config), config.rollout.temperature)
 
 
-def builtin(setup, learner):
-    sampler = (FastSampler if learner.policy.fast else PlainSampler)(learner.policy, setup.config.hardware)
+def builtin(runtime, learner):
+    sampler = (FastSampler if learner.policy.fast else PlainSampler)(learner.policy, runtime.config.hardware)
     sampler.refresh()
     return sampler
 
@@ -79,13 +81,13 @@ def assert_same_tokens(first, second):
 
 
 def check_before_and_after_a_refresh(model, *overrides):
-    with started(model, *overrides) as (setup, learner, sampler):
+    with started(model, *overrides) as (runtime, learner, sampler):
         for _ in range(2):  # the same prompts, which a prefix cache that outlived the weights would get wrong
             sampler.refresh()
             completions = sample(sampler, requests(), SAMPLING)
             sampler.release()
             assert_matches_transformers(learner.policy, completions, SAMPLING)
-            assert_same_tokens(completions, sample(builtin(setup, learner), requests(), SAMPLING))
+            assert_same_tokens(completions, sample(builtin(runtime, learner), requests(), SAMPLING))
             move(learner)
 
 
@@ -95,11 +97,11 @@ def check_under_pressure(model, monkeypatch):
     monkeypatch.setattr(engine, "engine_arguments", lambda *a: usual(*a) | tight)
     monkeypatch.setitem(engine.STEP_TOKENS, "cpu", 24)
     with started(model, "hardware.sample_rows=4", "prompt.max_tokens=70", "rollout.max_new_tokens=50") as parts:
-        setup, learner, sampler = parts
+        runtime, learner, sampler = parts
         scheduler = sampler.engine.core.scheduler
         monkeypatch.setattr(scheduler, "_preempt_request", preempt := MagicMock(wraps=scheduler._preempt_request))
         sampler.refresh()
         completions = sample(sampler, wanted := requests((25, 60), 2, 45), SAMPLING)
         assert preempt.called
         assert_matches_transformers(learner.policy, completions, SAMPLING)
-        assert_same_tokens(completions, sample(builtin(setup, learner), wanted, SAMPLING))
+        assert_same_tokens(completions, sample(builtin(runtime, learner), wanted, SAMPLING))

@@ -32,12 +32,12 @@ from trainer.collect.groups import Reader
 from trainer.errors import StepFailed
 from trainer.learn.update import Learner
 from trainer.preflight.cost import worst_step
+from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler, Sampling, vllm
-from trainer.sampler.choice import choose_sampler
+from trainer.sampler.build import choose_sampler
 from trainer.sampler.vllm import limits
 from trainer.sampler.vllm.engine import engine_arguments
 from trainer.sampler.vllm.weights import replace_weights
-from trainer.setup import Setup
 from trainer.system.hardware import Hardware
 
 SHORT = (*VLLM, "prompt.max_tokens=80", "rollout.prompts=2", "rollout.group_size=2", "rollout.max_new_tokens=4")
@@ -154,7 +154,7 @@ def test_what_vllm_cannot_serve_is_refused_before_any_weights_load(tiny, monkeyp
     uninstall(monkeypatch)
     model = tiny() if kind == "narrow" else wide(tiny, kind)
     with pytest.raises(UserError, match=f"rollout.sampler=vllm .*{said}.* rollout.sampler=builtin"):
-        Setup(configure(model, "unused", *VLLM, *overrides))
+        plan_runtime(configure(model, "unused", *VLLM, *overrides))
 
 
 def test_what_only_a_gpu_refuses(monkeypatch):
@@ -174,8 +174,8 @@ def test_the_wrong_vllm_is_refused(monkeypatch, version, said):
 
 
 def test_a_gpu_engine_follows_the_hardware_keys_and_leaves_room_for_the_optimiser(tiny, installed, monkeypatch):
-    with started(wide(tiny), "hardware.cache_gb=null", "hardware.sample_rows=7") as (setup, learner, _):
-        policy, config = learner.policy, setup.config.hardware
+    with started(wide(tiny), "hardware.cache_gb=null", "hardware.sample_rows=7") as (runtime, learner, _):
+        policy, config = learner.policy, runtime.config.hardware
     policy.hardware = Hardware(GPU, "bf16")
     arguments = engine_arguments(policy, config, 2, 100, 5)
     expected = {"dtype": "bfloat16", "max_num_seqs": 7, "enable_sleep_mode": True, "enforce_eager": False}
@@ -200,13 +200,13 @@ def test_the_engine_is_long_enough_for_every_stage_and_the_evaluation():
 
 
 def test_draws_stops_and_entropy_are_the_builtin_samplers(tiny, installed):
-    with started(wide(tiny), "hardware.sample_rows=4") as (setup, learner, sampler):
-        sampling = Reader(setup.info, [*"aeiou0123456789"]).sampling(temperature=1.5, top_p=0.9, support_size=3)
+    with started(wide(tiny), "hardware.sample_rows=4") as (runtime, learner, sampler):
+        sampling = Reader(runtime.model.info, [*"aeiou0123456789"]).sampling(temperature=1.5, top_p=0.9, support_size=3)
         sampler.refresh()
         next(sampler.generate(requests((2,)), sampling))  # a reader that stops early leaves nothing behind
         completions = sample(sampler, wanted := requests((1, 9), 4), sampling)
         assert {completion.truncated for completion in completions} == {True, False}
-        assert_same_tokens(completions, sample(builtin(setup, learner), wanted, sampling))
+        assert_same_tokens(completions, sample(builtin(runtime, learner), wanted, sampling))
         assert_matches_transformers(learner.policy, completions, sampling)
         assert not list(sampler.generate(wanted, Sampling(270, interrupted=lambda: True)))
 
@@ -278,7 +278,7 @@ def test_a_resumed_run_keeps_vllm(tiny, tmp_path, installed, monkeypatch):
 @pytest.fixture
 def auto_takes_vllm(monkeypatch):
     monkeypatch.setattr(
-        "trainer.runs.runtime.choose_sampler", lambda config, _, *rest: choose_sampler(config, True, *rest)
+        "trainer.sampler.build.choose_sampler", lambda config, _, *rest: choose_sampler(config, True, *rest)
     )
 
 

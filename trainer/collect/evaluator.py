@@ -6,7 +6,8 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,106 +20,114 @@ from evaluation.pages.sets import mean_of
 from rewards.errors import UserError
 from rewards.verifiers import MATHS
 from trainer.collect.episodes import episode_fields
-from trainer.collect.groups import GroupSampler
-from trainer.collect.held_out_reward import HeldOutReward
-from trainer.config import EvalConfig, PromptConfig, RewardConfig
+from trainer.collect.groups import GroupSampler, Reader
+from trainer.collect.rewarder import Rewarder, reward_groups
+from trainer.config import Config, EvalConfig, PromptConfig
 from trainer.data.prompts import Prompter
 from trainer.data.tasks import Task
 from trainer.data.verifying import verifier_columns
 from trainer.errors import Interrupted
-from trainer.model import ModelInfo
-from trainer.runs.console import progress_bar
+from trainer.system.progress import progress_bar
 from trainer.system.ranks import Ranks
-from trainer.types import Group
+from trainer.types import Group, Problem
 
 log = logging.getLogger(__name__)
 
+Summary = dict[str, Any]
+Evaluate = Callable[[Path], Summary]  # Such a function fills a folder, and writes the folder's results.json last.
+
 
 @dataclass(eq=False)
-class Evaluator:
-    tasks: list[Task]
+class EvalSet:
+    label: str
+    key: str  # This is the set's section of the config: `eval`, or `eval.sets.LABEL`.
     settings: EvalConfig
-    # The summary records these three, so that evaluations made in different ways are never compared.
-    prompt: PromptConfig
-    answer_format: str
-    stop_strings: list[str]
-    seed: int
-    ranks: Ranks
-
-    label: str = "eval"
-    episodes: dict[str, Any] = field(default_factory=dict, kw_only=True)  # recorded too: the tools, env and turns
-    others: list[Evaluator] = field(default_factory=list)  # further sets, each in the folder sets/LABEL
+    tasks: list[Task]
     embedder: Embedder | None = None
-    reward: RewardConfig = field(default_factory=RewardConfig)  # its workers and time-out serve Maj@k's votes
-    rewarder: HeldOutReward | None = None  # for a set that has no verifier
+    rewarder: Rewarder | None = None  # A set that has no verifier is measured by its mean reward.
+
+    def cheaper(self, tasks: list[Task], samples: int) -> EvalSet:
+        """Return the set with these tasks, with at most this many samples of each, and with no embeddings."""
+        settings = replace(self.settings, samples=min(self.settings.samples, samples), similarity="exact")
+        return replace(self, tasks=tasks, settings=settings, embedder=None)
+
+
+@dataclass
+class Evaluator:
+    """The first set's files go in an evaluation's own folder, and each further set's in sets/LABEL inside it."""
+
+    sets: list[EvalSet]
+    config: Config
+    ranks: Ranks
+    has_episodes: bool
 
     @property
-    def every_set(self) -> list[Evaluator]:
-        return [self, *self.others]
+    def tasks(self) -> list[Task]:
+        return [task for one in self.sets for task in one.tasks]
 
     @property
-    def all_tasks(self) -> list[Task]:
-        return [task for one in self.every_set for task in one.tasks]
+    def problems(self) -> dict[str, list[Problem]]:
+        """The problems of each set, by the set's section of the config."""
+        return {one.key: [task.problem for task in one.tasks] for one in self.sets}
+
+    @property
+    def rewarded(self) -> set[str]:
+        """The labels of the sets that are measured by their reward."""
+        return {one.label for one in self.sets if one.rewarder}
 
     def part(self, samples: int) -> Evaluator:
-        """The first set cut down to at most this many samples, of problems at even distances in it."""
-        count = min(samples, len(self.tasks))
-        tasks = [self.tasks[index * len(self.tasks) // count] for index in range(count)]
-        settings = replace(self.settings, samples=min(self.settings.samples, samples // count), similarity="exact")
-        return replace(self, tasks=tasks, settings=settings, others=[], embedder=None)
+        """Return an evaluator that takes at most this many samples, of problems spread evenly over the first set."""
+        first, size = self.sets[0], len(self.sets[0].tasks)
+        count = min(samples, size)
+        tasks = [first.tasks[index * size // count] for index in range(count)]
+        return replace(self, sets=[first.cheaper(tasks, samples // count)])
 
-    def without_template(self, info: ModelInfo) -> Evaluator | None:
-        """The same sets with each problem as the whole prompt, and with enough samples for Pass@1.
+    def without_template(self, groups: GroupSampler) -> Evaluate | None:
+        """Return an evaluation that makes each problem the whole prompt, and takes enough samples for Pass@1.
 
-        There is none where the run uses no template, or where the problems need one for their turns or tools.
+        There is none if the run uses no chat template, or if the problems need one for their turns or tools.
         """
-        roles = {tuple(turn["role"] for turn in task.problem.messages or ()) for task in self.all_tasks}
-        if self.prompt.style != "chat" or self.episodes or roles - {(), ("user",), ("system", "user")}:
+        roles = {tuple(turn["role"] for turn in task.problem.messages or ()) for task in self.tasks}
+        needs_template = self.has_episodes or roles - {(), ("user",), ("system", "user")}
+        if self.config.prompt.style != "chat" or needs_template or self.rewarded:
             return None
-        if any(one.rewarder for one in self.every_set):
-            return None
-        prompt = PromptConfig("raw")
-        prompter = Prompter(prompt, info.tokenizer)
+        prompt, sets = PromptConfig("raw"), []
+        prompter = Prompter(prompt, groups.reader.tokenizer)
+        for one in self.sets:
+            # Only the prompt changes. The problem keeps its conversation, which a verifier may read.
+            tasks = [replace(task, prompt=prompter.encode(replace(task.problem, messages=None))) for task in one.tasks]
+            sets.append(one.cheaper(tasks, max(4, one.settings.samples // 4)))
+        return partial(replace(self, sets=sets, config=replace(self.config, prompt=prompt)), groups=groups)
 
-        def bare(one: Evaluator) -> Evaluator:
-            problems = [replace(task.problem, messages=None) for task in one.tasks]
-            # The problem itself stays as it is, since a verifier may read its conversation.
-            tasks = [
-                replace(task, prompt=prompter.encode(bare)) for task, bare in zip(one.tasks, problems, strict=True)
-            ]
-            samples = min(one.settings.samples, max(4, one.settings.samples // 4))
-            settings = replace(one.settings, samples=samples, similarity="exact")
-            return replace(one, tasks=tasks, settings=settings, prompt=prompt, embedder=None, others=[])
-
-        return replace(bare(self), others=list(map(bare, self.others)))
-
-    def __call__(self, folder: Path, groups: GroupSampler, interrupted: Callable[[], bool]) -> dict[str, Any]:
+    def __call__(self, folder: Path, groups: GroupSampler) -> Summary:
         """Fill `folder` and return its summary. Every evaluation of a run uses the same random numbers."""
-        places = {one: folder if one is self else folder / "sets" / one.label for one in self.every_set}
+        places = {one: folder if one is self.sets[0] else folder / "sets" / one.label for one in self.sets}
         groups.sampler.refresh()
-        whole = all(one._sample(place, groups, interrupted) for one, place in places.items())
+        whole = all(self._sample(one, place, groups) for one, place in places.items())
         groups.sampler.release()
         if not whole:
             raise Interrupted
         return self.ranks.on_main(lambda: self._conclude(folder, places))
 
-    def _sample(self, folder: Path, groups: GroupSampler, interrupted: Callable[[], bool]) -> bool:
-        """Sample what is left of this set, and say whether every rank got to its end."""
-        settings, ranks = self.settings, self.ranks
+    def _sample(self, one: EvalSet, folder: Path, groups: GroupSampler) -> bool:
+        """Sample what is left of one set, and say whether every rank got to its end."""
+        settings, rewarder, ranks = one.settings, one.rewarder, self.ranks
         finished = ranks.on_main(lambda: set(_parts(folder)))
-        left = [(number, task) for number, task in enumerate(self.tasks) if number not in finished]
+        left = [(number, task) for number, task in enumerate(one.tasks) if number not in finished]
         if finished:
-            log.info("Going on with the evaluation: %d of %d problems are done", len(finished), len(self.tasks))
-        mine = dict(left[ranks.rank :: ranks.size])  # round-robin, since sets are ordered by subject
-        rewarder = self.rewarder
-        stop = (lambda: interrupted() or rewarder.user_code.fault is not None) if rewarder else interrupted
-        sampling = groups.reader.sampling(temperature=settings.temperature, top_p=settings.top_p, interrupted=stop)
-        sampled = groups.sample(mine, settings.samples, settings.max_new_tokens, sampling, self.seed, "eval")
+            log.info("Going on with the evaluation: %d of %d problems are done", len(finished), len(one.tasks))
+        mine = dict(left[ranks.rank :: ranks.size])  # Ranks take turns, since sets are often ordered by subject.
+
+        def must_stop() -> bool:
+            return groups.interrupted() or bool(rewarder and rewarder.user_code.fault)
+
+        sampling = groups.sampling(temperature=settings.temperature, top_p=settings.top_p, interrupted=must_stop)
+        sampled = groups.sample(mine, settings.samples, settings.max_new_tokens, sampling, self.config.seed, "eval")
         bar = progress_bar(sampled, f"Evaluating {folder.name}", "problem", ranks.main, total=len(mine), leave=False)
         written = 0
         with (folder / f"part-{ranks.rank}.jsonl").open("a") as part:
             for number, group in bar:
-                if rewarder and not rewarder.score(group, groups.reader):
+                if rewarder and not self._reward(group, rewarder, groups.reader):
                     continue
                 samples = list(_rows(group, groups.env_row(number)))
                 print(json.dumps({"number": number, "samples": samples}), file=part, flush=True)
@@ -127,57 +136,69 @@ class Evaluator:
             rewarder.user_code.agree()
         return not ranks.any(written < len(mine))
 
-    def _conclude(self, folder: Path, places: dict[Evaluator, Path]) -> dict[str, Any]:
-        """The first set's keys stand at the top, as if it were the only one. No part goes until all is written."""
-        sets = {
-            one.label: one._summarise(place)
-            | {"samples_file": (place / "samples.jsonl").relative_to(folder).as_posix()}
-            for one, place in places.items()
-        }
-        summary = sets[self.label] | ({"sets": sets, MEAN: mean_of(folder, sets)} if self.others else {})
+    def _reward(self, group: Group, rewarder: Rewarder, reader: Reader) -> bool:
+        """Give the group its rewards, and say whether that worked. A fault is raised later, by `agree`."""
+        # The functions are always told that the run is at its end, so that a schedule cannot pass for a gain.
+        steps = self.config.train.steps or sum(stage.steps or 0 for stage in self.config.curriculum.stages) or 1
+        texts = [rewarder.texts(group, reader)]
+        rewarder.user_code.alone(lambda: reward_groups([group], rewarder.mix, steps, steps, texts))
+        return rewarder.user_code.fault is None
+
+    def _conclude(self, folder: Path, places: dict[EvalSet, Path]) -> Summary:
+        """Write results.json, with the first set's metrics at the top, and only then delete the ranks' part files."""
+        sets = {one.label: self._summarise(one, place) for one, place in places.items()}
+        for one, place in places.items():
+            sets[one.label]["samples_file"] = (place / "samples.jsonl").relative_to(folder).as_posix()
+        summary = sets[self.sets[0].label] | ({"sets": sets, MEAN: mean_of(folder, sets)} if len(sets) > 1 else {})
         write_json(folder / "results.json", summary)
         for place in places.values():
-            for path in place.glob("part-*.jsonl"):
-                path.unlink()
+            _delete_parts(place)
         return summary
 
-    def _summarise(self, folder: Path) -> dict[str, Any]:
-        settings, places = self.settings, _parts(folder)
-        with atomic_writer(folder / "samples.jsonl") as samples:
-            for number in range(len(self.tasks)):
+    def _summarise(self, one: EvalSet, folder: Path) -> Summary:
+        """Join the part files into samples.jsonl, in the order of the problems, and compute the set's metrics."""
+        config, settings, places, file = self.config, one.settings, _parts(folder), folder / "samples.jsonl"
+        with atomic_writer(file) as samples:
+            for number in range(len(one.tasks)):
                 path, offset = places[number]
                 with path.open("rb") as part:
                     part.seek(offset)
                     samples.writelines(json.dumps(row) + "\n" for row in json.loads(part.readline())["samples"])
-        sampling = {key: getattr(settings, key) for key in ("temperature", "top_p", "max_new_tokens")} | self.episodes
-        prompt = {key: value for key, value in asdict(self.prompt).items() if key != "max_tokens"}
-        sampling |= {"prompt": prompt, "stop": self.stop_strings}
-        if self.rewarder:
-            summary = summarise_rewards(folder / "samples.jsonl", sampling=sampling, reward=self.rewarder.describe())
-            if summary is None:
-                for path in folder.glob("part-*.jsonl"):  # so that a corrected function is asked again
-                    path.unlink()
-                raise UserError(
-                    f"no reward function applies to any of {folder / 'samples.jsonl'}; correct reward.functions"
-                )
-            return summary
-        verifier = self.tasks[0].problem.verifier
+
+        # The summary records how the samples were made, so that evaluations which differ in that are never compared.
+        sampling = _keys(settings, "temperature", "top_p", "max_new_tokens")
+        sampling |= _keys(config.rollout, "tools", "env", "max_turns") if self.has_episodes else {}
+        prompt = {key: value for key, value in asdict(config.prompt).items() if key != "max_tokens"}
+        sampling |= {"prompt": prompt, "stop": config.rollout.stop}
+        if one.rewarder:
+            reward = _keys(config.reward, "functions", "weights", "clamp", "keep_stop", "keep_opening")
+            if summary := summarise_rewards(file, sampling=sampling, reward=reward):
+                return summary
+            _delete_parts(folder)  # A corrected function will then be asked again.
+            raise UserError(f"no reward function applies to any of {file}; correct reward.functions")
+        verifier = one.tasks[0].problem.verifier
         return summarise(
-            folder / "samples.jsonl",
-            answer=self.answer_format,
-            similarity=settings.similarity,
-            threshold=settings.threshold,
+            file,
+            **_keys(config.reward, "answer", "workers", "timeout"),
+            **_keys(settings, "similarity", "threshold"),
             sampling=sampling,
-            embedder=self.embedder,
+            embedder=one.embedder,
             maths=verifier == MATHS,
             verifier=None if verifier == MATHS else verifier,
-            workers=self.reward.workers,
-            timeout=self.reward.timeout,
         )
 
 
+def _keys(section: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(section, name) for name in names}
+
+
+def _delete_parts(folder: Path) -> None:
+    for path in folder.glob("part-*.jsonl"):
+        path.unlink()
+
+
 def _parts(folder: Path) -> dict[int, tuple[Path, int]]:
-    """Where each finished problem's line starts. A line that a kill cut short is removed."""
+    """Return the file and offset of each finished problem's line, and remove any line that a kill cut short."""
     folder.mkdir(parents=True, exist_ok=True)
     places = {}
     for path in folder.glob("part-*.jsonl"):
@@ -195,7 +216,7 @@ def _rows(group: Group, env_row: int | None = None) -> Iterator[dict[str, Any]]:
     problem, episode = group.problem, group.completions[0].episode
     columns = {name.lower(): value for name, value in problem.columns.items()}
     facets = {"subject": columns.get("subject", columns.get("type")), "level": columns.get("level")}
-    # With these, `evaluation score --verifier` can grade the file again.
+    # These columns let `tether score --verifier` grade the file again.
     given = {} if problem.verifier == MATHS else {"columns": as_json(verifier_columns(problem, episode))}
     for index, (completion, text, verdict) in enumerate(
         zip(group.completions, group.texts, group.verdicts, strict=True)

@@ -1,12 +1,10 @@
 """Sample groups of completions, and grade them while sampling goes on. Training and evaluation share this."""
 
-from __future__ import annotations
-
 import logging
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,17 +24,17 @@ from trainer.types import Completion, Group, Problem
 
 log = logging.getLogger(__name__)
 
-# A tag that a prompt leaves open for the reply to go on from. One that names the speaker is not the reply's.
+# This finds a tag, such as <think>, that a prompt leaves open for the reply. It skips tags that name the speaker.
 OPEN_TAG = re.compile(
     r"(?:<(?!(?:assistant|bot|model|s|bos|\w*start\w*_turn)>)[a-z][\w:-]*>|\[THINK\]|<\|channel>thought)\s*\Z", re.I
 )
 CLOSING_TAG = re.compile(r"</[\w:-]+>")
 OPEN_ANSWER = re.compile(r"(?:<answer>|\\boxed\{)\s*\Z", re.I)
-WRITTEN = ("content", "reasoning_content", "reasoning", "thinking")  # the keys of a message that hold its text
+WRITTEN = ("content", "reasoning_content", "reasoning", "thinking")  # These keys of a message hold its text.
 
 
 class Reader:
-    """Where a completion ends, and how it reads as text."""
+    """This knows where a completion ends, and turns its token ids into text."""
 
     def __init__(self, info: ModelInfo, stop_strings: Sequence[str]) -> None:
         self.tokenizer, self.stop_ids, self.stop_strings = info.tokenizer, info.stop_ids, list(stop_strings)
@@ -48,18 +46,19 @@ class Reader:
         return Sampling(len(self.tokenizer), self.stop_ids, ends=self._ends if self.stop_strings else None, **settings)
 
     def text(self, ids: list[int]) -> str:
-        """Without the stop token or stop string, whose tokens are trained on all the same."""
+        """Return the text without its stop token or stop string. Those tokens are still trained on."""
         return self.split(ids)[0]
 
     def split(self, ids: list[int], before: Sequence[int] = ()) -> tuple[str, str]:
-        """The text, and the stop string or closing tag that ended it. Special tokens stay: tags may be among them.
+        """Return the text, and the stop string or closing tag that ended it.
 
-        Some tokenizers drop the space that a text begins with, unless it is read after the ids `before` it.
+        Special tokens stay in the text, since tags may be among them. Some tokenizers drop the space that a text
+        begins with, unless it is decoded after the ids that came `before` it.
         """
         text = self.tokenizer.decode([*before, *(id for id in ids if id not in self._hidden_ids)])
         text = text[len(self.tokenizer.decode(list(before))) :] if before else text
         if found := [stop for stop in self.stop_strings if stop in text]:
-            stop = min(found, key=lambda stop: (text.index(stop), -len(stop)))  # the earliest, and then the longest
+            stop = min(found, key=lambda stop: (text.index(stop), -len(stop)))  # The earliest wins, then the longest.
             return text[: text.index(stop)], stop
         if ids and ids[-1] in self.stop_ids and ids[-1] != self.tokenizer.eos_token_id:
             last = self.tokenizer.decode(ids[-1:])
@@ -67,7 +66,7 @@ class Reader:
         return text, ""
 
     def opening(self, task: Task) -> str:
-        """The start of the reply that the prompt holds: the conversation's own, and a tag that is left open."""
+        """Return the part of the reply that is already in the prompt: a begun assistant turn, or an open tag."""
         last = (task.problem.messages or [{}])[-1]
         parts = [last.get(key) for key in WRITTEN] if last.get("role") == "assistant" else []
         given = [part.strip() for part in parts if isinstance(part, str) and part.strip()]
@@ -77,17 +76,17 @@ class Reader:
         return text[tag.start() if tag else start :]
 
     def last_opening(self, problem: Problem, completion: Completion) -> str:
-        """The same for a completion's last turn. After the first, only the template opens one."""
+        """Return the opening of a completion's last turn. After the first turn, only the template can write one."""
         before = completion.ids[: completion.episode.last_turn] if completion.episode else []
         asked = replace(problem, messages=None) if before else problem
         return self.opening(Task(asked, (*completion.prompt, *before)))
 
     def turn_text(self, ids: list[int]) -> str:
-        """A turn as tools and environments get it: with its stop string, which may be the end of a call."""
+        """Return a turn as tools and environments get it. It keeps its stop string, which may end a tool call."""
         return "".join(self.split(ids))
 
     def for_grader(self, ids: list[int], opening: str, truncated: bool = False) -> str:
-        """With both ends of its answer, even where the prompt opened it or its closing tag was the stop."""
+        """Return the text with both of its answer's tags, even if the prompt held one or the other was the stop."""
         text, stop = self.split(ids)
         # Only a thought that was cut off gets its tag: a base model may finish its answer and never close one.
         if truncated and (tag := open_thought(opening, text)):
@@ -103,15 +102,20 @@ class GroupSampler:
     sampler: Sampler
     grader: Grader
     reader: Reader
-    waited: float = 0.0  # seconds that grading took after sampling had ended
-    ranks: Ranks | None = None
-    episodes: Episodes | None = None  # None when a completion is one turn
+    ranks: Ranks
+    episodes: Episodes | None = None  # This is None when every completion is a single turn.
+    interrupted: Callable[[], bool] = lambda: False
+    waited: float = field(default=0.0, init=False)  # Grading took this many seconds after sampling had ended.
     _told_of_timeouts: bool = field(default=False, init=False)
+
+    def sampling(self, **settings: Any) -> Sampling:
+        """Return settings for `sample` under which a completion ends where the reader says, and a stop is heard."""
+        return self.reader.sampling(**{"interrupted": self.interrupted} | settings)
 
     def sample(
         self, tasks: dict[int, Task], size: int, new_tokens: int, sampling: Sampling, *stream: int | str
     ) -> Iterator[tuple[int, Group]]:
-        """Yield each graded group, with its task's number, as soon as it is whole.
+        """Yield each group with its task's number, as soon as all its completions have their verdicts.
 
         Draws derive from `stream`, the task's number and the sample's, and from nothing else.
         Every rank calls this at the same point, and all raise if a verifier or an environment failed on one.
@@ -131,7 +135,7 @@ class GroupSampler:
         except (VerifierFailed, StepFailed) as error:
             fault = str(error)
         own = fault, missing, timeouts, outcomes
-        faults, stopped, late, shares = zip(*(self.ranks.gather(own) if self.ranks else [own]), strict=True)
+        faults, stopped, late, shares = zip(*self.ranks.gather(own), strict=True)
         if any(faults):
             raise StepFailed(next(filter(None, faults)))
         if any(late) and not self._told_of_timeouts:
@@ -142,7 +146,7 @@ class GroupSampler:
             yield from failed
 
     def env_row(self, number: int) -> int | None:
-        """What tells a task from others of its text, where an environment makes the problem."""
+        """Where an environment makes the problem, tasks may share a text, and only their numbers tell them apart."""
         return number if self.episodes and self.episodes.world.make_env else None
 
     def _sample(
@@ -185,8 +189,3 @@ class GroupSampler:
                     return
             yield graded(number)
         self.waited += time.perf_counter() - started
-
-
-def all_failed(group: Group) -> bool:
-    """Whether the environment failed in every episode of the group."""
-    return all(completion.episode and completion.episode.failure for completion in group.completions)

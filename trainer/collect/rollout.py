@@ -1,239 +1,124 @@
-"""A step's rollout: draw problems, sample and reward their groups, and turn rewards into advantages."""
-
-from __future__ import annotations
+"""A step's rollout: draw problems, sample and grade their groups, and turn rewards into advantages."""
 
 import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 import torch
 
-from evaluation.files.json_text import as_json
-from rewards import RewardMix
-from rewards.errors import UserError
 from trainer.collect.episodes import episode_metrics
-from trainer.collect.groups import GroupSampler, Reader, all_failed
-from trainer.config import RewardConfig, RolloutConfig
-from trainer.data.curriculum import Phase, take
+from trainer.collect.groups import GroupSampler
+from trainer.collect.rewarder import Rewarder, reward_groups
+from trainer.config import Config
+from trainer.data.curriculum import Stage, take
 from trainer.data.tasks import Task
 from trainer.errors import Interrupted
 from trainer.methods.protocol import Method, reward_metrics
-from trainer.runs.user_code import UserCode
-from trainer.system.ranks import Ranks
 from trainer.system.seeds import derive_seed
-from trainer.types import Episode, Group
+from trainer.types import Group
 
 
 @dataclass
 class Rollout:
-    groups: list[Group]  # to learn from, with advantages set
-    drawn: int  # problems taken from the data, which dynamic sampling makes more than the groups
+    """The completions of one step. A `Collector` fills in `drawn`, `groups` and `metrics`."""
+
+    stage: Stage
+    step: int
+    position: int  # The stage had drawn this many problems before this step.
+    drawn: list[Group] = field(default_factory=list)  # Dynamic sampling may draw more groups than the step keeps.
+    groups: list[Group] = field(default_factory=list)  # The step learns from these, which have their advantages.
     metrics: dict[str, float | None] = field(default_factory=dict)
-    constant: dict[str, float | None] = field(default_factory=dict)  # functions that gave one value to all drawn
-    extra: list[dict[str, Any]] = field(default_factory=list)  # a row for each completion drawn, if `log_extra` ran
+    started: float = field(default_factory=time.perf_counter)
 
 
 class Collector:
-    """Makes a step's rollout. Ranks share the prompts, and each ends up with all the groups."""
+    """The ranks share out a step's prompts, and each rank ends up with all the groups."""
 
-    def __init__(
-        self,
-        rollout: RolloutConfig,
-        reward: RewardConfig,
-        ranks: Ranks,
-        method: Method,
-        mix: RewardMix,
-        groups: GroupSampler,
-        interrupted: Callable[[], bool] = lambda: False,
-        user_code: UserCode | None = None,
-        *,
-        seed: int,
-    ) -> None:
-        self.user_code = user_code or UserCode(ranks)
-        self.rollout, self.reward, self.seed = rollout, reward, seed
-        self.ranks, self.method, self.mix, self.groups = ranks, method, mix, groups
-        self.sampling = replace(
-            groups.reader.sampling(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k),
-            support_size=method.support_size,
-            interrupted=interrupted,
-        )
+    def __init__(self, config: Config, method: Method, rewarder: Rewarder, groups: GroupSampler) -> None:
+        self.config, self.method, self.rewarder = config, method, rewarder
+        self.groups, self.ranks = groups, groups.ranks
+        draws = {key: getattr(config.rollout, key) for key in ("temperature", "top_p", "top_k")}
+        self.sampling = groups.sampling(**draws, support_size=method.support_size)
 
-    def collect(self, phase: Phase, step: int, position: int) -> Rollout:
-        started, self.groups.waited = time.perf_counter(), 0.0
+    def collect(self, rollout: Rollout) -> Rollout:
+        """Fill a rollout in one call, as the training loop does call by call."""
+        for tasks in self.rounds(rollout):
+            self.grade(self.sample(tasks, rollout), rollout)
+        self.set_advantages(rollout)
+        return rollout
+
+    def rounds(self, rollout: Rollout) -> Iterator[dict[int, Task]]:
+        """Yield this rank's share of the step's problems, by their numbers within the step.
+
+        Dynamic sampling adds rounds while too many groups have equal rewards, since such groups teach nothing.
+        """
+        stage, self.groups.waited = rollout.stage, 0.0
         self.groups.sampler.refresh()
-        drawn = self._draw(phase, step, position, 0, phase.prompts)
-        for _ in range(self.rollout.resample):  # dynamic sampling
-            useful = sum(not group.constant for group in drawn)
-            if useful >= phase.prompts:
+        for _ in range(1 + self.config.rollout.resample):
+            drawn, useful = len(rollout.drawn), sum(not group.constant for group in rollout.drawn)
+            if useful >= stage.prompts:
                 break
-            needed = (phase.prompts - useful) * len(drawn) / max(useful, 1)
-            drawn += self._draw(phase, step, position, len(drawn), min(math.ceil(needed), phase.prompts))
+            needed = math.ceil((stage.prompts - useful) * max(drawn, 1) / max(useful, 1))
+            count = min(needed, stage.prompts)
+            tasks = take(stage.tasks, rollout.position + drawn, count, self.config.seed, stage.number)
+            yield dict(self.ranks.share(list(enumerate(tasks, start=drawn))))
         self.groups.sampler.release()
 
-        groups = _most_useful(drawn, phase.prompts)
-        metrics, extra = _metrics(drawn), _extra_rows(drawn)
-        if self.reward.shuffle:
-            for number, group in enumerate(groups):
-                shuffle_rewards(group, derive_seed("shuffle", self.seed, step, number))
-        metrics |= assign_advantages(groups, self.method, self.rollout.mask_truncated)
-        metrics["time/sample"] = time.perf_counter() - started - self.groups.waited
-        metrics["time/grade"] = self.groups.waited
-        return Rollout(groups, len(drawn), metrics, _constant_rewards(drawn, self.mix.names), extra)
-
-    def reward_texts(self, group: Group) -> list[str]:
-        return reward_texts(group, self.groups.reader, self.reward, self.rollout.stop)
-
-    def withheld(self, groups: Sequence[Group]) -> list[str]:
-        """What reward functions did not get of these completions, each with the key that would pass it on."""
-        reader, reward = self.groups.reader, self.reward
-        stops = (reader.split(completion.last_turn)[1] for group in groups for completion in group.completions)
-        openings = (reader.opening(Task(group.problem, group.completions[0].prompt)) for group in groups)
-        own = (stop for stop in stops if _is_own(stop, reader, self.rollout.stop))
-        found = []
-        if not reward.keep_stop and (stop := next(own, None)):
-            found.append(f"the {stop!r} that ends a completion (reward.keep_stop=true)")
-        if not reward.keep_opening and (opening := next(filter(None, openings), None)):
-            found.append(f"the {opening[:40]!r} that the prompt opens the reply with (reward.keep_opening=true)")
-        return found
-
-    def _draw(self, phase: Phase, step: int, position: int, already: int, count: int) -> list[Group]:
-        seed = self.seed
-        tasks = take(phase.tasks, position + already, count, seed, phase.number)
-        mine = dict(self.ranks.share(list(enumerate(tasks, start=already))))
-        done = dict(self.groups.sample(mine, phase.group_size, phase.max_new_tokens, self.sampling, seed, step))
-        if self.ranks.any(len(done) < len(mine)):
+    def sample(self, tasks: dict[int, Task], rollout: Rollout) -> list[Group]:
+        """Sample a group for each task. Workers check the answers while other completions are still being drawn."""
+        stage, stream = rollout.stage, (self.config.seed, rollout.step)
+        done = dict(self.groups.sample(tasks, stage.group_size, stage.max_new_tokens, self.sampling, *stream))
+        if self.ranks.any(len(done) < len(tasks)):
             raise Interrupted
-        groups = [done[number] for number in mine]
-        started = time.perf_counter()
-        texts = [self.reward_texts(group) for group in groups]
-        self.user_code.together(lambda: reward_groups(groups, self.mix, step - 1, phase.run_steps, texts))
+        return [done[number] for number in tasks]
+
+    def grade(self, groups: list[Group], rollout: Rollout) -> None:
+        """Call the reward functions on this rank's groups, and add the groups of all the ranks to the rollout."""
+        started, rewarder, steps = time.perf_counter(), self.rewarder, rollout.stage.run_steps
+        texts = [rewarder.texts(group, self.groups.reader) for group in groups]
+        rewarder.user_code.together(lambda: reward_groups(groups, rewarder.mix, rollout.step - 1, steps, texts))
         self.groups.waited += time.perf_counter() - started
         groups = [group for share in self.ranks.gather(groups) for group in share]
-        for group in filter(all_failed, groups):  # It teaches nothing, but must not raise the mean reward either.
-            lowest = min((reward for other in groups for reward in other.scored.values()), default=math.nan)
-            group.rewards = [lowest] * len(group.rewards)
-        return groups
+        # A group whose environment always failed teaches nothing, but it must not raise the mean reward either.
+        for group in groups:
+            if all(completion.episode and completion.episode.failure for completion in group.completions):
+                lowest = min((reward for other in groups for reward in other.scored.values()), default=math.nan)
+                group.rewards = [lowest] * len(group.rewards)
+        rollout.drawn += groups
 
-
-def reward_texts(group: Group, reader: Reader, reward: RewardConfig, stops: Sequence[str]) -> list[str]:
-    """The group's completions as reward functions get them."""
-    prompt = group.completions[0].prompt
-    opening = reader.opening(Task(group.problem, prompt)) if reward.keep_opening else ""
-    context = prompt[-8:] if opening else ()  # so that a leading space is decoded
-    texts = []
-    for completion in group.completions:
-        if completion.episode and reward.keep_opening:
-            opening = reader.last_opening(group.problem, completion)
-        text, stop = reader.split(completion.last_turn, context)
-        ending = stop if reward.keep_stop and _is_own(stop, reader, stops) else ""
-        texts.append(opening + text + ending)
-    return texts
-
-
-def _is_own(stop: str, reader: Reader, stops: Sequence[str]) -> bool:
-    """A few-shot prompt's stop begins the next problem, and is no part of a reply. `stops` are the user's."""
-    return bool(stop) and (stop in stops or stop not in reader.stop_strings)
-
-
-def _extra_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    return [
-        {"problem_id": group.problem.id, "completion": text, "reward": group.scored.get(index), **group.extra_of(index)}
-        for group in groups
-        if group.extra
-        for index, text in enumerate(group.texts)
-    ]
+    def set_advantages(self, rollout: Rollout) -> None:
+        """Choose the groups to learn from, and have the method turn their rewards into advantages."""
+        rollout.groups, rollout.metrics = _most_useful(rollout.drawn, rollout.stage.prompts), _metrics(rollout.drawn)
+        if self.config.reward.shuffle:
+            for number, group in enumerate(rollout.groups):
+                shuffle_rewards(group, derive_seed("shuffle", self.config.seed, rollout.step, number))
+        rollout.metrics |= assign_advantages(rollout.groups, self.method, self.config.rollout.mask_truncated)
+        rollout.metrics["time/sample"] = time.perf_counter() - rollout.started - self.groups.waited
+        rollout.metrics["time/grade"] = self.groups.waited
 
 
 def shuffle_rewards(group: Group, seed: int) -> None:
-    """A completion that had no reward gets none."""
+    """Deal the group's rewards out at random, as a control. A completion that had no reward still gets none."""
     scored = group.scored
     for index, reward in zip(scored, random.Random(seed).sample([*scored.values()], len(scored)), strict=True):
         group.rewards[index] = reward
 
 
 def _most_useful(drawn: list[Group], count: int) -> list[Group]:
-    """In the order drawn. Constant groups fill what dynamic sampling could not, so that a step keeps its size."""
+    """Keep `count` groups, in the order drawn. Groups with equal rewards only fill the places that are left over."""
     useful_first = sorted(range(len(drawn)), key=lambda index: drawn[index].constant)
     return [drawn[index] for index in sorted(useful_first[:count])]
-
-
-def _constant_rewards(groups: Sequence[Group], names: Sequence[str]) -> dict[str, float | None]:
-    """The functions that gave one value wherever they applied, with that value; None if they applied nowhere."""
-    constant: dict[str, float | None] = {}
-    for name in names:
-        values = {value for group in groups for value in group.reward_parts[name] if value is not None}
-        if len(values) <= 1:
-            constant[name] = values.pop() if values else None
-    return constant
-
-
-def reward_groups(
-    groups: Sequence[Group],
-    mix: RewardMix,
-    steps_done: int = 0,
-    run_steps: int = 0,
-    texts: Sequence[list[str]] | None = None,
-) -> None:
-    """Call the reward functions as TRL does: once, with one entry a completion in every list."""
-    rows = [(group, index) for group in groups for index in range(len(group.texts))]
-    texts = texts or [group.texts for group in groups]
-    replies = [text for group_texts in texts for text in group_texts]
-    names = dict.fromkeys(name for group in groups for name in group.problem.columns)
-    columns: dict[str, list[Any]] = {name: [group.problem.columns.get(name) for group, _ in rows] for name in names}
-    columns["gold"] = [group.problem.gold for group, _ in rows]
-    columns["completion_ids"] = [list(group.completions[index].ids) for group, index in rows]
-    episodes = [group.completions[index].episode for group, index in rows]
-    asked = [group.problem for group, _ in rows]
-    if any(episodes):
-        columns["episodes"] = episodes
-        asked = [problem.with_text(e.opening if e else "") for problem, e in zip(asked, episodes, strict=True)]
-    extra: dict[str, list[Any]] = {}
-    totals, parts = mix(
-        prompts=[problem.messages or problem.text for problem in asked],
-        completions=[
-            _as_messages(reply, episode) if problem.messages else reply
-            for problem, reply, episode in zip(asked, replies, episodes, strict=True)
-        ],
-        correct=[group.verdicts[index].correct for group, index in rows],
-        row_names=[group.problem.id for group, _ in rows],
-        columns=columns,
-        step=steps_done,
-        max_steps=run_steps,
-        extra=extra,
-    )
-    totals = [
-        total if any(parts[name][i] is not None for name in mix.names) else math.nan for i, total in enumerate(totals)
-    ]
-    start = 0
-    for group in groups:
-        end = start + len(group.texts)
-        group.rewards = _without_gain_by_failure(totals[start:end], episodes[start:end])
-        group.reward_parts = {name: values[start:end] for name, values in parts.items()}
-        group.extra = {name: as_json(cells[start:end]) for name, cells in extra.items()}
-        start = end
-
-
-def _without_gain_by_failure(rewards: list[float], episodes: Sequence[Episode | None]) -> list[float]:
-    """Give the group's lowest reward to each episode whose environment failed, as it may have escaped a penalty."""
-    lowest = min((reward for reward in rewards if not math.isnan(reward)), default=math.nan)
-    return [lowest if e and e.failure else reward for reward, e in zip(rewards, episodes, strict=True)]
-
-
-def _as_messages(reply: str, episode: Episode | None) -> list[dict[str, Any]]:
-    if episode and episode.messages[-1].get("tool_calls"):
-        return episode.messages
-    return [*(episode.messages[:-1] if episode else ()), {"role": "assistant", "content": reply}]
 
 
 def assign_advantages(groups: Sequence[Group], method: Method, mask_truncated: bool = False) -> dict[str, float]:
     """Set each completion's advantage, and return the method's metrics about the rewards.
 
-    A completion without a reward gets 0, and the method sees its group without it, among the groups of that size.
+    A completion without a reward gets an advantage of 0 and is hidden from the method. The method takes a rectangle
+    of rewards, so it is called once for each size of group that remains.
     """
     by_size: dict[int, list[Group]] = defaultdict(list)
     for group in groups:
@@ -247,8 +132,6 @@ def assign_advantages(groups: Sequence[Group], method: Method, mask_truncated: b
     for alike in by_size.values():
         rewards = torch.tensor([list(group.scored.values()) for group in alike], dtype=torch.float64)
         advantages = method.advantages(rewards)
-        if advantages.shape != rewards.shape:
-            raise UserError(f"method {type(method).__name__}: advantages() must keep the shape {tuple(rewards.shape)}")
         for group, row in zip(alike, advantages.tolist(), strict=True):
             for index, advantage in zip(() if group.constant else group.scored, row, strict=False):
                 group.completions[index].advantage = advantage
@@ -259,7 +142,7 @@ def assign_advantages(groups: Sequence[Group], method: Method, mask_truncated: b
 
 
 def _metrics(groups: Sequence[Group]) -> dict[str, float | None]:
-    """Over all that was drawn, so that dynamic sampling does not bias them."""
+    """Measure every group that was drawn, so that dynamic sampling does not bias the metrics."""
     completions = [completion for group in groups for completion in group.completions]
     verdicts = [verdict for group in groups if group.problem.verifier for verdict in group.verdicts]
     tokens = sum(completion.trained_tokens for completion in completions)

@@ -1,8 +1,6 @@
 """The KL from the student to its teacher on held-out problems."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,46 +12,46 @@ from evaluation.files.runs import TEACHER_FILE
 from evaluation.metrics.results import problem_key, write_json
 from evaluation.stats.paired import Scores as Totals
 from evaluation.stats.paired import intervals
+from trainer.collect.evaluator import Evaluate, Evaluator
 from trainer.collect.groups import GroupSampler
 from trainer.data.tasks import Task
 from trainer.errors import Interrupted
 from trainer.learn.teacher import Teacher
 from trainer.methods.distill import reverse_kl
 from trainer.model.collate import collate
-from trainer.runs.evaluations import Evaluate
 from trainer.types import Completion, Scores, trained_only
 
-SUPPORT = 32  # and a temperature of 1, whatever the run's, so that any two runs can be compared
+# Every run measures the KL over this many top ids and at a temperature of 1, so that any two can be compared.
+SUPPORT = 32
+
+
+def with_teacher_kl(evaluator: Evaluator, groups: GroupSampler, teacher: Teacher | None) -> Evaluate:
+    """Return the evaluator's evaluation, which also measures the KL to the teacher if there is one."""
+
+    def evaluate(folder: Path) -> dict[str, Any]:
+        summary, config = {}, evaluator.config
+        if teacher:  # The KL comes first, since the evaluator's results.json marks the folder as finished.
+            kl = HeldOutKL(teacher, groups, evaluator.sets[0].tasks, config.eval.max_new_tokens, config.seed)
+            summary = kl.measure()
+            groups.ranks.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
+            groups.ranks.on_main(lambda: write_json(folder / TEACHER_FILE, summary))
+        return evaluator(folder, groups) | summary
+
+    return evaluate
 
 
 @dataclass
 class HeldOutKL:
-    """One sample of each problem. The sampler's log-probabilities are the student's, so it needs no pass."""
+    """This samples each problem once. The sampler gives the student's log-probabilities, so only the teacher runs."""
 
     teacher: Teacher
     groups: GroupSampler
     tasks: Sequence[Task]
     max_new_tokens: int
     seed: int
-    interrupted: Callable[[], bool] = lambda: False
-
-    def before(self, evaluate: Evaluate) -> Evaluate:
-        """It comes first, since the other's results.json marks the evaluation as finished."""
-
-        def both(folder: Path) -> dict[str, Any]:
-            summary = self.measure()
-
-            def write() -> None:
-                folder.mkdir(parents=True, exist_ok=True)
-                write_json(folder / TEACHER_FILE, summary)
-
-            self.teacher.passes.ranks.on_main(write)
-            return evaluate(folder) | summary
-
-        return both
 
     def measure(self) -> dict[str, Any]:
-        """The mean over tokens, and its 95% interval over problems."""
+        """Return the mean KL over tokens, and its 95% interval over problems."""
         completions = self._sample()
         self.teacher.score(completions, temperature=1.0)
         sums = np.array([[_total_kl(completion) for completion in completions]])
@@ -64,9 +62,9 @@ class HeldOutKL:
         return {"teacher_kl": kl.value, "teacher_kl_interval": list(intervals({"KL": kl})["KL"])}
 
     def _sample(self) -> list[Completion]:
-        ranks, groups = self.teacher.passes.ranks, self.groups
+        ranks, groups = self.groups.ranks, self.groups
         mine = dict(ranks.share(list(enumerate(self.tasks))))
-        sampling = groups.reader.sampling(support_size=SUPPORT, interrupted=self.interrupted)
+        sampling = groups.sampling(support_size=SUPPORT)
         groups.sampler.refresh()
         done = dict(groups.sample(mine, 1, self.max_new_tokens, sampling, self.seed, "teacher"))
         groups.sampler.release()

@@ -1,11 +1,8 @@
-"""The frozen-batch study: sample once, replay for epochs × minibatches, and see what each trust region removes."""
-
-from __future__ import annotations
+"""Sample one batch, replay it for epochs × minibatches, and see which tokens each trust region removes."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +10,10 @@ from typing import Any
 import torch
 
 from rewards.errors import UserError
-from trainer.collect.rollout import assign_advantages
+from trainer.collect.build import build_group_sampler, build_rewarder, try_verifiers
+from trainer.collect.rollout import Collector, Rollout, assign_advantages
 from trainer.config import Config
+from trainer.data.curriculum import plan_stages
 from trainer.diagnose.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
 from trainer.diagnose.observer import Observer
 from trainer.diagnose.page import write_study_page
@@ -22,16 +21,17 @@ from trainer.diagnose.record import Record, is_done, open_record, refuse_several
 from trainer.diagnose.rules import RULES, Rules, drift, update_arrays
 from trainer.errors import Interrupted
 from trainer.learn.batching import split_minibatches
+from trainer.learn.build import load_learner
 from trainer.learn.update import Learner
 from trainer.methods import Method
-from trainer.methods.build import build_method
+from trainer.methods.guarded import GuardedMethod, guarded, load_method
 from trainer.model.collate import collate
 from trainer.optim import learning_rate
-from trainer.runs.checkpoint import Progress, damage, load_weights, save_checkpoint
-from trainer.runs.stopping import Stopper
-from trainer.runs.user_code import GuardedMethod, UserCode, guarded, load_method, load_rewards
+from trainer.runs.beginning import plan_runtime
+from trainer.runs.checkpoint import Progress, Weights, damage, load_checkpoint, write_checkpoint
+from trainer.runs.saving import stateful_parts
+from trainer.runtime import Runtime
 from trainer.sampler import Sampler
-from trainer.setup import Setup
 from trainer.system.process import leave
 from trainer.types import Batch, Completion, Scores
 
@@ -40,36 +40,35 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> None:
     refuse_several_ranks("diagnose")
-    stopper = Stopper(config.train)  # the wall cap counts from here, loading and sampling included
+    # All that can be wrong with the input is found before any weights load.
+    method, runtime = load_method(config), plan_runtime(config)
+    stopper = runtime.stopper  # Here `train.max_seconds` also counts the loading and the sampling.
 
     def must_stop() -> bool:
         return stopper.interrupted() or stopper.out_of_time()
 
-    # All that can be wrong with the input is found here, before any weights load.
-    method, setup = load_method(config, build_method), Setup(config)
-    if is_done(config, setup.describe()):
+    if is_done(config, runtime.describe()):
         log.info("%s is finished, and is left as it is", config.output_dir)
         return
     rules = Rules(method, kl_penalty=bool(config.kl.beta))
-    code = UserCode(setup.ranks, stopper.watchdog)
-    own = guarded(method, code)
+    own = guarded(method, runtime.user_code)
 
     def look(scores: Scores, batch: Batch) -> dict[str, torch.Tensor]:
         call = partial(rules.look, scores, batch)
-        return own.in_pass("removed", call) if isinstance(own, GuardedMethod) else call()
+        return own.in_micro_batch("removed", call) if isinstance(own, GuardedMethod) else call()
 
     observer = Observer(own, look, SUPPORT, must_stop)
-    get_batch = saved_batch(setup, method) if config.diagnose.batch else fresh_batch(setup, observer, code)
+    get_batch = saved_batch(runtime, method) if config.diagnose.batch else fresh_batch(runtime, observer)
     checkpoint = Path(config.diagnose.checkpoint) if config.diagnose.checkpoint else None
     if checkpoint and (fault := damage(checkpoint)):
         raise UserError(f"diagnose.checkpoint={checkpoint}: {fault}; name a whole checkpoints/step-N folder")
 
-    with open_record(config, setup.describe(), stopper.training_since) as record, stopper, closing(setup):
-        code.abandon = partial(abandon, record)
-        learner, sampler = setup.load_learner(observer, config.rollout.temperature)
+    with open_record(config, runtime.describe(), stopper.training_since) as record, stopper, runtime.resources:
+        runtime.user_code.abandon = partial(abandon, record)
+        learner, sampler = load_learner(runtime, observer, config.rollout.temperature)
         if checkpoint:
-            load_weights(checkpoint, learner.policy.model)
-        record.config["run"] |= setup.describe()  # The sampler is known only once it has started.
+            load_checkpoint(checkpoint, {"weights": Weights(learner.policy.model)})
+        record.config["run"] |= runtime.describe()  # The sampler is known only once it has started.
         record.begin()
         batch, stopped, error = None, None, None
         try:
@@ -80,14 +79,15 @@ def run(config: Config) -> None:
             limit = "train.max_seconds" if config.train.deadline is None else "train.max_seconds or train.deadline"
             stopped = "a signal arrived" if stopper.signalled_at else f"{limit} was reached"
             stopped += "" if batch else " before there was a batch"
-        except UserError as caught:  # the updates that led to it are worth a look
+        except UserError as caught:  # The updates that led to the error are worth a look.
             stopped, error = str(caught), caught
 
         if batch:
-            save_checkpoint(record.path / "checkpoints", learner, Progress(len(record.updates)), keep=1)
+            parts = stateful_parts(learner, Progress(len(record.updates)))
+            write_checkpoint(record.path / "checkpoints", {name: parts[name].state_dict() for name in parts}, keep=1)
         record.end(stopped)
-        page = write_study_page(record, batch, setup.info.tokenizer)
-        log.info("The study is in %s", page)
+        page = write_study_page(record, batch, runtime.model.info.tokenizer)
+        log.info("The diagnosis is in %s", page)
         if error:
             raise error
         if stopped:
@@ -101,26 +101,24 @@ def abandon(record: Record, _together: bool) -> None:
         leave(0)
 
 
-def saved_batch(setup: Setup, method: Method) -> Callable[[Sampler], FrozenBatch]:
-    config = setup.config
+def saved_batch(runtime: Runtime, method: Method) -> Callable[[Sampler], FrozenBatch]:
+    config = runtime.config
     batch = load_batch(Path(str(config.diagnose.batch)))
-    check_replay(batch, config.model.name, setup.info, method, config.rollout.temperature, config.train.minibatches)
+    check_replay(batch, config, runtime.model.info, method)
     return lambda _: batch
 
 
-def fresh_batch(setup: Setup, observer: Observer, code: UserCode | None = None) -> Callable[[Sampler], FrozenBatch]:
-    """Load the data now, and give a function that samples what a training run's first step would."""
-    config = setup.config
-    mix = load_rewards(config)
-    (phase, *_), prompter = setup.phases()
+def fresh_batch(runtime: Runtime, observer: Observer) -> Callable[[Sampler], FrozenBatch]:
+    """Load the data now, and return a function that samples what a training run's first step would."""
+    config, info, rewarder = runtime.config, runtime.model.info, build_rewarder(runtime)
+    (stage, *_), prompter = plan_stages(config, info)
+    try_verifiers(runtime, [stage.tasks[0].problem])
 
     def sample(sampler: Sampler) -> FrozenBatch:
-        log.info("Sampling %d × %d completions", phase.prompts, phase.group_size)
-        with setup.grader() as grader:
-            groups = setup.group_sampler(sampler, grader, prompter)
-            collector = setup.collector(observer, mix, groups, observer.interrupted, code)
-            rollout = collector.collect(phase, 1, 0)
-        return freeze(rollout.groups, config.model.name, setup.info, config.rollout, phase.max_new_tokens)
+        log.info("Sampling %d × %d completions", stage.prompts, stage.group_size)
+        groups = build_group_sampler(runtime, sampler, prompter, observer.interrupted)
+        rollout = Collector(config, observer, rewarder, groups).collect(Rollout(stage, step=1, position=0))
+        return freeze(rollout.groups, config, info, stage.max_new_tokens)
 
     return sample
 
@@ -140,7 +138,7 @@ def replay(
     sentinels = choose_sentinels(minibatches)
     initial = learner.log_probabilities(sentinels, exact=True)
     track(0, initial, initial, numbers, record)
-    for minibatch in minibatches[1:]:  # `learn` would do this in one go, with no look at the clock
+    for minibatch in minibatches[1:]:  # `learn` would do this in one go, and never look at the clock.
         if observer.interrupted():
             raise Interrupted
         learner.earlier.keep_old([completion for completion in minibatch if completion.trained_tokens])
@@ -172,7 +170,7 @@ def replay(
         }
         record.add_update(entry, arrays)
         report(record.updates[-1], count)
-        if update.bit_count() == 1 or update == count:  # 1, 2, 4, 8, 16, ...
+        if update.bit_count() == 1 or update == count:  # This is true at updates 1, 2, 4, 8 and so on.
             track(update, learner.log_probabilities(sentinels, exact=True), initial, numbers, record)
 
 
@@ -188,7 +186,7 @@ def checked_updates(batch: FrozenBatch, count: int, interrupted: Callable[[], bo
 
 
 def choose_sentinels(minibatches: list[list[Completion]]) -> list[Completion]:
-    """The highest advantage of one minibatch and the lowest of the next, so that both directions show."""
+    """Choose one completion to follow in each minibatch: by turns, that with the highest and the lowest advantage."""
     return [
         max(minibatch, key=lambda c: (c.trained_tokens > 0, c.advantage * (-1) ** index))
         for index, minibatch in enumerate(minibatches)

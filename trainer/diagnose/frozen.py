@@ -16,7 +16,7 @@ import torch
 from evaluation.metrics.results import write_json
 from rewards import Verdict
 from rewards.errors import UserError
-from trainer.config import RolloutConfig
+from trainer.config import Config
 from trainer.learn.batching import batch_sha256
 from trainer.methods.protocol import Method, check_draws
 from trainer.model import ModelInfo
@@ -51,15 +51,13 @@ class FrozenBatch:
         return [number for number, (now, then) in enumerate(pairs) if now != then]
 
 
-def freeze(
-    groups: list[Group], model: str, info: ModelInfo, rollout: RolloutConfig, max_new_tokens: int
-) -> FrozenBatch:
+def freeze(groups: list[Group], config: Config, info: ModelInfo, max_new_tokens: int) -> FrozenBatch:
     drawn = {
-        "model": model,
+        "model": config.model.name,
         "tokenizer_sha256": _tokenizer_sha256(info),
-        "temperature": rollout.temperature,
-        "top_p": rollout.top_p,
-        "top_k": rollout.top_k,
+        "temperature": config.rollout.temperature,
+        "top_p": config.rollout.top_p,
+        "top_k": config.rollout.top_k,
         "max_new_tokens": max_new_tokens,
     }
     return FrozenBatch(groups, drawn, _hashes(groups))
@@ -117,22 +115,20 @@ def load_batch(folder: Path) -> FrozenBatch:
     return batch
 
 
-def check_replay(
-    batch: FrozenBatch, model: str, info: ModelInfo, method: Method, temperature: float, minibatches: int | None
-) -> None:
+def check_replay(batch: FrozenBatch, config: Config, info: ModelInfo, method: Method) -> None:
     """Refuse a config under which the saved ids or sampler probabilities would mean something else."""
-    drawn, completions = batch.drawn, batch.completions
+    drawn, completions, minibatches = batch.drawn, batch.completions, config.train.minibatches
     where, vocabulary, positions = "diagnose.batch", info.config.vocab_size, info.max_positions
     support = torch.cat([getattr(completion, TENSORS[1]) for completion in completions])
     longest = max(len(completion.prompt) + len(completion.ids) for completion in completions)
     if drawn["tokenizer_sha256"] != _tokenizer_sha256(info) or support.max() >= vocabulary:
         raise UserError(
             f"{where} was sampled by {drawn['model']}, whose tokenizer or vocabulary differs from that of "
-            f"model.name={model}; use a model that shares it, or sample a new batch"
+            f"model.name={config.model.name}; use a model that shares it, or sample a new batch"
         )
     if positions is not None and longest > positions:
         raise UserError(f"{where} holds {longest} tokens in a row, but model.name has {positions} positions")
-    if drawn["temperature"] != temperature:
+    if drawn["temperature"] != config.rollout.temperature:
         raise UserError(f"{where} was sampled at another temperature; set rollout.temperature={drawn['temperature']}")
     if min(method.support_size, vocabulary) > support.shape[1]:
         raise UserError(

@@ -18,7 +18,7 @@ from rewards.errors import UserError
 from trainer.config import Config
 from trainer.diagnose.frozen import FORMAT_VERSION, save_arrays
 from trainer.diagnose.rules import Arrays
-from trainer.runs.faults import explain_faults
+from trainer.runs.build import explain_faults
 from trainer.runs.folder import OURS, RunFolder
 
 OUTPUTS = ("events.jsonl", "per-update.json", "sentinels.json", "batch.json", "batch.npz", "tensors", "config.yaml")

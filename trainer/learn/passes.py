@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rewards.errors import UserError
+from trainer.config import Config
 from trainer.kernels.choice import pass_tokens
 from trainer.learn.batching import split_passes
 from trainer.model.collate import collate
@@ -23,14 +24,6 @@ T = TypeVar("T")
 
 PASS_TOKENS = {"cpu": 1536, "cuda": 4096}
 IDLE = Completion((0,), [0])  # fills a pass that a rank runs only to keep step with the others
-
-
-def default_tokens(policy: Policy, preset: int | None, sharded: bool) -> int:
-    """The size of a pass when `train.micro_batch_tokens` is null. `preset` is `hardware.pass_tokens`."""
-    # The plain path keeps whole logits, and a sharded run cannot halve a pass that proves too large.
-    if preset and policy.fast and not sharded:
-        return preset
-    return pass_tokens(policy.hardware) or PASS_TOKENS[policy.hardware.device.type]
 
 
 class Passes:
@@ -98,6 +91,14 @@ class Passes:
             self.tokens //= 2
             log.warning("Out of memory: going on with train.micro_batch_tokens=%d", self.tokens)
             torch.cuda.empty_cache()
+
+
+def plan_passes(policy: Policy, config: Config, ranks: Ranks) -> Passes:
+    """Size the micro-batches by `train.micro_batch_tokens`, else by the hardware's preset, else by the device."""
+    # The plain path keeps whole logits, and a sharded run cannot halve a micro-batch that proves too large.
+    preset = config.hardware.pass_tokens if policy.fast and not ranks.sharded else None
+    usual = pass_tokens(policy.hardware) or PASS_TOKENS[policy.hardware.device.type]
+    return Passes(ranks, config.train.micro_batch_tokens or preset or usual)
 
 
 def by_completion(values: Tensor, completions: Sequence[Completion]) -> Sequence[Tensor]:

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rewards.errors import UserError
 from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.fp16 import within_range
 from trainer.learn.kl import kl_estimate, kl_penalty
@@ -158,11 +157,6 @@ class Learner:
 
     def _loss(self, scores: Scores, batch: Batch, weights: Tensor) -> Tensor:
         losses = self.method.loss(scores, batch)
-        if losses.shape != scores.logp.shape:
-            raise UserError(
-                f"method {type(self.method).__name__}: loss() must give one value a token, {tuple(scores.logp.shape)}, "
-                f"not {tuple(losses.shape)}; batch.spread() turns completion values into token values"
-            )
         if self.beta:
             losses = losses + self.beta * kl_penalty(scores, batch)
         return (losses * batch.spread(weights)).sum()

@@ -1,66 +1,92 @@
-"""What is settled about the model when a run begins, and then holds each time that the run resumes."""
+"""Settle what a command runs on. A run that has already begun keeps its tokenizer, its sampler and its prompts."""
 
 import logging
-from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
 
 from evaluation.stats.contest import RECORD
-from rewards.errors import UserError
-from trainer.model import ModelInfo
-from trainer.model.adapters import why_idle
-from trainer.model.files import ADAPTER_CONFIG, Source, fetch_weights
-from trainer.model.origin import find_run
+from trainer.collect.build import build_episodes
+from trainer.config import Config
+from trainer.envs.build import build_world
+from trainer.methods.build import reads_teacher
+from trainer.model import ModelInfo, describe_model
+from trainer.model.build import plan_model, refuse_idle_adapter
+from trainer.model.teacher_plan import plan_teacher
 from trainer.model.templates import PromptRules
+from trainer.model.tokenizer import load_tokenizer_as
 from trainer.runs.folder import begun_record
+from trainer.runs.objects import NO_OBJECTS, Objects
+from trainer.runtime import Runtime
+from trainer.sampler.build import plan_sampler
+from trainer.sampler.vllm import longest_sequence
+from trainer.system.hardware import refuse_unseen_gpu
 from trainer.system.ranks import Ranks
+from trainer.system.stopping import Stopper
+from trainer.system.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
 
-def settle_model(info: ModelInfo, output_dir: str | None, ranks: Ranks) -> None:
-    """Check the model of a new run, and give the tokenizer the rules by which the run's prompts are made."""
-    info.tokenizer.prompt_rules = ranks.on_main(lambda: _settle(info, Path(output_dir) if output_dir else None))
+def plan_runtime(config: Config, objects: Objects = NO_OBJECTS) -> Runtime:
+    """This reads no weights, so a command can find every fault in its input before it pays for loading them."""
+    transformers.utils.logging.disable_progress_bar()
+    if config.adapter.name != "qlora":  # peft imports bitsandbytes, which then warns about its 4-bit kernels.
+        logging.getLogger("bitsandbytes.backends").setLevel(logging.ERROR)
+    stopper, samples = Stopper(config.train), config.command != "sft" or config.sft.evaluate
+    world = build_world(config, objects, samples)  # Tools' workers are forked before the ranks start their threads.
+
+    ranks = Ranks(config.hardware)
+    config.output_dir = ranks.gather(config.output_dir)[0]  # A fresh folder is named by the clock of rank 0.
+    folder = Path(config.output_dir) if config.output_dir else None
+    begun = ranks.on_main(lambda: (folder and begun_record(folder) or {}).get("run"))
+    if ranks.device.type == "cuda":
+        # On Hopper, SDPA prefers cuDNN, which builds a plan for every new length. The switch holds for the whole run,
+        # because checkpointed layers call SDPA again in the backward pass.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    elif config.hardware.device == "auto" and not (begun and begun["hardware"]["device"] == "cpu"):
+        refuse_unseen_gpu()
+
+    info = describe_model(config.model)
+    info = _keep_tokenizer(info, begun, config) if begun else info
+    model = plan_model(config, info, ranks)
+    sampler = plan_sampler(config, model, begun and begun["sampler"])
+    info.tokenizer.prompt_rules = ranks.on_main(lambda: _prompt_rules(info, folder))
+    teacher = None
+    if config.teacher.name and reads_teacher(config):
+        teacher = plan_teacher(config, model, longest_sequence(config, info.max_positions))
+        # The student stops at the teacher's ends of turn too, or it would learn to write one and then run on.
+        model.info = replace(model.info, stop_ids=(*info.stop_ids, *teacher.stop_ids))
+    if world and world.tools:
+        model.info = replace(model.info, tools=world.tools.schemas)
+    episodes = build_episodes(config, model.info, world) if world and samples else None
+    user_code = UserCode(ranks, stopper.watchdog)
+    return Runtime(config, objects, ranks, model, sampler, teacher, episodes, stopper, user_code)
 
 
-def _settle(info: ModelInfo, folder: Path | None) -> PromptRules:
-    begun = ((run, record) for run in _runs_with_the_same_prompts(folder) if (record := begun_record(run)))
-    run, record = next(begun, (None, None))
-    if record and "prompts" in record["run"]:
-        return PromptRules(**record["run"]["prompts"])
-    if run is None:
+def _keep_tokenizer(info: ModelInfo, begun: dict[str, Any], config: Config) -> ModelInfo:
+    """A run goes on with the class of tokenizer that it began with, or its prompts would change."""
+    current = type(info.tokenizer).__name__
+    kept = None if begun["tokenizer"] == current else load_tokenizer_as(info.sources, info.config, begun["tokenizer"])
+    if kept is None or type(kept) is type(info.tokenizer):
+        return info
+    message = "%s keeps the %s that it began with; a new run would take %s"
+    log.warning(message, config.output_dir, type(kept).__name__, current)
+    kept.chat_template = info.tokenizer.chat_template
+    return replace(info, tokenizer=kept)
+
+
+def _prompt_rules(info: ModelInfo, folder: Path | None) -> PromptRules:
+    """Take the rules from the run itself, or else from another run of its contest, which may last for days."""
+    contests = [parent for parent in folder.parents if (parent / RECORD).is_file()] if folder else []
+    runs = [folder, *(file.parent for contest in contests for file in contest.glob("*/**/config.yaml"))]
+    if record := next(filter(None, map(begun_record, filter(None, runs))), None):
+        rules = PromptRules(**record["run"]["prompts"])
+    else:
         refuse_idle_adapter(info.sources[-1])
-    # A run that recorded no rules could resume only on its first day, so it last wrote its record on that day.
-    time = datetime.fromtimestamp((run / "config.yaml").stat().st_mtime) if run else datetime.now()
-    dated = "strftime_now" in str(info.tokenizer.chat_template)
-    return PromptRules(time.isoformat(timespec="seconds") if dated else None, revised=run is None)
-
-
-def _runs_with_the_same_prompts(folder: Path | None) -> Iterator[Path]:
-    """The run itself, and then the other runs of its contest, which may last for days."""
-    if folder:
-        yield folder
-        for contest in folder.parents:
-            if (contest / RECORD).is_file():
-                yield from (file.parent for file in contest.glob("*/**/config.yaml"))
-
-
-def refuse_idle_adapter(source: Source) -> None:
-    """Refuse a model that seems to hold an adapter, and yet would behave as the adapter's base does."""
-    folder, where = source.folder, f"model.name={source.name}"
-    if (folder / ADAPTER_CONFIG).is_file():
-        fetch_weights(source)
-        if (reason := why_idle(folder)) and not find_run(folder):
-            raise UserError(f"{where} is an adapter without effect: {reason}")
-        if reason:  # A run whose gradients were all zero rightly exports such an adapter.
-            log.warning("%s is the model that its run began with, since that run left its adapter at zero", source.name)
-    elif not source.run and not find_run(folder):
-        # verl leaves its adapter unmerged in lora_adapter/. A Trainer's checkpoint-N/ is only an earlier state.
-        inside = [file.parent for file in sorted(folder.glob("*/adapter_model.*"))]
-        if places := [place for place in inside if not place.name.startswith("checkpoint-")]:
-            raise UserError(
-                f"{where} holds an adapter in {places[0].name}/, which would not be applied; name {places[0]} to apply "
-                "it, or move it out of the folder if the weights already include it"
-            )
-        if any(folder.glob("adapter_model.*")):
-            raise UserError(f"{where} holds an adapter's weights but no {ADAPTER_CONFIG}; restore it, or remove them")
+        rules = PromptRules(datetime.now().isoformat(timespec="seconds"))
+    return rules if "strftime_now" in str(info.tokenizer.chat_template) else replace(rules, clock=None)

@@ -1,14 +1,17 @@
-"""Checkpoints: written whole or not at all, checked when read, and free of pickles and of the number of ranks."""
+"""A checkpoint is a dict of the `state_dict`s of a run's parts, by name.
 
-from __future__ import annotations
+A part's tensors go in NAME.safetensors, and its other values in state.json under NAME. A checkpoint is written whole or
+not at all, and is checked when it is read. It holds no pickle, and does not depend on the number of ranks.
+"""
 
 import hashlib
 import json
 import logging
 import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -16,7 +19,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rewards.errors import UserError
-from trainer.learn.update import Learner
 from trainer.model.policy import trainable
 from trainer.optim import load_optimizer_tensors, optimizer_tensors
 from trainer.system.disk import file_sha256, numbered, sync
@@ -25,8 +27,14 @@ from trainer.system.shards import shard_like, whole
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-TENSOR_FILES = ("weights.safetensors", "optimizer.safetensors")
-Tensors = tuple[dict[str, Tensor], ...]  # what those files hold
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any:
+        """Return a value that JSON can hold, or a dict of tensors and such values."""
+
+    def load_state_dict(self, state: Any, /) -> None:
+        """Take back what `state_dict` returned."""
 
 
 @dataclass
@@ -34,59 +42,95 @@ class Progress:
     """Where a run stands. The learning rate and every random draw are functions of this and the config."""
 
     step: int = 0
-    position: int = 0  # problems or examples drawn in the current stage
+    position: int = 0  # The current stage has drawn this many problems or examples.
 
 
-def trained_weights(model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
-    """With sharded weights every rank must call this, but only the one that writes need `keep` them."""
-    gathered = ((name, whole(parameter)) for name, parameter in trainable(model))
-    return {name: weight.cpu().contiguous() for name, weight in gathered if keep}
+@dataclass
+class Attribute:
+    """A single value of some object, as a part of a checkpoint."""
+
+    owner: object
+    name: str
+
+    def state_dict(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def load_state_dict(self, state: Any) -> None:
+        setattr(self.owner, self.name, state)
 
 
-def save_checkpoint(parent: Path, learner: Learner, progress: Progress, keep: int, by_time: bool = False) -> None:
-    tensors, state = checkpoint_tensors(learner), checkpoint_state(learner, progress)
-    state |= {"by_time": True} if by_time else {}
-    learner.ranks.on_main(lambda: write_checkpoint(parent, tensors, state, keep))
+@dataclass
+class Weights:
+    """The weights that are trained. Every rank must help to gather sharded ones, but only rank 0 need `keep` them."""
+
+    model: nn.Module
+    keep: bool = True
+
+    def state_dict(self) -> dict[str, Tensor]:
+        gathered = ((name, whole(parameter)) for name, parameter in trainable(self.model))
+        return {name: weight.cpu().contiguous() for name, weight in gathered if self.keep}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        parameters = dict(trainable(self.model))
+        if {name: tensor.shape for name, tensor in state.items()} != {name: p.shape for name, p in parameters.items()}:
+            raise UserError("it holds other weights than this model trains; use its run's model and adapter keys")
+        for name, parameter in parameters.items():
+            parameter.copy_(shard_like(state[name], parameter))
 
 
-def checkpoint_tensors(learner: Learner) -> Tensors:
-    model, main = learner.policy.model, learner.ranks.main
-    return trained_weights(model, main), optimizer_tensors(learner.stepper.optimizers, model, main)
+@dataclass
+class OptimizerState:
+    optimizers: Sequence[torch.optim.Optimizer]
+    model: nn.Module
+    keep: bool
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return optimizer_tensors(self.optimizers, self.model, self.keep)
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        load_optimizer_tensors(self.optimizers, self.model, state)
 
 
-def checkpoint_state(learner: Learner, progress: Progress) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        **asdict(progress),
-        "kl_beta": learner.beta,
-        "nonfinite_in_a_row": learner.stepper.failures,
-        "scaler": learner.stepper.scaler.state_dict(),
-    }
-
-
-def write_checkpoint(parent: Path, tensors: Tensors, state: dict[str, Any], keep: int) -> None:
-    _write(parent / f"step-{state['step']}", tensors, state, keep)
-
-
-def _write(folder: Path, tensors: Tensors, state: dict[str, Any], keep: int) -> None:
-    draft = folder.with_name(".draft")
+def write_checkpoint(parent: Path, states: Mapping[str, Any], keep: int) -> None:
+    """Write the folder step-N, and remove all but `keep` of the checkpoints in `parent`."""
+    folder, draft = parent / f"step-{states['step']}", parent / ".draft"
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "sha256": {}}
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        _prune(folder.parent, max(keep - 1, 1))  # first, so that the disk need not hold one more than is kept
+        _prune(parent, max(keep - 1, 1))  # This comes first, so that the disk need not hold one more than is kept.
         draft.mkdir(parents=True)
-        for name, content in zip(TENSOR_FILES, tensors, strict=True):
-            save_file(content, draft / name)
-        state["sha256"] = {name: file_sha256(draft / name) for name in TENSOR_FILES}
-        (draft / "state.json").write_text(json.dumps({**state, "state_sha256": _state_sha256(state)}, indent=2))
+        for name, state in states.items():
+            if isinstance(state, dict) and (tensors := {k: v for k, v in state.items() if isinstance(v, Tensor)}):
+                save_file(tensors, file := draft / f"{name}.safetensors")
+                record["sha256"][file.name] = file_sha256(file)
+                state = {key: value for key, value in state.items() if key not in tensors}
+            if state != {}:
+                record[name] = state
+        (draft / "state.json").write_text(json.dumps({**record, "state_sha256": _state_sha256(record)}, indent=2))
         sync(*draft.iterdir(), draft)
         draft.rename(folder)
-        sync(folder.parent)
+        sync(parent)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise UserError(
             f"cannot write {folder} ({error}); earlier checkpoints are intact, so free some space and run again"
         ) from error
-    _prune(folder.parent, keep)
+    _prune(parent, keep)
+
+
+def load_checkpoint(folder: Path, parts: Mapping[str, Stateful]) -> None:
+    """Give each part its state. A part that had none when the checkpoint was written stays as it is."""
+    record = read_state(folder)
+    for name, part in parts.items():
+        state = record.get(name, {})
+        if (file := f"{name}.safetensors") in record["sha256"]:
+            state |= load_file(folder / file)
+        if state != {}:
+            try:
+                part.load_state_dict(state)
+            except UserError as error:
+                raise UserError(f"{folder}: {error}") from error
 
 
 def _prune(parent: Path, keep: int) -> None:
@@ -105,18 +149,18 @@ def remove_timed(parent: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(".draft")))  # renamed first, so that a kill cannot leave half of one
+    shutil.rmtree(folder.rename(folder.with_name(".draft")))  # After the renaming, a kill cannot leave half of it.
 
 
 def _is_scheduled(folder: Path) -> bool:
     try:
         return "by_time" not in read_state(folder)
-    except (OSError, ValueError):  # a damaged one is the first to go
+    except (OSError, ValueError):  # A damaged checkpoint is the first to go.
         return False
 
 
 def latest_checkpoint(parent: Path) -> Path | None:
-    """The newest whole checkpoint. Damaged ones after it are named and set aside."""
+    """Return the newest whole checkpoint. Any damaged ones after it are named in the log and set aside."""
     damaged: list[Path] = []
     for folder in reversed(numbered(parent).values()):
         if fault := damage(folder):
@@ -134,14 +178,14 @@ def latest_checkpoint(parent: Path) -> Path | None:
 
 
 def damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, or None."""
+    """Say what is wrong with a checkpoint, or return None if it is whole."""
     try:
         state = read_state(folder)
         if state["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {state['format_version']}; upgrade Tether to read it")
         if state.pop("state_sha256") != _state_sha256(state):
             return "state.json fails its checksum"
-        wrong = [name for name in TENSOR_FILES if file_sha256(folder / name) != state["sha256"][name]]
+        wrong = [name for name, sha256 in state["sha256"].items() if file_sha256(folder / name) != sha256]
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         return f"{type(error).__name__}: {error}"
     return f"{wrong[0]} fails its checksum" if wrong else None
@@ -149,25 +193,6 @@ def damage(folder: Path) -> str | None:
 
 def read_state(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "state.json").read_text())
-
-
-def load_checkpoint(folder: Path, learner: Learner) -> Progress:
-    state, model = read_state(folder), learner.policy.model
-    load_weights(folder, model)
-    load_optimizer_tensors(learner.stepper.optimizers, model, load_file(folder / TENSOR_FILES[1]))
-    learner.beta, learner.stepper.failures = state["kl_beta"], state["nonfinite_in_a_row"]
-    if state["scaler"]:
-        learner.stepper.scaler.load_state_dict(state["scaler"])
-    return Progress(state["step"], state["position"])
-
-
-@torch.no_grad()
-def load_weights(folder: Path, model: nn.Module) -> None:
-    stored, parameters = load_file(folder / TENSOR_FILES[0]), dict(trainable(model))
-    if {name: tensor.shape for name, tensor in stored.items()} != {name: p.shape for name, p in parameters.items()}:
-        raise UserError(f"{folder} holds other weights than this model trains; use its run's model and adapter keys")
-    for name, parameter in parameters.items():
-        parameter.copy_(shard_like(stored[name], parameter))
 
 
 def _state_sha256(state: dict[str, Any]) -> str:

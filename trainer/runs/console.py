@@ -1,35 +1,31 @@
 """What a run prints as it goes."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
-from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from evaluation.pages.transcripts import transcript_text
+from trainer.collect.rollout import Collector, Rollout
+from trainer.methods.build import ignores_rewards
+from trainer.runs.folder import RunFolder
+from trainer.runs.tracking import Tracker
 from trainer.types import Group
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 SHOWN = (
     *("reward", "correct", "teacher_kl", "loss", "grad_norm", "entropy"),
     *("completion_length", "truncated", "kl", "time/step"),
 )
 SHOWN_UNLESS_ZERO = ("env/turns", "env/malformed", "env/errors", "env/timeouts", "env/failed", "grader_timeouts")
-EARLY_STEPS = 3
-CONSTANT_STEPS = 3
-
-
-def progress_bar(items: Iterable[T], title: str, unit: str, shown: bool, **options: Any) -> Iterable[T]:
-    """Only ever on a terminal, which is what `disable=None` asks of tqdm."""
-    return tqdm(items, title, unit=unit, disable=None if shown else True, **options)
+EARLY_STEPS = 3  # These first steps are watched for signs that the run cannot learn.
+CONSTANT_STEPS = 3  # A reward function that gives one value for this many steps gets a warning.
+SAMPLES_EVERY = 10  # Two completions are shown once in this many steps.
 
 
 def logging_above_bars() -> AbstractContextManager[None]:
@@ -42,48 +38,30 @@ def step_line(row: dict[str, Any], steps: int) -> str:
     return f"step {row['step']}/{steps}  {metrics}"
 
 
-def sample_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """The best and the worst completion of one group, with signal if any has."""
-    group = min(groups, key=lambda group: group.constant)
-    ranked = sorted(group.scored, key=lambda index: -group.rewards[index]) or [0]
-    return [
-        {
-            "problem": group.problem.text,
-            "gold": group.problem.gold,
-            "completion": _shown(group, index),
-            "answer": group.verdicts[index].answer,
-            "correct": group.verdicts[index].correct if group.problem.verifier else None,
-            "reward": group.rewards[index],
-            **group.extra_of(index),
-        }
-        for index in (ranked[0], ranked[-1])
-    ]
+class Monitor:
+    """Shows a few of a run's completions, and says once why a run is unlikely to learn."""
 
-
-def _shown(group: Group, index: int) -> str:
-    episode = group.completions[index].episode
-    return transcript_text(episode.messages) if episode else group.texts[index]
-
-
-def show_samples(rows: Sequence[dict[str, Any]]) -> None:
-    # %r, so that control characters from a model reach the terminal as text.
-    log.info("  problem %r, gold %r", textwrap.shorten(rows[0]["problem"], 160), rows[0]["gold"])
-    for row in rows:
-        text = row["completion"]
-        log.info("  reward %.3g: %r", row["reward"], text if len(text) <= 240 else f"{text[:120]} … {text[-120:]}")
-
-
-class EarlyWarnings:
-    """Says once, within the first steps, why a run is unlikely to learn."""
-
-    def __init__(self) -> None:
-        self.steps = 0
+    def __init__(self, collector: Collector, folder: RunFolder, tracker: Tracker | None) -> None:
+        self.collector, self.folder, self.tracker = collector, folder, tracker
+        self.steps_seen = 0
+        self.streaks: dict[str, tuple[float | None, int]] = {}  # A function has given this value for so many steps.
         self.said: set[str] = set()
 
-    def check(self, row: dict[str, Any]) -> None:
-        self.steps += 1
-        if self.steps > EARLY_STEPS:
+    def observe(self, row: dict[str, Any], rollout: Rollout) -> None:
+        if self.tracker is None:  # This is not rank 0.
             return
+        self.steps_seen += 1
+        self.folder.log_extra(rollout.step, rollout.drawn)
+        if self.steps_seen <= EARLY_STEPS:
+            self._check_signal(row)
+        if not ignores_rewards(self.collector.config):
+            self._check_reward_functions(rollout)
+        if rollout.step == 1 or rollout.step % SAMPLES_EVERY == 0:
+            samples = _best_and_worst(rollout.groups)
+            _show(samples)
+            self.tracker.samples(rollout.step, samples)
+
+    def _check_signal(self, row: dict[str, Any]) -> None:
         if row["constant_groups"] == 1 and "teacher_kl" not in row:
             self._say(
                 "Every group has equal rewards, so this step teaches nothing. If that lasts, try easier data, "
@@ -94,28 +72,54 @@ class EarlyWarnings:
         elif row["truncated"] > 0.5:
             self._say("Most completions are cut off before they end; consider a larger rollout.max_new_tokens")
 
-    def _say(self, message: str) -> None:
-        if message not in self.said:
-            self.said.add(message)
-            log.warning(message)
-
-
-class ConstantRewards:
-    """Says once for each reward function that it has given every completion one value for several steps."""
-
-    def __init__(self) -> None:
-        self.streaks: dict[str, tuple[float | None, int]] = {}  # the value, and for how many steps
-        self.said: set[str] = set()
-
-    def check(self, constant: dict[str, float | None], withheld: Callable[[], list[str]]) -> None:
-        before, self.streaks = self.streaks, {}
-        for name, value in constant.items():
+    def _check_reward_functions(self, rollout: Rollout) -> None:
+        rewarder, before, self.streaks = self.collector.rewarder, self.streaks, {}
+        for name in rewarder.mix.names:
+            values = {value for group in rollout.drawn for value in group.reward_parts[name] if value is not None}
+            if len(values) > 1:
+                continue
+            value = values.pop() if values else None
             earlier, steps = before.get(name, (value, 0))
-            steps = steps + 1 if value == earlier else 1
-            self.streaks[name] = value, steps
-            if steps >= CONSTANT_STEPS and name not in self.said:
-                self.said.add(name)
-                missing = [] if name == "correctness" else withheld()  # the grader reads the text in its own way
+            self.streaks[name] = value, steps + 1 if value == earlier else 1
+            if self.streaks[name][1] == CONSTANT_STEPS:
+                # The grader reads the text in its own way, so nothing is withheld from `correctness`.
+                missing = name != "correctness" and rewarder.withheld(rollout.groups, self.collector.groups.reader)
                 hint = f". It is not shown {' or '.join(missing)}" if missing else ""
-                message = "Reward function %s has been constant at %s for %d steps, so it teaches nothing%s"
-                log.warning(message, name, value, steps, hint)
+                fact = f"has been constant at {value} for {CONSTANT_STEPS} steps"
+                self._say(f"Reward function {name} {fact}, so it teaches nothing{hint}", topic=name)
+
+    def _say(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self.said:
+            self.said.add(topic or message)
+            log.warning("%s", message)
+
+
+def _best_and_worst(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """Describe the best and the worst completion of one group, whose rewards differ if any group's do."""
+    group = min(groups, key=lambda group: group.constant)
+    ranked = sorted(group.scored, key=lambda index: -group.rewards[index]) or [0]
+    return [
+        {
+            "problem": group.problem.text,
+            "gold": group.problem.gold,
+            "completion": _text(group, index),
+            "answer": group.verdicts[index].answer,
+            "correct": group.verdicts[index].correct if group.problem.verifier else None,
+            "reward": group.rewards[index],
+            **group.extra_of(index),
+        }
+        for index in (ranked[0], ranked[-1])
+    ]
+
+
+def _text(group: Group, index: int) -> str:
+    episode = group.completions[index].episode
+    return transcript_text(episode.messages) if episode else group.texts[index]
+
+
+def _show(rows: Sequence[dict[str, Any]]) -> None:
+    # With %r, control characters from a model reach the terminal as text.
+    log.info("  problem %r, gold %r", textwrap.shorten(rows[0]["problem"], 160), rows[0]["gold"])
+    for row in rows:
+        text = row["completion"]
+        log.info("  reward %.3g: %r", row["reward"], text if len(text) <= 240 else f"{text[:120]} … {text[-120:]}")

@@ -1,7 +1,5 @@
 """The default curve: a small evaluation, the same at every point, that takes a small share of the run's time."""
 
-from __future__ import annotations
-
 import logging
 import math
 import shutil
@@ -9,21 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from evaluation.files.runs import CURVE_FOLDER, read_curve
-from trainer.runs.evaluations import Evaluate
+from evaluation.files.runs import CURVE_FOLDER, Evaluation, read_curve
+from trainer.collect.evaluator import Evaluate, Summary
 from trainer.system.disk import numbered
 from trainer.system.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-SHARE = 0.05  # of the work of training, for all the points together
-FEWEST = 16  # samples in a point; fewer would show only noise
+SHARE = 0.05  # All the points together may take this share of the work of training.
+FEWEST = 16  # A point with fewer samples than this would show only noise.
 
 
 def plan_curve(steps: int, work: float, fewest: int) -> tuple[int, int] | None:
     """Return the steps between points and the samples of each, or None if the run is too short for a curve.
 
-    `work` is that of all the run's training, counted in samples of an evaluation. The two ends are points too.
+    `work` is the cost of all the run's training, counted in samples of an evaluation. The first and the last step
+    are points too.
     """
     points = int(SHARE * work) // fewest
     if points < 3 or steps < 2:
@@ -40,7 +39,7 @@ class Curve:
     run_folder: Path
     every: int
     samples: int
-    evaluation: Callable[[int], Evaluate]  # makes the evaluation that has at most this many samples
+    evaluation: Callable[[int], Evaluate]  # This returns an evaluation that takes at most so many samples.
     ranks: Ranks
 
     def rewind(self, step: int) -> None:
@@ -63,3 +62,14 @@ class Curve:
         metric = next(iter(summary.get("intervals", ["NLL"])))
         log.info("Step %d, curve: %s %.4g", step, metric, summary[metric])
         return {f"eval/curve/{metric}": summary[metric]}
+
+
+def curve_results(folder: Path) -> Summary:
+    """Return the curve as a run's results.json holds it."""
+    if not (points := read_curve(folder)):
+        return {}
+    first = next(iter(points.values()))
+    metric = Evaluation(folder, first).metrics[0]
+    size = {key: first[key] for key in ("problems", "samples", "examples") if key in first}
+    values = [point[metric] for point in points.values()]
+    return {"curve": {"metric": metric, **size, "steps": list(points), "values": values}}

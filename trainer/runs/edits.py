@@ -1,10 +1,7 @@
 """The hashes of the user's code, and of the columns that it reads, for a run's record."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-import pkgutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -12,10 +9,11 @@ from typing import Any
 from evaluation.files.json_text import as_json
 from rewards.errors import UserError
 from rewards.pool import VerifierPool
-from rewards.user_code.calls import load_function
+from rewards.user_code.loading import resolve
 from rewards.user_code.reach import Reach
 from rewards.verifiers import COUNTDOWN, GYM, MATHS
 from trainer.config import Config
+from trainer.methods.build import method_class
 from trainer.runs.objects import Objects
 from trainer.types import Problem
 
@@ -28,14 +26,12 @@ def hash_code(config: Config, objects: Objects, sets: Mapping[str, Sequence[Prob
     rewarded = [key for key, problems in sets.items() if key == "data" or problems[0].verifier is None]
     roots: dict[tuple[str, str], Any] = {}
     if rewarded:
-        roots |= {
-            ("reward", name): objects.rewards.get(name) or load_function(name) for name in config.reward.functions
-        }
+        roots |= {("reward", name): objects.rewards.get(name) or resolve(name) for name in config.reward.functions}
     if trains:
         target = config.method["_target_"]
-        roots["method", target] = pkgutil.resolve_name(target) if objects.method is None else objects.method
+        roots["method", target] = method_class(config) if objects.method is None else objects.method
     for role, names in (("tool", config.rollout.tools), ("environment", filter(None, [config.rollout.env]))):
-        roots |= {(role, name): objects.world.get(name) or load_function(name, classes=True) for name in names if sets}
+        roots |= {(role, name): objects.world.get(name) or resolve(name, classes=True) for name in names if sets}
 
     columns = {key: {name for problem in problems for name in problem.columns} for key, problems in sets.items()}
     every_column = sorted(set().union(*columns.values()))

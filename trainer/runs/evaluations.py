@@ -1,42 +1,31 @@
 """A run's evaluations, each in `eval/step-N/`. One that has its results.json is finished, and is never repeated."""
 
-from __future__ import annotations
-
 import json
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from evaluation.files.runs import MEAN, TEACHER_FILE, rebased
 from evaluation.metrics.results import REWARD, write_json
-from trainer.runs.kept_models import KeptModels
+from trainer.collect.evaluator import Evaluate, Summary
 from trainer.system.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-Summary = dict[str, Any]
-Evaluate = Callable[[Path], Summary]  # fills an eval/step-N folder, and writes its results.json last
-
 
 class Evaluations:
-    def __init__(self, folder: Path, every: int | None, ranks: Ranks, models: KeptModels | None, baseline: bool = True):
-        self.parent, self.every, self.ranks, self.models = folder, every or 0, ranks, models
-        self.baseline = baseline
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.parent, self.ranks = folder, ranks
 
     def folder(self, step: int) -> Path:
         return self.parent / f"step-{step}"
 
-    def scheduled(self, step: int) -> bool:
-        return self.baseline if step == 0 else self.every > 0 and step % self.every == 0
-
     def stored(self, step: int) -> Summary:
-        """On every rank, the summary that rank 0 finds. It is empty until the evaluation has finished."""
+        """Give every rank the summary that rank 0 finds. It is empty until the evaluation has finished."""
         return self.ranks.on_main(lambda: self._read(step))
 
     def measure(self, step: int, evaluate: Evaluate) -> tuple[dict[str, float], float]:
-        """The headline metrics, and the seconds that they took."""
+        """Make the evaluation of a step, and return its headline metrics and the seconds that it took."""
         folder, started = self.folder(step), time.monotonic()
         summary = evaluate(folder)
         seconds = time.monotonic() - started
@@ -50,7 +39,7 @@ class Evaluations:
         return metrics, seconds
 
     def for_results(self, step: int) -> Summary:
-        """A summary as the run's results.json holds it: paths from the run folder, and no times. For rank 0."""
+        """Return a summary as the run's results.json holds it, with paths from the run folder and with no times."""
         summary = self._read(step)
         summary.pop("seconds", None)
         return rebased(summary, f"eval/step-{step}")

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from rewards.errors import UserError
 from trainer.config import Config
 from trainer.system.disk import numbered
 from trainer.system.run_config import read_record
+from trainer.types import Group
 
 log = logging.getLogger(__name__)
 
@@ -165,12 +167,16 @@ class RunFolder:
             if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > step:
                 path.unlink()
 
-    def log_extra(self, step: int, rows: list[dict[str, Any]]) -> None:
-        """What reward functions recorded of a step's completions."""
-        if rows:
+    def log_extra(self, step: int, groups: Sequence[Group]) -> None:
+        """Write what the reward functions recorded about a step's completions, if they recorded anything."""
+        if groups := [group for group in groups if group.extra]:
             (self.path / "log_extra").mkdir(exist_ok=True)
             with atomic_writer(self.path / "log_extra" / f"step-{step}.jsonl") as file:
-                file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
+                for group in groups:
+                    for index, text in enumerate(group.texts):
+                        row = {"step": step, "problem_id": group.problem.id, "completion": text}
+                        row |= {"reward": group.scored.get(index), **group.extra_of(index)}
+                        print(json.dumps(row), file=file)
 
     def log(self, row: dict[str, Any]) -> None:
         valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
@@ -199,16 +205,6 @@ def begun_record(folder: Path) -> dict[str, Any] | None:
     return stored if stored and "run" in stored and has_progress(folder) else None
 
 
-def kept_sampler(folder: Path) -> str | None:
-    """The sampler that the run in `folder` must go on with, if there is such a run."""
-    stored = begun_record(folder)
-    return _sampler(stored["run"]) if stored else None
-
-
-def _sampler(run: dict[str, Any]) -> str:
-    return run.get("sampler", "builtin")  # the first release had no other, and recorded none
-
-
 def _teacher(run: dict[str, Any]) -> list[str]:
     return run["teacher"]["weights"] if "teacher" in run else []
 
@@ -223,8 +219,8 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     was, now = stored["run"], new["run"]
     if now["steps"] < was["steps"]:
         found.append(f"train.steps ({was['steps']}, now {now['steps']}; it may only grow)")
-    if _sampler(was) != _sampler(now):
-        found.append(f"rollout.sampler ({_sampler(was)}, now {_sampler(now)}; a run keeps its sampler)")
+    if was["sampler"] != now["sampler"]:
+        found.append(f"rollout.sampler ({was['sampler']}, now {now['sampler']}; a run keeps its sampler)")
     if not found:  # else these would only repeat the keys
         if "hashes" in was:  # For an older run, `_edits` reports these.
             found += [f"the content of {name} ({name}.path, or the Hub set)" for name in _other_content(was, now)]

@@ -40,7 +40,8 @@ def choose_metric(config: Config, held_out: bool = True, rewarded: Collection[st
     sampled = config.sft.evaluate if sft else bool(config.eval.name or config.eval.path)
     known = ["NLL"] if sft and held_out and config.sft.holdout != 0 else []
     if sampled:
-        settings = replace(config.eval, sets={}) if config.train.holdout and not sft else config.eval
+        validates = config.train.holdout and not sft
+        settings = replace(config.eval, sets={}, label="validation") if validates else config.eval
         known += metric_names(settings, rewarded)
     if not known:
         key = f"checkpoint.best_by={wanted}" if models == "last" else f"checkpoint.models={models}"

@@ -1,12 +1,8 @@
-"""The steps that the RL and SFT loops share: begin, log, save, evaluate, export and write the results."""
-
-from __future__ import annotations
+"""The housekeeping around a training loop: resume, log, save, evaluate, stop, and write the results."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,159 +10,149 @@ from accelerate.utils import set_seed
 from torch import nn
 
 from evaluation.files.ownership import is_ours, is_page
-from evaluation.files.runs import RAW_FOLDER, Evaluation, read_curve, with_best_start
+from evaluation.files.runs import RAW_FOLDER, with_best_start
 from evaluation.metrics.results import FORMAT_VERSION, write_json
 from evaluation.report import write_report
+from trainer.collect.evaluator import Evaluate, Summary
+from trainer.config import Config
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
+from trainer.methods.guarded import GuardedMethod
 from trainer.runs.checkpoint import Progress, remove_timed
-from trainer.runs.console import progress_bar, step_line
-from trainer.runs.curve import Curve
-from trainer.runs.evaluations import Evaluate, Evaluations, Summary
+from trainer.runs.console import step_line
+from trainer.runs.curve import Curve, curve_results
+from trainer.runs.evaluations import Evaluations
 from trainer.runs.folder import RunFolder
+from trainer.runs.kept_models import KeptModels
 from trainer.runs.objects import OnStep
+from trainer.runs.publish import push_model
 from trainer.runs.saving import Checkpointer
-from trainer.runs.stopping import Stopper
 from trainer.runs.tracking import Tracker
-from trainer.runs.user_code import UserCode
-from trainer.system.ranks import Ranks
+from trainer.system.progress import progress_bar
 from trainer.system.seeds import derive_seed
+from trainer.system.stopping import Stopper
+from trainer.system.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class RunManager:
-    """Every rank makes the same calls in the same order. `lifecycle.hold` opens and closes it."""
+class Run:
+    """Every rank makes the same calls in the same order. `open_run` builds a run and closes it."""
 
-    folder: RunFolder
-    steps: int
-    seed: int
-    log_every: int
-    ranks: Ranks
-    stopper: Stopper
-    user_code: UserCode
-    checkpoints: Checkpointer
-    evaluations: Evaluations
-    export: Callable[[nn.Module, Path], None]  # writes model/ into a folder
-    push: Callable[[Path], None] | None = None  # sends a run folder's model to the Hub
-    on_step: OnStep | None = None
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        user_code: UserCode,
+        stopper: Stopper,
+        kept_models: KeptModels | None,
+        export: Callable[[nn.Module, Path], None],
+        describe: Callable[[], dict[str, Any]],
+        on_step: OnStep | None,
+    ) -> None:
+        self.config, self.folder, self.user_code, self.stopper = config, folder, user_code, stopper
+        self.kept_models, self.export, self.describe, self.on_step = kept_models, export, describe, on_step
+        self.path, self.ranks = folder.path, user_code.ranks
+        self.steps: int = folder.record["run"]["steps"]
+        self.last_step = self.steps  # With a `stop_after` key, this invocation ends before the run does.
+        self.progress, self.finished = Progress(), False
+        self.checkpoints = Checkpointer(self.path / "checkpoints", config, self.progress, self.ranks, stopper)
+        self.evaluations = Evaluations(self.path / "eval", self.ranks)
+        self.tracker: Tracker | None = None  # Only rank 0 has a tracker.
+        self.learner: Learner | None = None
+        self._evaluate: Evaluate | None = None
 
-    progress: Progress = field(default_factory=Progress, init=False)
-    finished: bool = field(default=False, init=False)
-    tracker: Tracker | None = field(default=None, init=False)  # on rank 0 alone
-    learner: Learner | None = field(default=None, init=False)
-    evaluator: Evaluate | None = field(default=None, init=False)
-    curve: Curve | None = field(default=None, init=False)  # a command sets these two before `begin`
-    without_template: Evaluate | None = field(default=None, init=False)
-
-    @property
-    def path(self) -> Path:
-        return self.folder.path
-
-    def begin(self, learner: Learner | None, evaluator: Evaluate | None, copy_each_step: bool = False) -> None:
-        """Resume from the last checkpoint, if any. `copy_each_step` is for a step that may fail between updates."""
-        self.learner, self.evaluator = learner, evaluator
+    def begin(
+        self,
+        learner: Learner | None,
+        evaluate: Evaluate | None = None,
+        without_template: Evaluate | None = None,
+        curve: Curve | None = None,
+    ) -> None:
+        """Resume from the last checkpoint, if there is one, and write the run's record."""
+        self.learner, self._evaluate, self._without_template, self._curve = learner, evaluate, without_template, curve
         if learner:
-            self.progress = self.checkpoints.resume(learner, copy_each_step)
+            if isinstance(learner.method, GuardedMethod):
+                learner.method.hold_back(learner.stepper.optimizers)
+            self.checkpoints.resume(learner)
+        if not (facts := self.describe()).items() <= self.folder.record["run"].items():  # vLLM has failed to start.
+            self.folder.record["run"].update(facts)
+            if self.tracker:
+                self.tracker.update_record()
         self.ranks.on_main(lambda: self.folder.rewind(self.progress.step))
-        if self.curve:
-            self.curve.rewind(self.progress.step)
+        if curve:
+            curve.rewind(self.progress.step)
 
-    def steps_left(self, last: int) -> Iterable[int]:
-        """The numbers of the steps up to `last`, with a progress bar. `train.max_seconds` counts from here."""
-        if self.evaluator:
+    def steps_left(self) -> Iterator[int]:
+        """Make the evaluation that comes before training, and then yield each step for which there is time."""
+        self._evaluate_as_due()
+        if self._evaluate:
             self.stopper.evaluation_seconds = self.evaluations.stored(0).get("seconds", 0.0)
         self.stopper.training_since = self.checkpoints.unsaved_since = time.monotonic()
-        done = self.progress.step
-        return progress_bar(range(done + 1, last + 1), "Training", "step", self.ranks.main, total=last, initial=done)
+        steps = range(self.progress.step + 1, self.last_step + 1)
+        bar = progress_bar(steps, "Training", "step", self.ranks.main, total=self.last_step, initial=self.progress.step)
+        for step in bar:
+            if self.ranks.any(self.stopper.interrupted()):
+                raise Interrupted
+            if self.ranks.any(self.stopper.out_of_time()):
+                log.info("Out of time after step %d", self.progress.step)
+                return
+            set_seed(derive_seed(self.config.seed, step, self.ranks.rank) % 2**32)  # Dropout and users' code need this.
+            self._step_began = time.monotonic()
+            self.checkpoints.begin_step()
+            yield step
 
-    def stop_if_interrupted(self) -> None:
-        """After a signal, or just before `train.deadline`, leave the loop by `Interrupted`, which saves."""
-        if self.ranks.any(self.stopper.interrupted()):
-            raise Interrupted
-
-    def out_of_time(self) -> bool:
-        """Whether to skip the remaining steps, and go on to the closing save and evaluation."""
-        late = self.ranks.any(self.stopper.out_of_time())
-        if late:
-            log.info("Out of time after step %d", self.progress.step)
-        return late
-
-    @contextmanager
-    def step(self, step: int) -> Iterator[None]:
-        """Seed and time one step. If the block raises, the step before is the one that can still be saved."""
-        last_step = self.checkpoints.last_step
-        set_seed(derive_seed(self.seed, step, self.ranks.rank) % 2**32)  # for dropout and users' code
-        started = time.monotonic()
-        if last_step:
-            last_step.begin_step(self.progress)
-        yield
-        if last_step:
-            last_step.end_step()
-        self.stopper.step_seconds = max(self.stopper.step_seconds, time.monotonic() - started)
-        self.progress.step = step
-
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Record the metrics of the step in hand, and return its whole row."""
+        self.user_code.agree()  # This raises a fault of the method's that no optimiser step has followed.
+        row = {"step": self.progress.step + 1, **metrics, "time/step": time.monotonic() - self._step_began}
         if self.tracker:
             self.folder.log(row)
-            if row["step"] % self.log_every == 0:
+            if row["step"] % self.config.train.log_every == 0:
                 log.info(step_line(row, self.steps))
                 self.tracker.log(row)
+        return row
 
-    def call_on_step(self, row: dict[str, Any]) -> None:
-        """What the caller's function raises passes on unchanged, once the step is saved."""
+    def end_step(self, row: dict[str, Any], position: int) -> None:
+        """Count the step as done, and then save and evaluate as the schedule and the clock ask."""
+        step, every = row["step"], self.config.checkpoint.every
+        self.progress.step, self.progress.position = step, position
+        self.checkpoints.end_step()
+        self.stopper.step_seconds = max(self.stopper.step_seconds, time.monotonic() - self._step_began)
         if self.on_step and (error := self.user_code.callback(self.on_step, dict(row))):
-            self.save()
+            self.checkpoints.save()
             raise error
-
-    def checkpoint_due(self) -> bool:
-        """Also before an evaluation, so that one which is interrupted goes on with the weights that began it."""
-        every = self.checkpoints.config.every
-        return every > 0 and (self.progress.step % every == 0 or self.evaluation_due())
-
-    def save(self) -> None:
-        self.checkpoints.save(self.progress)
-
-    def after_step(self) -> None:
-        """Save and evaluate as the schedule and the clock ask. The last step has the closing calls instead."""
-        if self.checkpoint_due():
-            self.save()
-        elif self.checkpoints.overdue(self.stopper.evaluation_seconds if self.evaluation_due() else 0.0):
-            self.checkpoints.save(self.progress, by_time=True)
-        self.evaluate_as_due()
-
-    def evaluate_as_due(self) -> None:
-        """Make what is due at this step, and what a stop cut short."""
-        if self.evaluation_due():
-            self.evaluate()
-            folder = self.path / RAW_FOLDER
-            bare = self.without_template if self.progress.step == 0 else None
-            if bare and not self.ranks.on_main((folder / "results.json").exists):
-                log.info("Step 0, without the chat template: Pass@1 %.4g", bare(folder)["Pass@1"])
-        self.extend_curve()
-
-    def extend_curve(self) -> None:
-        step = self.progress.step
-        if self.curve is None or (step % self.curve.every and step != self.steps):
+        if step == self.last_step:  # `finish` saves and evaluates the last step.
             return
-        if (metrics := self.curve.measure(step)) and self.tracker:
-            self.tracker.log({"step": step, **metrics})
+        # A checkpoint precedes an evaluation, so that an interrupted one goes on with the weights that began it.
+        evaluating = self._evaluation_due()
+        if every and (step % every == 0 or evaluating):
+            self.checkpoints.save()
+        elif self.checkpoints.overdue(self.stopper.evaluation_seconds if evaluating else 0.0):
+            self.checkpoints.save(by_time=True)
+        self._evaluate_as_due()
 
-    def evaluation_due(self) -> bool:
-        """Also when one is stored for this step, since a kill may have come before its model was kept."""
-        step = self.progress.step
-        return self.evaluator is not None and (self.evaluations.scheduled(step) or bool(self.evaluations.stored(step)))
+    def finish(self) -> None:
+        """Write the closing checkpoint and model/, and make the closing evaluation."""
+        assert self.learner
+        step, saving = self.progress.step, self.config.checkpoint
+        if saving.final or step not in (self.steps, self.config.train.stop_after):
+            self.checkpoints.save()
+        if saving.models != "none":
+            self.export(self.learner.policy.model, self.path)
+        if self.checkpoints.saved_step == step:
+            self.stopper.save_seconds = 0.0  # Nothing is left to save, so the evaluation may have that time.
+        self._extend_curve()
+        self.evaluate()
 
     def evaluate(self) -> None:
-        """Evaluate the present weights if the run has an evaluator, and keep them if `checkpoint.models` asks."""
-        step, models = self.progress.step, self.evaluations.models
-        if self.evaluator is None:
+        """Evaluate the present weights, and keep them as a model if `checkpoint.models` asks for that."""
+        step, models = self.progress.step, self.kept_models
+        if self._evaluate is None:
             return
         if not self.evaluations.stored(step):
-            metrics, self.stopper.evaluation_seconds = self.evaluations.measure(step, self.evaluator)
-            if self.tracker:
-                self.tracker.log({"step": step, **{f"eval/{name}": value for name, value in metrics.items()}})
+            metrics, self.stopper.evaluation_seconds = self.evaluations.measure(step, self._evaluate)
+            self._track({f"eval/{name}": value for name, value in metrics.items()})
         if models and self.learner:
             if self.ranks.on_main(lambda: models.wants(step)):
                 started = time.monotonic()
@@ -174,15 +160,28 @@ class RunManager:
                 self.stopper.evaluation_seconds += time.monotonic() - started
             self.ranks.on_main(lambda: models.prune(self.checkpoints.saved_step))
 
-    def save_final(self, stop_after: int | None = None) -> None:
-        """Write the closing checkpoint and model/."""
-        assert self.learner
-        if self.checkpoints.config.final or self.progress.step not in (self.steps, stop_after):
-            self.save()
-        if self.checkpoints.config.models != "none":
-            self.export(self.learner.policy.model, self.path)
-        if self.checkpoints.saved_step == self.progress.step:
-            self.stopper.save_seconds = 0.0  # nothing is left to save, so the evaluation may have that time
+    def _evaluation_due(self) -> bool:
+        """A stored evaluation also counts as due, since a kill may have come before its model was kept."""
+        step, every = self.progress.step, self.config.eval.every
+        scheduled = self.config.train.baseline if step == 0 else bool(every and step % every == 0)
+        return self._evaluate is not None and (scheduled or bool(self.evaluations.stored(step)))
+
+    def _evaluate_as_due(self) -> None:
+        if self._evaluation_due():
+            self.evaluate()
+            folder, bare = self.path / RAW_FOLDER, self._without_template
+            if bare and self.progress.step == 0 and not self.ranks.on_main((folder / "results.json").exists):
+                log.info("Step 0, without the chat template: Pass@1 %.4g", bare(folder)["Pass@1"])
+        self._extend_curve()
+
+    def _extend_curve(self) -> None:
+        step = self.progress.step
+        if self._curve and (step % self._curve.every == 0 or step == self.steps):
+            self._track(self._curve.measure(step))
+
+    def _track(self, metrics: dict[str, float]) -> None:
+        if self.tracker and metrics:
+            self.tracker.log({"step": self.progress.step, **metrics})
 
     def write_results(self, **extra: Any) -> Summary:
         """Write results.json, which marks the run as done, and then the report."""
@@ -192,16 +191,16 @@ class RunManager:
         def write() -> Summary:
             results = {"format_version": FORMAT_VERSION, **evaluations.for_results(step)}
             results |= {"step": step, "finished": self.finished, **extra}
-            if self.evaluator and self.learner and (baseline := evaluations.for_results(0)):
+            if self._evaluate and self.learner and (baseline := evaluations.for_results(0)):
                 results["baseline"] = baseline
-            results = with_best_start(results, self.path) | _curve(self.path)
+            results = with_best_start(results, self.path) | curve_results(self.path)
             if "shared_problems" in (facts := self.folder.record["run"]):
                 results["shared_problems"] = facts["shared_problems"]
                 results |= {"shared_trained_on": True} if facts["eval_problems_trained_on"] else {}
-            if evaluations.models and (best := evaluations.models.best()):
+            if self.kept_models and (best := self.kept_models.best()):
                 results["best"] = best
                 log.info("Best by %s: %s", best["metric"], self.path / best["model"])
-            if is_ours(self.path / "report.html", is_page):  # drawn by `evaluation report` while the run went on
+            if is_ours(self.path / "report.html", is_page):  # `tether report` drew this one while the run went on.
                 (self.path / "report.html").unlink()
             write_json(self.path / "results.json", results)
             self.publish()
@@ -212,24 +211,12 @@ class RunManager:
         return results
 
     def publish(self) -> None:
-        """What follows results.json, on rank 0. A finished run comes here again, in case a kill fell in between."""
-        if self.evaluations.models and self.finished:
-            self.evaluations.models.prune(self.steps)
-        if self.finished and not self.checkpoints.config.final:
+        """Tidy up, draw the report and push the model, on rank 0. A finished run does so again, in case of a kill."""
+        if self.kept_models and self.finished:
+            self.kept_models.prune(self.steps)
+        if self.finished and not self.config.checkpoint.final:
             remove_timed(self.checkpoints.folder)
         if not (self.path / "report.html").exists():
             write_report(self.path)
-        if self.push and self.finished:
-            self.push(self.path)
-
-
-def _curve(folder: Path) -> Summary:
-    """The default curve as results.json holds it."""
-    if not (points := read_curve(folder)):
-        return {}
-    first = next(iter(points.values()))
-    metric = Evaluation(folder, first).metrics[0]
-    size = {key: first[key] for key in ("problems", "samples", "examples") if key in first}
-    return {
-        "curve": {"metric": metric, **size, "steps": list(points), "values": [one[metric] for one in points.values()]}
-    }
+        if self.finished and self.steps:
+            push_model(self.config, self.path)

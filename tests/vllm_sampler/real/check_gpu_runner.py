@@ -39,15 +39,15 @@ def as_on_a_gpu(monkeypatch):
 
 
 def test_stops_while_the_next_step_is_in_flight(tiny):
-    with started(wide(tiny), "hardware.sample_rows=4") as (setup, learner, sampler):
+    with started(wide(tiny), "hardware.sample_rows=4") as (runtime, learner, sampler):
         assert "trainer.sampler.vllm.hook_v2" in sys.modules and sampler.engine.core.batch_queue is not None
-        reader = Reader(setup.info, [*"aeiou0123456789"])
+        reader = Reader(runtime.model.info, [*"aeiou0123456789"])
         reader.stop_ids = tuple(range(0, 270, 20))
         wanted, sampling = requests((1, 9), 4), reader.sampling(temperature=2.0)
         for _ in range(2):
             sampler.refresh()
             completions = sample(sampler, wanted, sampling)
-            assert_same_tokens(completions, sample(builtin(setup, learner), wanted, sampling))
+            assert_same_tokens(completions, sample(builtin(runtime, learner), wanted, sampling))
         assert {(c.truncated, c.ids[-1] in reader.stop_ids) for c in completions} >= {(False, True), (False, False)}
 
 

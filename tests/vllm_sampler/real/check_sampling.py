@@ -120,9 +120,9 @@ class TestOneEngine:
     def parts(self, tiny):
         model = wide(tiny, "qwen2", rms_norm_eps=2e-6)  # a folder of its own
         GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0, max_new_tokens=2).save_pretrained(model)
-        with started(model, "hardware.sample_rows=4", "rollout.max_new_tokens=60") as (setup, learner, sampler):
+        with started(model, "hardware.sample_rows=4", "rollout.max_new_tokens=60") as (runtime, learner, sampler):
             sampler.refresh()
-            yield setup, learner, sampler
+            yield runtime, learner, sampler
 
     @pytest.mark.parametrize(
         "settings",
@@ -135,22 +135,22 @@ class TestOneEngine:
         ],
     )
     def test_settings_mean_what_they_mean_to_the_builtin_sampler(self, parts, settings):
-        (setup, learner, sampler), sampling = parts, replace(Sampling(270), **settings)
+        (runtime, learner, sampler), sampling = parts, replace(Sampling(270), **settings)
         completions = sample(sampler, requests(), sampling)
         assert_matches_transformers(learner.policy, completions, sampling)
-        assert_same_tokens(completions, sample(builtin(setup, learner), requests(), sampling))
+        assert_same_tokens(completions, sample(builtin(runtime, learner), requests(), sampling))
         assert max(token for completion in completions for token in completion.ids) < sampling.vocabulary
         assert any(c.ids[-1] in sampling.stop_ids and not c.truncated for c in completions) == bool(sampling.stop_ids)
 
     def test_stop_strings_end_at_the_same_token(self, parts):
-        setup, learner, sampler = parts
-        wanted, reader = requests(tokens=40), Reader(setup.info, [])
+        runtime, learner, sampler = parts
+        wanted, reader = requests(tokens=40), Reader(runtime.model.info, [])
         ids = sample(sampler, wanted, reader.sampling(temperature=2.0))[0].ids
         pair = next(text for n in range(3, 40) if (text := reader.tokenizer.decode(ids[n : n + 2])).isascii())
-        sampling = Reader(setup.info, [pair, "a", "7"]).sampling(temperature=2.0)
+        sampling = Reader(runtime.model.info, [pair, "a", "7"]).sampling(temperature=2.0)
         completions = sample(sampler, wanted, sampling)
         assert not completions[0].truncated and len(completions[0].ids) < len(ids)
-        assert_same_tokens(completions, sample(builtin(setup, learner), wanted, sampling))
+        assert_same_tokens(completions, sample(builtin(runtime, learner), wanted, sampling))
 
     def test_the_seed_alone_decides(self, parts):
         sampler, wanted = parts[2], [Request((5, 6), seed, 12) for seed in range(9)]

@@ -1,8 +1,5 @@
-"""Check a teacher against its student, from their files alone, and choose how it runs."""
+"""Check a teacher against its student, from their small files alone, and choose how the teacher runs."""
 
-from __future__ import annotations
-
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,55 +8,37 @@ from typing import Any
 from rewards.errors import UserError
 from trainer.config import AdapterConfig, Config, ModelConfig
 from trainer.kernels.choice import backend_name
-from trainer.model import ModelInfo, describe_model, load_model
+from trainer.model import ModelInfo, describe_model
+from trainer.model.build import ModelPlan, plan_model, refuse_idle_adapter
 from trainer.model.policy import Policy
 from trainer.model.templates import rules_of
-from trainer.runs.beginning import refuse_idle_adapter
-from trainer.runs.runtime import Runtime, choose_path
-from trainer.sampler.vllm import longest_sequence
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TeacherPlan:
-    model: ModelConfig
-    runtime: Runtime
-    stop_ids: tuple[int, ...] = ()  # the teacher's ends of turn that the student lacks, and will learn to write
+    model: ModelPlan
+    stop_ids: tuple[int, ...]  # The student lacks these tokens for the end of a turn, and will learn to write them.
 
     def load(self) -> Policy:
-        hardware = self.runtime.hardware
-        log.info("Loading the teacher %s in %s", self.model.name, hardware.precision)
         with _in_the_teachers_keys():
-            model = load_model(
-                self.model, AdapterConfig(), frozen_dtype=hardware.dtype, device=hardware.device, trainable=False
-            )
-        return Policy(model, replace(hardware, gradient_checkpointing=False), self.runtime.fast)
+            return self.model.load_frozen()
 
     def describe(self) -> dict[str, Any]:
-        """For the run's record, where `weights` guards a resume."""
-        runtime = self.runtime
-        return {
-            "model": runtime.info.sources[-1].name,
-            "weights": runtime.weights_identity,
-            "precision": runtime.hardware.precision,
-            "path": "fast" if runtime.fast else "plain",
-            "backend": backend_name(runtime.hardware),
-        } | ({"stop_ids": list(self.stop_ids)} if self.stop_ids else {})
-
-    def for_student(self, student: ModelInfo) -> ModelInfo:
-        """The student stops at the teacher's ends of turn too, or it would learn to write one and then run on."""
-        return replace(student, stop_ids=(*student.stop_ids, *self.stop_ids))
+        """Return the teacher's part of the run's record."""
+        hardware = self.model.hardware
+        facts = self.model.describe() | {"precision": hardware.precision, "backend": backend_name(hardware)}
+        return facts | ({"stop_ids": list(self.stop_ids)} if self.stop_ids else {})
 
 
-def plan_teacher(config: Config, student: Runtime) -> TeacherPlan:
-    model = ModelConfig(str(config.teacher.name), config.teacher.revision)
+def plan_teacher(config: Config, student: ModelPlan, longest: int) -> TeacherPlan:
+    """`longest` is the most tokens that a prompt and its completion can have."""
+    model = ModelConfig(str(config.teacher.name), config.teacher.revision, fast=config.model.fast)
+    revised = rules_of(student.info.tokenizer).revised
     with _in_the_teachers_keys():
         info = describe_model(model)
-        if rules_of(student.info.tokenizer).revised:
+        if revised:
             student.ranks.on_main(lambda: refuse_idle_adapter(info.sources[-1]))
     _check_vocabulary(config, student.info, info)
-    longest = longest_sequence(config, student.info.max_positions)
     if info.max_positions is not None and info.max_positions < longest:
         raise UserError(
             f"teacher.name={model.name} has {info.max_positions} positions, but a prompt and its completion may take "
@@ -67,11 +46,12 @@ def plan_teacher(config: Config, student: Runtime) -> TeacherPlan:
         )
     if config.hardware.precision == "fp16" and not info.fp16_safe:
         raise UserError(f"teacher.name={model.name} overflows in fp16; set hardware.precision to auto, bf16 or fp32")
-    whole = replace(config, adapter=AdapterConfig(), hardware=replace(config.hardware, strategy="ddp"))
-    hardware, fast = choose_path(whole, info, student.ranks.device, "The teacher takes")
-    learns = config.command != "evaluate" and rules_of(student.info.tokenizer).revised
+    # Every rank holds the whole teacher, which is never trained.
+    hardware = replace(config.hardware, strategy="ddp", gradient_checkpointing=False)
+    own = replace(config, model=model, adapter=AdapterConfig(), hardware=hardware)
+    learns = config.command != "evaluate" and revised
     stop_ids = tuple(id for id in info.stop_ids if learns and id not in student.info.stop_ids)
-    return TeacherPlan(model, replace(student, info=info, hardware=hardware, fast=fast), stop_ids)
+    return TeacherPlan(plan_model(own, info, student.ranks, "The teacher"), stop_ids)
 
 
 def _check_vocabulary(config: Config, student: ModelInfo, teacher: ModelInfo) -> None:
@@ -92,7 +72,7 @@ def _check_vocabulary(config: Config, student: ModelInfo, teacher: ModelInfo) ->
 
 @contextmanager
 def _in_the_teachers_keys() -> Iterator[None]:
-    """The loader's messages name the student's keys."""
+    """Make the loader's errors, which name the student's keys, name the teacher's instead."""
     try:
         yield
     except UserError as error:
