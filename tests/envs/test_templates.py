@@ -17,7 +17,7 @@ from tests.envs.support import Stage
 from tests.tiny import make_tokenizer
 from trainer.config import PromptConfig
 from trainer.data import Example, encode_example
-from trainer.data.messages import read_messages
+from trainer.data.cleaning import read_messages
 from trainer.data.prompts import Prompter
 from trainer.data.turns import TurnWriter
 from trainer.envs.calls import Call, choose_syntax

@@ -1,4 +1,4 @@
-"""Problems for RL and evaluation, and examples for supervised tuning."""
+"""This package loads problems for RL and evaluation, and examples for supervised tuning."""
 
 from trainer.data.encoding import encode_example
 from trainer.data.examples import Example, load_examples

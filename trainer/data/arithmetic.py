@@ -1,4 +1,4 @@
-"""Generated word problems, easy enough for a very small model to learn in minutes."""
+"""Generate word problems that are easy enough for a very small model to learn in minutes."""
 
 import random
 from itertools import combinations_with_replacement
@@ -21,7 +21,7 @@ TEMPLATES = {
 
 
 def generate(split: str) -> list[dict[str, Any]]:
-    """A sum and a difference for each pair of operands. A pair lies in one split, in whichever order."""
+    """Make a sum and a difference for each pair of operands. A pair lies in only one split, in whichever order."""
     draw = random.Random(0)
     pairs = list(combinations_with_replacement(range(2, LARGEST + 1), 2))
     draw.shuffle(pairs)

@@ -1,9 +1,9 @@
-"""Generated word problems with numbers too long for a small model to work out, and chats for a warm start."""
+"""Generate word problems whose numbers are too long for a small model to work out, and chats for a warm start."""
 
 import random
 from typing import Any
 
-SPLITS = {"demonstrations": 96, "train": 2000, "validation": 200, "test": 200}  # and their rows
+SPLITS = {"demonstrations": 96, "train": 2000, "validation": 200, "test": 200}  # Each split has this many rows.
 FIRST, SECOND = range(1000, 10000), range(100, 1000)
 STORIES = (
     ("+", "Tom has {a} coins and finds {b} more. How many now?"),
@@ -17,7 +17,7 @@ SUBJECTS = {"+": "addition", "-": "subtraction", "*": "multiplication"}
 
 
 def generate(split: str) -> list[dict[str, Any]]:
-    """No pair of numbers is in two rows, of one split or of two."""
+    """Make the split's rows. No pair of numbers is in two rows, of one split or of two."""
     draw = random.Random(0)
     pairs = draw.sample(range(len(FIRST) * len(SECOND)), sum(SPLITS.values()))
     start = sum(list(SPLITS.values())[: list(SPLITS).index(split)])
@@ -27,7 +27,7 @@ def generate(split: str) -> list[dict[str, Any]]:
         sign, story = STORIES[number % len(STORIES)]
         problem, answer = story.format(a=a, b=b), str({"+": a + b, "-": a - b, "*": a * b}[sign])
         if split == "demonstrations":
-            # Half state the answer with no call. So the chats show both forms, and only a reward tells which works.
+            # Half of the chats answer without a call, so that only a reward tells the model which form works.
             turns = _call(f"{a}{sign}{b}", answer) if number // len(STORIES) % 2 else []
             asked, answered = {"role": "user", "content": problem}, {"role": "assistant", "content": answer}
             rows.append({"messages": [asked, *turns, answered]})

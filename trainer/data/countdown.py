@@ -1,4 +1,4 @@
-"""Generated Countdown puzzles, each with a worked solution. `rewards.countdown` accepts any other solution too."""
+"""Generate Countdown puzzles, each with a worked solution. `rewards.countdown` accepts other solutions too."""
 
 import random
 from collections.abc import Generator
@@ -11,22 +11,24 @@ from rewards.errors import UserError
 from rewards.tasks.countdown import Form, join_forms
 from trainer.keys import suggest
 
-MOST_NUMBERS, MOST_SEARCHED = 8, 4  # counting every solution of five numbers takes too long
+MOST_NUMBERS, MOST_SEARCHED = 8, 4  # Counting every solution of five numbers takes too long.
 
 
 @dataclass(frozen=True)
 class Rules:
+    """These are the settings that `data.args` may hold for Countdown."""
+
     numbers: int = 4
     smallest: int = 1
     largest: int = 25
     max_target: int = 100
-    operators: str = "+-*/"  # those that the generator uses; an answer may use all four
-    use_all: bool = True  # false lets an answer leave numbers out
-    min_solutions: int = 1  # that differ by more than the order of terms and factors
-    working: bool = True  # the solution shows each step before its answer
+    operators: str = "+-*/"  # The generator uses only these, though an answer may use all four.
+    use_all: bool = True  # When this is false, an answer may leave numbers out.
+    min_solutions: int = 1  # Solutions count as one if they differ only in the order of terms and factors.
+    working: bool = True  # The solution shows each step before its answer.
     seed: int = 0
-    most_used: int = MOST_NUMBERS  # without `use_all`, the most numbers in a solution that is drawn or counted
-    terse: bool = False  # the problem is `3,8,5,2:6=` and its solution `8-2`, for a model that was tuned on that form
+    most_used: int = MOST_NUMBERS  # Without `use_all`, a drawn or counted solution has at most this many numbers.
+    terse: bool = False  # A terse problem is `3,8,5,2:6=` and its solution `8-2`, for a model tuned on that form.
 
     @property
     def longest(self) -> int:
@@ -65,7 +67,7 @@ def read_rules(args: dict[str, Any], key: str) -> Rules:
 
 
 def draw_puzzles(rules: Rules) -> Generator[tuple[str, dict[str, Any] | None], None, None]:
-    """Without end, what identifies a puzzle and its row; None for a draw that breaks the rules."""
+    """Yield without end the text that identifies a puzzle, and its row. A draw that breaks the rules has no row."""
     draw = random.Random(rules.seed)
     while True:
         numbers = [draw.randint(rules.smallest, rules.largest) for _ in range(rules.numbers)]
@@ -119,14 +121,14 @@ def _random_term(numbers: list[int], operators: str, draw: random.Random) -> Ter
 
 
 def _apply(left: int, operator: str, right: int) -> int:
-    """0 where the result is not a whole number above zero."""
+    """Return the result, or 0 where that is not a whole number above zero."""
     if operator == "/":
         return 0 if left % right else left // right
     return max({"+": left + right, "-": left - right, "*": left * right}[operator], 0)
 
 
 def count_solutions(numbers: list[int], target: int, rules: Rules) -> int:
-    """In whole steps above zero. Sums and products that only reorder or regroup their parts count once."""
+    """Count the solutions whose steps are whole and above zero. Reordering or regrouping makes no new solution."""
     sizes = [len(numbers)] if rules.use_all else range(2, min(len(numbers), rules.most_used) + 1)
     choices = {chosen for size in sizes for chosen in combinations(sorted(numbers), size)}
     return sum(len(_forms(chosen, rules.operators).get(target, ())) for chosen in choices)
@@ -134,6 +136,7 @@ def count_solutions(numbers: list[int], target: int, rules: Rules) -> int:
 
 @lru_cache(maxsize=4096)
 def _forms(numbers: tuple[int, ...], operators: str) -> dict[int, set[Form]]:
+    """Map each value that these numbers can make to the forms of the expressions that make it."""
     if len(numbers) == 1:
         return {numbers[0]: {(str(numbers[0]), (), ())}}
     found: dict[int, set[Form]] = {}

@@ -1,8 +1,5 @@
-"""Which problems each step sees. A run without a curriculum is one stage."""
+"""Plan which problems each step sees. A run without a curriculum has one stage."""
 
-from __future__ import annotations
-
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +20,6 @@ from trainer.data.verifying import check_rewards
 from trainer.model import ModelInfo
 from trainer.system.seeds import derive_seed
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 # A stage that names another set does not inherit these.
 SET_KEYS = ("path", "subset", "problem_column", "answer_column", "verifier", "task")
@@ -31,17 +27,17 @@ SET_KEYS = ("path", "subset", "problem_column", "answer_column", "verifier", "ta
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage with its data loaded and every key given a value."""
+    """This is a stage of the curriculum, with its data loaded and every key given a value."""
 
-    number: int  # from 1
+    number: int  # The first stage is number 1.
     first_step: int
     last_step: int
     tasks: list[Task]
-    too_long: int  # problems skipped for the length of their prompt
+    too_long: int  # This many problems were skipped for the length of their prompt.
     prompts: int
     group_size: int
     max_new_tokens: int
-    run_steps: int = 0  # of all the stages
+    run_steps: int = 0  # All the stages together have this many steps.
 
 
 def plan_stages(config: Config, info: ModelInfo, records: Records | None = None) -> tuple[list[Stage], Prompter]:
@@ -57,7 +53,7 @@ def plan_stages(config: Config, info: ModelInfo, records: Records | None = None)
         source = replace(source, filter={**source.filter, **settings.filter})
         problems = load_problems(source, key, records, config.reward)
         check_rewards(problems[0], config.reward, key)
-        if prompter is None:  # one set of worked examples serves the whole run and its evaluations
+        if prompter is None:  # One set of worked examples serves the whole run and its evaluations.
             shots, problems = split_shots(config.prompt, problems)
             prompter = Prompter(config.prompt, info.tokenizer, shots, info.tools)
         else:
@@ -85,14 +81,14 @@ def without_shared(stages: list[Stage], held_out: Sequence[Task], config: Config
         unwanted, found = leave_out(train, problems, config.train.keep_shared, bool(config.rollout.env))
         shared |= found
         kept.append(replace(stage, tasks=[task for index, task in enumerate(stage.tasks) if index not in unwanted]))
-    if not (config.curriculum.stages or config.train.steps):  # the run is one pass over what is left
+    if not (config.curriculum.stages or config.train.steps):  # The run takes each remaining problem once.
         steps = math.ceil(len(kept[0].tasks) / kept[0].prompts)
         kept = [replace(kept[0], last_step=steps, run_steps=steps)]
     return kept, len(shared)
 
 
 def take(items: Sequence[T], position: int, count: int, *stream: int) -> list[T]:
-    """Part of an endless run of shuffled epochs. The position is all the state there is."""
+    """Take `count` items from an endless run of shuffled epochs. The position is the only state."""
     taken = []
     for index in range(position, position + count):
         epoch, offset = divmod(index, len(items))

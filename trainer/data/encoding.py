@@ -1,4 +1,4 @@
-"""From a supervised example to tokens, with the assistant's marked."""
+"""Turn a supervised example into tokens, and mark those that the assistant writes."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from trainer.types import PLACEHOLDER, Completion, Messages
 
 
 def encode_example(example: Example, prompter: Prompter, max_length: int) -> Completion:
-    """The prompt is RL's, and prompt and `ids` together hold at most `max_length` tokens.
+    """Encode an example behind the prompt that RL would use, in at most `max_length` tokens with that prompt.
 
     A longer example loses its end and is marked `truncated`. If the prompt alone fills the length, `ids` is empty and
     `trained_tokens` is 0: the caller counts such an example and leaves it out.
@@ -24,32 +24,32 @@ def encode_example(example: Example, prompter: Prompter, max_length: int) -> Com
     ids: list[int] = []
     trained: list[bool] = []
     before = prompter.render(example.problem)
-    pieces = chat_pieces if prompter.config.style == "chat" else plain_pieces
+    pieces = _chat_pieces if prompter.config.style == "chat" else _plain_pieces
     for text, is_reply in pieces(example, prompter):
         tokens = prompter.quoting.tokenize(text, before)
         ids += tokens
         trained += [is_reply] * len(tokens)
         before = text
     kept = max(0, min(len(ids), max_length - len(prompt)))
-    while kept and not trained[kept - 1]:  # tokens after the last trained one would only cost time
+    while kept and not trained[kept - 1]:  # Tokens after the last trained one would only cost time.
         kept -= 1
     return Completion(prompt[:max_length], ids[:kept], truncated=kept < len(ids), trained=trained[:kept])
 
 
-def chat_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bool]]:
-    """Replies, each with its end-of-turn token, and the text between them.
+def _chat_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bool]]:
+    """Yield each reply with its end-of-turn token, and the text between replies. The flag marks the replies.
 
     Each reply is rendered as the last turn, behind the text that would prompt it. One rendering of the whole chat
     would not do: some templates rewrite earlier turns, and most do not mark the assistant's.
     """
     writer, id = _writer(prompter), example.id
     head, start = split_start(prompter.conversation(example.problem))
-    messages = head + [with_readable_calls(prompter.quoted(turn), id, prompter) for turn in example.turns]
+    messages = head + [_with_readable_calls(prompter.quoted(turn), id, prompter) for turn in example.turns]
     replies = [index for index in range(len(head), len(messages)) if messages[index]["role"] == "assistant"]
     for index, following in zip(replies, [*replies[1:], None], strict=True):
         before, message = messages[:index], messages[index]
-        reply = after_start(message, start) if start and index == replies[0] else writer.reply(before, message, id)
-        between = writer.between(before, named(messages[index + 1 : following], message), id) if following else ""
+        reply = _after_start(message, start) if start and index == replies[0] else writer.reply(before, message, id)
+        between = writer.between(before, _named(messages[index + 1 : following], message), id) if following else ""
         yield reply + writer.ending(message, between), True
         if following:
             yield between.removeprefix(writer.ends.leading(between)[0]), False
@@ -60,7 +60,7 @@ def _writer(prompter: Prompter) -> TurnWriter:
     return TurnWriter(prompter)
 
 
-def named(answers: Messages, message: dict[str, Any]) -> Messages:
+def _named(answers: Messages, message: dict[str, Any]) -> Messages:
     """Give each tool's reply the name of the tool that was called, since some templates write it."""
     calls = message.get("tool_calls") or []
     names = [call["function"]["name"] for call in calls if "function" in call]
@@ -71,18 +71,18 @@ def named(answers: Messages, message: dict[str, Any]) -> Messages:
     return answers
 
 
-def with_readable_calls(message: dict[str, Any], id: str, prompter: Prompter) -> dict[str, Any]:
+def _with_readable_calls(message: dict[str, Any], id: str, prompter: Prompter) -> dict[str, Any]:
     """Put a message's calls into one form, however they were stored, since the model will learn to write them."""
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise UserError(f"row {id}: `tool_calls` must be a list of calls, each with a `function`; correct the row")
     if not any(calls) and not (calls and prompter.tools):
         return message
-    return message | {"tool_calls": [readable_call(call, id, takes_objects(prompter)) for call in calls]}
+    return message | {"tool_calls": [_readable_call(call, id, _takes_objects(prompter)) for call in calls]}
 
 
-def readable_call(call: dict[str, Any], id: str, as_object: bool) -> dict[str, Any]:
-    """OpenAI's logs keep the arguments as JSON text, which most templates would write as one string."""
+def _readable_call(call: dict[str, Any], id: str, as_object: bool) -> dict[str, Any]:
+    """Give a call the arguments that the template takes. OpenAI's logs store them as JSON text."""
     function = call.get("function") or call
     stored = arguments = (function.get("arguments") or {}) if isinstance(function, dict) else None
     if isinstance(stored, str):
@@ -96,24 +96,24 @@ def readable_call(call: dict[str, Any], id: str, as_object: bool) -> dict[str, A
 
 
 @lru_cache(maxsize=1)
-def takes_objects(prompter: Prompter) -> bool:
-    """Whether the template writes the arguments itself. DeepSeek's older ones paste them in, and so need JSON text."""
+def _takes_objects(prompter: Prompter) -> bool:
+    """Say whether the template writes the arguments itself. DeepSeek's older ones paste in JSON text."""
     with suppress(UserError):
         chat = [*ASKED, called([{"role": "tool", "content": ""}])[0]]
         return repr({"text": PLACEHOLDER}) not in prompter.render_chat(chat, "", reply=False)
     return False
 
 
-def after_start(message: dict[str, str], start: str) -> str:
-    """A reply may repeat the start that its prompt ends with, or go on from it."""
+def _after_start(message: dict[str, str], start: str) -> str:
+    """Return the reply without the start that its prompt ends with. The reply may repeat that start, or go on."""
     reply = as_written(message)
     return reply.removeprefix(start if reply.startswith(start) else start.rstrip())
 
 
-def plain_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bool]]:
+def _plain_pieces(example: Example, prompter: Prompter) -> Iterator[tuple[str, bool]]:
     style = prompter.config.style
     if len(example.turns) > 1:
         raise UserError(f"row {example.id} has several turns, which prompt={style} cannot show; use prompt=chat")
     _, start = split_start(prompter.conversation(example.problem))
     space = " " if style == "few_shot" and not start else ""
-    yield space + after_start(example.turns[0], start) + eos_token(prompter.tokenizer), True
+    yield space + _after_start(example.turns[0], start) + eos_token(prompter.tokenizer), True

@@ -1,4 +1,4 @@
-"""Problems, each with what says whether an answer to it is correct: a gold, a verifier, or nothing."""
+"""Load problems, each with what decides whether an answer to it is correct: a gold, a verifier, or nothing."""
 
 import logging
 import re
@@ -9,10 +9,9 @@ from rewards import extract_answer
 from rewards.errors import UserError
 from rewards.verifiers import COUNTDOWN, GYM, MATHS
 from trainer.config import EvalConfig, RewardConfig, SourceConfig
-from trainer.data.cleaning import check_characters, read_valid, without_repeats
+from trainer.data.cleaning import check_characters, is_conversation, read_messages, read_valid, without_repeats
 from trainer.data.columns import PROBLEM_COLUMNS, SOLUTION_COLUMNS
 from trainer.data.golds import answer_column, optional_reference_reader, reference_reader
-from trainer.data.messages import is_conversation, read_messages
 from trainer.data.sources import Records, Row, Table, load_table
 from trainer.data.verifying import choose_verifier
 from trainer.types import Messages, Problem
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 def load_problems(
     source: SourceConfig, key: str, records: Records | None = None, reward: RewardConfig | None = None
 ) -> list[Problem]:
-    """`key` is the config group, "data" or "eval", that messages name. `reward` bears on whether golds are needed."""
+    """Load a set. `key` is the config's section that messages name, and `reward` says whether golds are needed."""
     table, reward = load_table(source, key, records), reward or RewardConfig()
     return read_problems(table, source, choose_verifier(table, source, reward), not reward.former_verifiers)
 
@@ -31,7 +30,7 @@ def load_problems(
 def read_problems(
     table: Table, source: SourceConfig, verifier: str | None = MATHS, worked: bool = True
 ) -> list[Problem]:
-    """`worked` lets a verifier's gold come from a worked solution, as the maths grader's always may."""
+    """Read a table's problems. With `worked`, a verifier's gold may come from a worked solution."""
     column = problem_column(table, source)
     golds = [answer_column(table, source.answer_column), table.column(SOLUTION_COLUMNS)]
     chats = UserError(f"{table.name} holds whole chats, not problems with answers; train on it with command=sft")
@@ -53,13 +52,13 @@ def read_problems(
     problems = read_valid(
         table, source, read, [column, *(golds if verifier == MATHS else []), *continuations(table, column)]
     )
-    if may_be_chats and sum(map(is_answered, problems)) > len(problems) / 2:
+    if may_be_chats and sum(map(_is_answered, problems)) > len(problems) / 2:
         raise chats
-    return settle_repeats(problems, table, source)
+    return _settle_repeats(problems, table, source)
 
 
-def is_answered(problem: Problem) -> bool:
-    """Whether its conversation ends with a finished reply. To continue one would give the answer away."""
+def _is_answered(problem: Problem) -> bool:
+    """Say whether the conversation ends with a finished reply, which would give the answer away."""
     if not problem.messages or problem.messages[-1]["role"] != "assistant":
         return False
     reply = problem.messages[-1]["content"]
@@ -68,12 +67,12 @@ def is_answered(problem: Problem) -> bool:
 
 
 def identity(problem: Problem) -> tuple[str, ...]:
-    """Equal for rows that ask the same, whatever their spacing. Letter case matters in maths."""
+    """Return a key that is equal for rows that ask the same, whatever their spacing. Letter case matters in maths."""
     texts = [message["content"] for message in problem.messages] if problem.messages else [problem.text]
     return tuple(" ".join(text.split()) for text in texts)
 
 
-def settle_repeats(problems: list[Problem], table: Table, source: SourceConfig) -> list[Problem]:
+def _settle_repeats(problems: list[Problem], table: Table, source: SourceConfig) -> list[Problem]:
     if source.unique:
         kept = without_repeats(problems, table, identity)
         golds = {identity(problem): problem.gold for problem in kept}
@@ -89,7 +88,7 @@ def settle_repeats(problems: list[Problem], table: Table, source: SourceConfig) 
 
 
 def continuations(table: Table, column: str) -> list[str | None]:
-    """The other columns that `read_prompt` may add to the problem."""
+    """List the other columns that `read_prompt` may add to the problem."""
     alpaca = table.column(["input"]) if column.casefold() == "instruction" else None
     return [alpaca, "context" if {"context", "final_answer"} <= set(table.columns) else None]
 
@@ -107,13 +106,13 @@ def problem_column(table: Table, source: SourceConfig) -> str:
 
 
 def ends_in_reply(row: Row, column: str) -> bool:
-    with suppress(UserError):  # a bad row is named, or skipped, when it is read
+    with suppress(UserError):  # A bad row is named, or skipped, when it is read.
         return read_messages(row.cells[column], row.where)[-1]["role"] == "assistant"
     return False
 
 
 def read_prompt(row: Row, column: str) -> tuple[str, Messages | None]:
-    """The problem's text, and its conversation if the cell holds one. That may end with the start of the reply."""
+    """Return the problem's text, and its conversation if it has one, which may end with the start of the reply."""
     cell, messages = row.cells[column], None
     if is_conversation(cell):
         messages = read_messages(cell, row.where)
@@ -126,8 +125,8 @@ def read_prompt(row: Row, column: str) -> tuple[str, Messages | None]:
     if not isinstance(cell, str) or not cell.strip():
         raise UserError(f"{row.where}: no problem text in `{column}`; fill it in or remove the row")
     if messages is None and "final_answer" in row.cells and row.cells.get("context"):
-        cell = f"{row.cells['context']}\n\n{cell}"  # OlympiadBench keeps a problem's shared preamble apart
-    if messages is None and column.casefold() == "instruction":  # Alpaca's form goes on in `input`
+        cell = f"{row.cells['context']}\n\n{cell}"  # OlympiadBench keeps a problem's shared preamble apart.
+    if messages is None and column.casefold() == "instruction":  # Alpaca's form goes on in `input`.
         more = [str(text) for name, text in row.cells.items() if name.casefold() == "input" and text]
         cell = "\n\n".join([cell, *more])
     whole = "".join(message["content"] for message in messages) if messages else cell

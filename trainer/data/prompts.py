@@ -1,4 +1,4 @@
-"""From a problem to the token ids that the model sees. Sampling, training and evaluation all come through here."""
+"""Turn a problem into the token ids that the model sees. Sampling, training and evaluation all do so here."""
 
 import logging
 import re
@@ -16,18 +16,17 @@ from trainer.model.templates import rules_of, with_clock
 from trainer.model.turn_ends import ASKED, REASONING_KEYS, REPLY
 from trainer.system.downloads import one_line
 from trainer.types import PLACEHOLDER, Messages, Problem
-from trainer.values import CHOICES, check_value
+from trainer.values import check_value
 
 log = logging.getLogger(__name__)
 
-STYLES = CHOICES["prompt.style"]
-IN_PLACE_OF_MATHS = {  # system prompts, by verifier
+IN_PLACE_OF_MATHS = {  # Sets with these verifiers get another default system prompt.
     None: None,
     GYM: "Reason step by step, then give only your final answer between <answer> and </answer>.",
 }
 
 WITH_TOOLS = "set model.chat_template to a Jinja file that does, or for a ChatML model to chatml_tools"
-THINK_ENDING = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")  # what a template opens a reply with
+THINK_ENDING = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")  # A template may open a reply with this.
 
 
 class Prompter:
@@ -65,7 +64,7 @@ class Prompter:
                 raise UserError(f"the model's chat template does not show rollout.tools to the model; {WITH_TOOLS}")
 
     def encode(self, problem: Problem) -> tuple[int, ...]:
-        """The whole prompt, however long: the caller decides what to do past `prompt.max_tokens`."""
+        """Encode the whole prompt, however long. The caller decides what to do past `prompt.max_tokens`."""
         text, is_raw = self._marked(problem), self.config.style == "raw"
         ids = self.quoting.encode(text) if is_raw else self.quoting.tokenize(text)
         if not ids:
@@ -77,15 +76,15 @@ class Prompter:
         return self.quoting.unquote(self._marked(problem))
 
     def quoted(self, message: dict[str, Any]) -> dict[str, Any]:
-        """A message of the data, with markers in place of the control tokens that it spells."""
+        """Return a message of the data, with markers in place of the control tokens that its text spells."""
         return self.quoting.message(message) if self.rules.revised else message
 
     def _marked(self, problem: Problem) -> str:
-        """The prompt, with those markers. A raw prompt is ready-made, so its control tokens are meant as tokens."""
+        """Write the prompt with markers for control tokens. In a raw prompt they are meant as tokens, and stay."""
         messages, start = split_start(self.conversation(problem))
         if self.config.style == "chat":
             asked = self.render_chat(messages, problem.id, reply=True)
-            if start.lstrip().startswith("<think>"):  # it takes the place of the template's own block
+            if start.lstrip().startswith("<think>"):  # The start takes the place of the template's own think block.
                 asked = THINK_ENDING.sub("", asked, count=1)
             return asked + self.reply_lead(messages, problem.id) + start if start else asked
         if problem.messages is not None and len(split_start(problem.messages)[0]) > 1:
@@ -100,19 +99,19 @@ class Prompter:
         return "\n\n".join([*parts, f"Problem: {quote(problem.text)}\nSolution:" + (start and f" {start}")])
 
     def reply_lead(self, messages: Messages, id: str) -> str:
-        """What the template puts between the prompt and a reply's text, such as a space or a channel's name."""
+        """Return what the template puts between the prompt and a reply's text, such as a space or a channel's name."""
         asked = self.render_chat(messages, id, reply=True)
         answered = self.render_chat([*messages, {"role": "assistant", "content": PLACEHOLDER}], id, reply=False)
         lead, found, _ = answered[len(asked) :].partition(PLACEHOLDER)
         return lead if found and answered.startswith(asked) and "think>" not in lead else ""
 
     def system(self, problem: Problem) -> str | None:
-        """The default asks for a boxed answer, which not every task has."""
+        """Choose the system prompt. The default asks for a boxed answer, which not every task has."""
         system = self.config.system
         return IN_PLACE_OF_MATHS.get(problem.verifier, system) if system == MATHS_SYSTEM else system
 
     def conversation(self, problem: Problem) -> Messages:
-        """Data that comes as a conversation keeps its own system turn, and never gets the default maths one."""
+        """Build the chat. A row that is a conversation keeps its system turn, and never gets the default maths one."""
         system = self.system(problem)
         messages = [self.quoted(one) for one in problem.messages or [{"role": "user", "content": problem.text}]]
         if not system or messages[0]["role"] == "system" or (problem.messages and self.config.system == MATHS_SYSTEM):
@@ -120,7 +119,7 @@ class Prompter:
         return [{"role": "system", "content": system}, *messages]
 
     def render_chat(self, messages: Messages, id: str, *, reply: bool) -> str:
-        """With `reply`, the text ends where the assistant begins to write."""
+        """Apply the chat template. With `reply`, the text ends where the assistant begins to write."""
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -138,7 +137,7 @@ class Prompter:
 
 
 def split_start(messages: Messages) -> tuple[Messages, str]:
-    """The turns that ask, and the start of the reply if the conversation ends with one.
+    """Return the turns that ask, and the start of the reply if the conversation ends with one.
 
     The start never goes through the template, which would close its think block or drop it.
     """
@@ -154,13 +153,13 @@ def reasoning_of(message: dict[str, Any]) -> str:
 
 
 def as_written(message: dict[str, Any]) -> str:
-    """A reply's whole text. Reasoning that is kept apart goes in front, as a think block."""
+    """Return a reply's whole text. Reasoning that is kept apart goes in front, as a think block."""
     reasoning, content = reasoning_of(message).strip(), message["content"]
     return f"<think>\n{reasoning}\n</think>\n\n{content}" if reasoning and "</think>" not in content else content
 
 
 def split_shots(config: PromptConfig, problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
-    """The first `prompt.shots` problems with a solution, and the rest, which holds no copy of them."""
+    """Split off the first `prompt.shots` problems that have a solution. The rest holds no copy of them."""
     if config.style != "few_shot":
         if config.shots:
             raise UserError(f"prompt.shots={config.shots} needs prompt=few_shot; choose that, or set prompt.shots=0")

@@ -31,7 +31,7 @@ class Quoting:
         self._in_prompts, self._in_replies = _any_of(special - pairs | structure), _any_of(in_replies)
 
     def quote(self, text: str, role: str = "user") -> str:
-        """The assistant's text is left alone, since its control tokens are what the model is meant to write."""
+        """Put markers in place of control tokens, except in the assistant's text, where the model should write them."""
         if role == "assistant":
             return text
         pattern = self._in_replies if role == "tool" else self._in_prompts
@@ -45,7 +45,7 @@ class Quoting:
         return MARKER.sub(lambda found: self._token(found[1]), text)
 
     def tokenize(self, text: str, before: str = "") -> list[int]:
-        """The ids of `text` where it follows `before`. No token reaches across the border between them."""
+        """Encode `text` as it would follow `before`. No token reaches across the border between the two."""
         first, *rest = MARKER.split(text)
         ids = self.encode(first, before)
         for number, piece in zip(rest[::2], rest[1::2], strict=True):

@@ -1,7 +1,5 @@
 """Find the problems that the training data shares with an evaluation, and leave them out of training."""
 
-from __future__ import annotations
-
 import json
 import logging
 import re
@@ -17,12 +15,12 @@ from trainer.types import Problem
 
 log = logging.getLogger(__name__)
 
-Text = tuple[str, ...]  # the pieces of a problem, without spaces and in lower case
+Text = tuple[str, ...]  # A text is the pieces of a problem, without spaces and in lower case.
 # A problem can begin or end within a longer text at a line's end, after a sentence, or before a capital letter.
 CUT = re.compile(r"\n|(?<=[.?!:])\s|(?<=[。？！：])|\s(?=[A-Z])")
-BETWEEN_DIGITS = re.compile(r"(?<=\d)\s+(?=\d)")  # the one place where spacing changes the meaning
-SHORTEST_PART = 8  # characters; a shorter problem counts only where it is the whole text
-SHORTEST_CORE = 40  # what is left of a problem without its set's instruction must be long enough to identify it
+BETWEEN_DIGITS = re.compile(r"(?<=\d)\s+(?=\d)")  # Only here does spacing change the meaning.
+SHORTEST_PART = 8  # A problem with fewer characters than this counts only where it is the whole text.
+SHORTEST_CORE = 40  # Without its set's instruction, a problem needs this many characters to be identified.
 
 
 def leave_out(
@@ -30,7 +28,7 @@ def leave_out(
 ) -> tuple[set[int], set[int]]:
     """Return the positions of the training problems to leave out, and of the held-out ones that are among them."""
     trained, shared = find_shared(train, held_out, by_columns)
-    if by_columns and len(trained) == len(train):  # the environment makes its problems from their seeds alone
+    if by_columns and len(trained) == len(train):  # The environment makes its problems from their seeds alone.
         return set(), set()
     if shared:
         found = f"{len(shared)} of the {len(held_out)} evaluation problems"
@@ -47,7 +45,7 @@ def leave_out(
 
 
 def refuse_shown(shots: Sequence[Problem], held_out: Sequence[Problem], keep: bool) -> None:
-    """A worked example that is an evaluation problem would put that problem's answer into its own prompt."""
+    """Refuse a worked example that is an evaluation problem, since that problem's prompt would show its answer."""
     if shots and not keep and (shown := find_shared(shots, held_out)[0]):
         raise UserError(
             f"the worked example {shots[min(shown)].id} of prompt=few_shot is also an evaluation problem; remove it "
@@ -56,14 +54,14 @@ def refuse_shown(shots: Sequence[Problem], held_out: Sequence[Problem], keep: bo
 
 
 def shared_facts(count: int, trained_on: bool) -> dict[str, int]:
-    """For the run's record."""
+    """Return the counts that the run's record keeps."""
     return {"shared_problems": count, "eval_problems_trained_on": count if trained_on else 0}
 
 
 def find_shared(
     train: Sequence[Problem], held_out: Sequence[Problem], by_columns: bool = False
 ) -> tuple[set[int], set[int]]:
-    """The positions, in each set, of the problems that the other has too.
+    """Return the positions, in each set, of the problems that the other set has too.
 
     Spacing and letter case do not matter, and neither does an instruction before or after the problem. `by_columns`
     is for an environment, which makes its problem from the whole row.
@@ -75,7 +73,7 @@ def find_shared(
     pairs = [*_within(_cores(theirs), ours), *((one, other) for other, one in _within(ours, theirs))]
 
     def asks_more(test: int, row: int) -> bool:
-        """Whether what surrounds the problem in one of the rows changes its answer, and so is no mere instruction."""
+        """Say whether the text around the problem in one row changes its answer, and so is no mere instruction."""
         first, second = held_out[test], train[row]
         surrounded = theirs[test] != ours[row] or _turns(first, "system") != _turns(second, "system")
         return surrounded and bool(first.gold and second.gold) and compare(first.gold, second.gold) is False
@@ -89,7 +87,7 @@ def _turns(problem: Problem, role: str) -> list[str]:
 
 
 def _has_one_prompt(problems: Sequence[Problem]) -> bool:
-    """Whether all the rows ask the same, so that their system turns or their other columns must hold the problem."""
+    """Say whether all the rows ask the same, so that their system turns or other columns must hold the problem."""
     return len(problems) > 1 and all(problem.text == problems[0].text for problem in problems)
 
 

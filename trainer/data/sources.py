@@ -1,4 +1,4 @@
-"""Rows from local files, the Hub or the generator, limited and filtered."""
+"""Read a table of rows from local files, the Hub or a generator, and apply the limit and the filter."""
 
 import logging
 import time
@@ -13,37 +13,36 @@ from evaluation.files.shards import format_of, is_saved
 from evaluation.files.tables import JSON_FORMATS, find_column, read_shards
 from rewards.errors import UserError
 from trainer.config import DataConfig, SourceConfig
-from trainer.data import arithmetic, calculator, generated
+from trainer.data import generated
 from trainer.data.columns import CONTENT_COLUMNS, ID_COLUMNS
-from trainer.data.hub import Located, read_set
+from trainer.data.hub import Located, numbered, read_set
 from trainer.keys import IN_MEMORY
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-Records = Sequence[dict[str, Any]]  # rows that a Python caller holds in memory
+Records = Sequence[dict[str, Any]]  # These are rows that a Python caller holds in memory.
 NOTICE_SECONDS = 10.0
-WORD_PROBLEMS = {"arithmetic": arithmetic, "calculator": calculator}
 
 
 @dataclass(frozen=True)
 class Row:
     id: str
-    where: str  # the source and the row's number, for messages
-    cells: dict[str, Any]  # every column of the table; None where the row lacks it
-    typed: bool = False  # it is from the user's own JSON, where a backslash may have been typed once
+    where: str  # Messages name the row by this source and number.
+    cells: dict[str, Any]  # A row has every column of the table, with None where it lacks a cell.
+    typed: bool = False  # The row is from the user's own JSON, where a backslash may have been typed once.
 
 
 @dataclass(frozen=True)
 class Table:
-    key: str  # the config group, for messages
+    key: str  # Messages name this section of the config.
     name: str
     columns: list[str]
     rows: list[Row]
-    copies: int = 0  # rows that `unique` left out while reading
+    copies: int = 0  # `unique` left out this many rows while reading.
 
     def column(self, usual: Sequence[str], chosen: str | None = None, setting: str = "") -> str | None:
-        """The column that the key `setting` chose, which must exist, or else the first with a usual name."""
+        """Return the column that the key `setting` chose, which must exist, or else the first with a usual name."""
         try:
             found = find_column(self.columns, usual, chosen)
         except UserError as error:
@@ -67,18 +66,17 @@ def counted_rows(rows: Iterable[T], what: str) -> Iterator[T]:
 
 
 def load_table(source: SourceConfig, key: str, records: Records | None = None) -> Table:
+    """Read the rows that `source` names. `records` are the rows that an in-memory `source.name` stands for."""
     if source.limit is not None and source.limit < 1:
         raise UserError(f"{key}.limit={source.limit} leaves no rows; set it to 1 or more, or to null")
     name = source.path or str(source.name)
-    located: Iterator[tuple[int, Any]] = enumerate(
-        counted_rows(locate_rows(source, key, records), f"Reading {name}"), 1
-    )
+    located = enumerate(counted_rows(_locate_rows(source, key, records), f"Reading {name}"), 1)
     copies = 0
 
     def without_copies(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-        """As they are read, since a set may hold a hundred copies of each row, and so that `limit` counts the rest."""
+        """Drop copies while reading, since a set may hold a hundred of each row, and `limit` counts the rest."""
         nonlocal copies
-        names, seen = [*known_columns(source), *getattr(source, "filter", ())], set()
+        names, seen = [*_known_columns(source), *getattr(source, "filter", ())], set()
         matters = cache(lambda column: find_column([column], names))
         for position, row in rows:
             content = repr([cell for column, cell in row[2].items() if matters(column)])
@@ -92,26 +90,25 @@ def load_table(source: SourceConfig, key: str, records: Records | None = None) -
         raise UserError(f"{name} has no rows; point {key}.path or {key}.name at data that has some")
     all_cells = [cells for _, _, cells in kept.values()]
     blank = dict.fromkeys(column for cells in all_cells for column in cells)
-    ids = row_ids(all_cells, find_column(list(blank), ID_COLUMNS), positions=kept.keys())
+    ids = _row_ids(all_cells, find_column(list(blank), ID_COLUMNS), positions=kept.keys())
     is_json = cache(lambda file: file is not None and format_of(file) in JSON_FORMATS)
     rows = [
         Row(id, f"{file or name}, row {number}", blank | cells, is_json(file))
         for id, (file, number, cells) in zip(ids, kept.values(), strict=True)
     ]
     table = Table(key, name, list(blank), rows, copies)
-    return filtered(table, source.filter) if isinstance(source, DataConfig) and source.filter else table
+    return _filtered(table, source.filter) if isinstance(source, DataConfig) and source.filter else table
 
 
-def known_columns(source: SourceConfig) -> list[str]:
+def _known_columns(source: SourceConfig) -> list[str]:
     return [name for name in (*CONTENT_COLUMNS, source.problem_column, source.answer_column) if name]
 
 
-def locate_rows(source: SourceConfig, key: str, records: Records | None = None) -> Located:
-    """`records` are the rows that an in-memory `source.name` stands for."""
-    names = known_columns(source)
+def _locate_rows(source: SourceConfig, key: str, records: Records | None = None) -> Located:
+    names = _known_columns(source)
     if source.path is not None:
         readme = Path(source.path, "README.md").expanduser()
-        if readme.is_file() and b"\nconfigs:" in readme.read_bytes():  # a copy of a Hub set, which lists its parts
+        if readme.is_file() and b"\nconfigs:" in readme.read_bytes():  # The folder is a copy of a Hub set.
             return read_set(str(readme.parent), source.subset, source.split, key, names)
         return read_shards(source.path, names, source.split, source.subset)
     if source.name is None:
@@ -119,40 +116,28 @@ def locate_rows(source: SourceConfig, key: str, records: Records | None = None) 
     if source.name.startswith(IN_MEMORY):
         if records is None:
             raise UserError(f"{key}.name={source.name} stands for rows that were given in Python; pass them again")
-        return ((None, number, row) for number, row in enumerate(records, 1))
-    if maker := WORD_PROBLEMS.get(source.name):
-        if source.split not in maker.SPLITS:
-            raise UserError(f"{key}.split={source.split}: {source.name} has only {' and '.join(maker.SPLITS)}")
-        return ((None, number, row) for number, row in enumerate(maker.generate(source.split), 1))
-    if source.name in generated.OWN_VERIFIERS:
-        return ((None, number, row) for number, row in enumerate(generated.generate(source, key), 1))
+        return numbered(records)
+    if source.name in generated.SPLITS:
+        return numbered(generated.generate(source, key))
     if is_saved(Path(source.name)) or Path(source.name, "dataset_dict.json").is_file():
         return read_shards(source.name, names, source.split)
     return read_set(source.name, source.subset, source.split, key, names)
 
 
-def read_source(source: SourceConfig, key: str) -> Iterable[tuple[int, dict[str, Any]]]:
-    return ((number, row) for _, number, row in locate_rows(source, key))
-
-
-def read_hub(name: str, subset: str | None, split: str, key: str) -> Iterable[dict[str, Any]]:
-    return [row for _, _, row in read_set(name, subset, split, key)]
-
-
-def row_ids(rows: list[dict[str, Any]], column: str | None, positions: Iterable[int] = ()) -> list[str]:
-    """The data's own ids if they tell all rows apart, else positions, which no blank line or format changes."""
+def _row_ids(rows: list[dict[str, Any]], column: str | None, positions: Iterable[int]) -> list[str]:
+    """Use the data's own ids if they tell all rows apart, and else positions, which no format changes."""
     own = [row.get(column) for row in rows] if column else []
     ids = [str(id) for id in own if id not in (None, "")]
-    return ids if len(set(ids)) == len(rows) else [str(n) for n in positions or range(1, len(rows) + 1)]
+    return ids if len(set(ids)) == len(rows) else [str(n) for n in positions]
 
 
-def filtered(table: Table, wanted: dict[str, list[Any]]) -> Table:
+def _filtered(table: Table, wanted: dict[str, list[Any]]) -> Table:
     rows = table.rows
     for name, values in wanted.items():
         column = str(table.column((), name, "filter"))
-        keep = {label(value, column) for value in values}
-        rows = [row for row in rows if label(row.cells[column], column) in keep]
-        present = {label(row.cells[column], column) for row in table.rows}
+        keep = {_label(value, column) for value in values}
+        rows = [row for row in rows if _label(row.cells[column], column) in keep]
+        present = {_label(row.cells[column], column) for row in table.rows}
         if not rows:
             raise UserError(
                 f"{table.key}.filter keeps none of the {len(table.rows)} rows of {table.name} ({name} holds "
@@ -163,6 +148,6 @@ def filtered(table: Table, wanted: dict[str, list[Any]]) -> Table:
     return replace(table, rows=rows)
 
 
-def label(value: Any, column: str) -> str:
-    """A cell in the form that filters compare: 3, 3.0, "3" and, in the column `level`, "Level 3" are one."""
+def _label(value: Any, column: str) -> str:
+    """Write a cell as filters compare it: 3, 3.0, "3" and, in the column `level`, "Level 3" are the same."""
     return str(value).strip().casefold().removeprefix(f"{column.casefold()} ").removesuffix(".0")

@@ -1,6 +1,4 @@
-"""Problems with their prompts encoded and their lengths checked."""
-
-from __future__ import annotations
+"""Encode the prompts of problems, and check their lengths."""
 
 import hashlib
 import json
@@ -18,20 +16,23 @@ from trainer.types import Problem
 
 log = logging.getLogger(__name__)
 
-FAIR_ROOM = 1024  # tokens; an evaluation's prompt may shorten its completions to this, where the model's positions end
+FAIR_ROOM = 1024  # Where the model's positions end, an eval prompt may leave only this many new tokens.
 
 
 @dataclass(frozen=True)
 class Task:
+    """A task is a problem together with its encoded prompt."""
+
     problem: Problem
     prompt: tuple[int, ...]
-    room: int | None = None  # the most new tokens, where the model's positions leave fewer than the limit
+    # The positions leave room for this many new tokens. It is None if no task is short of room.
+    room: int | None = None
 
 
 def encode_tasks(
     problems: Sequence[Problem], prompter: Prompter, info: ModelInfo, max_tokens: int, new_tokens: int, section: str
 ) -> list[Task]:
-    """A prompt is never cut. One that is too long is skipped in training, and is an error in evaluation."""
+    """Encode each prompt whole. One that is too long is skipped in training, and is an error in evaluation."""
     limit, cause = max_tokens, f"prompt.max_tokens={max_tokens}"
     positions = info.max_positions
     may_shorten = section.startswith("eval") and FAIR_ROOM < new_tokens < (positions or 0)
@@ -58,10 +59,10 @@ def encode_tasks(
 
 
 def tasks_sha256(tasks: Iterable[Task]) -> str:
-    """Tells whether a resumed run still sees the same prompts and golds, wherever the file now lies."""
+    """Hash the prompts and golds, to tell whether a resumed run sees the same ones wherever the file now lies."""
     digest = hashlib.sha256()
     for task in tasks:
         digest.update(json.dumps([task.prompt, task.problem.gold]).encode())
-        if task.problem.verifier != MATHS:  # any column may stand in for the gold
+        if task.problem.verifier != MATHS:  # Any column may stand in for the gold.
             digest.update(json.dumps(as_json(task.problem.columns)).encode())
     return digest.hexdigest()

@@ -20,18 +20,19 @@ class TurnWriter:
         self.prompter, self.ends = prompter, turn_ends(prompter.tokenizer)
 
     def check(self, role: str) -> None:
+        """Refuse a template that leaves out the turns of this role."""
         if "a1b2" not in self.between(ASKED, [{"role": role, "name": "tool", "content": "a1b2"}], WHERE):
             raise UserError(f"the model's chat template leaves out {role} turns; set model.chat_template to another")
 
     def written(self, message: dict[str, Any]) -> str:
-        """What the template makes of an assistant's message."""
+        """Return what the template makes of an assistant's message."""
         return self.reply(ASKED, message, WHERE)
 
     def after(self, last: int, answers: Messages) -> list[int]:
-        """From the `last` id of a turn to where the next begins. A turn that did not close itself is closed here."""
+        """Encode what comes between a turn's `last` id and the next reply. This closes a turn that was left open."""
         ends, quoting = self.ends, self.prompter.quoting
         text = self.between(ASKED, [quoting.message(answer) for answer in answers], WHERE)
-        text = text.encode(errors="replace").decode()  # half of a surrogate pair cannot be tokenized
+        text = text.encode(errors="replace").decode()  # Half of a surrogate pair cannot be tokenized.
         (ending, token), drawn = ends.leading(text), self.prompter.tokenizer.convert_ids_to_tokens(last)
         # One end token stands in for another, unless the template's also opens the answer, as GLM's do.
         replaceable = ends.last and token in (ends.last, ends.middle)
@@ -40,7 +41,7 @@ class TurnWriter:
         return quoting.tokenize(text, ".")
 
     def between(self, before: Messages, answers: Messages, id: str) -> str:
-        """What the template writes from the last word of the reply to `before` until the next reply begins."""
+        """Return what the template writes from the end of the reply to `before` until the next reply begins."""
         render = self.prompter.render_chat
         if not any(answer["role"] == "tool" for answer in answers) or not self._replies_need_calls:
             return render([*before, REPLY, *answers], id, reply=True).partition(PLACEHOLDER)[2]
@@ -50,14 +51,14 @@ class TurnWriter:
 
     @cached_property
     def _replies_need_calls(self) -> bool:
-        """Whether the template writes a tool's reply rightly only after a call, as Gemma 4's and gpt-oss's do."""
+        """Say whether the template writes a tool's reply only after a call, as Gemma 4's and gpt-oss's do."""
         with suppress(UserError):
             chat = [*ASKED, REPLY, {"role": "tool", "name": "tool", "content": "a1b2"}]
             return bool(self.ends.call) or "a1b2" not in self.prompter.render_chat(chat, WHERE, reply=True)
         return True
 
     def ending(self, message: dict[str, Any], following: str = "") -> str:
-        """The end of a reply as the model must learn it, which is with a token that stops sampling."""
+        """Return the end of a reply as the model must learn it, which is with a token that stops sampling."""
         ending, token = self.ends.leading(following)
         if token in self.ends.stops:
             return ending
@@ -66,7 +67,7 @@ class TurnWriter:
         return self.ends.leading(self.ends.closing)[0] or eos_token(self.prompter.tokenizer)
 
     def reply(self, before: Messages, message: dict[str, Any], id: str) -> str:
-        """A reply without its ending, and with its tool calls, which only the template can write."""
+        """Write a reply without its ending, and with its tool calls, which only the template can write."""
         asked = self.prompter.render_chat(before, id, reply=True)
         reply = self._as_kept(before, asked, message, id)
         if calls := message.get("tool_calls"):
@@ -81,19 +82,20 @@ class TurnWriter:
         return reply
 
     def _as_kept(self, before: Messages, asked: str, message: dict[str, Any], id: str) -> str:
-        """The reply in the template's form if that keeps all of it, and else as it is written."""
+        """Write the reply in the template's form if that keeps all of it, and else as the data has it."""
         prompter = self.prompter
 
         def answered(message: dict[str, Any]) -> str:
             return self._unclosed(prompter.render_chat([*before, message], id, reply=False))
 
         whole = answered(message)
-        if whole.startswith(asked) and keeps_all(reply := whole[len(asked) :], message):
+        if whole.startswith(asked) and _keeps_all(reply := whole[len(asked) :], message):
             return reply
         if before is not ASKED and not whole.startswith(asked) and "<" in prompter.reply_lead(ASKED, id):
             # The template of gpt-oss rewrites earlier turns once a reply follows, and its replies need their channels.
             return self._as_kept(ASKED, prompter.render_chat(ASKED, id, reply=True), message, id)
-        if asked.rstrip().endswith("</think>") and has_reasoning(message) and not prompter.config.thinking:
+        has_reasoning = "</think>" in message["content"] or reasoning_of(message)
+        if asked.rstrip().endswith("</think>") and has_reasoning and not prompter.config.thinking:
             raise UserError(f"row {id} holds reasoning, but the prompt switches it off; set prompt.thinking=true")
         reply = as_written(message)
         if OPEN_THOUGHT.search(asked):
@@ -115,15 +117,11 @@ class TurnWriter:
         return text.removesuffix(self.ends.closing)
 
 
-def keeps_all(reply: str, message: dict[str, Any]) -> bool:
-    """Spacing aside, and the tag that the prompt may have opened."""
+def _keeps_all(reply: str, message: dict[str, Any]) -> bool:
+    """Say whether the reply holds the whole message, but for spacing and a tag that the prompt may have opened."""
     reasoning = "" if "</think>" in message["content"] else reasoning_of(message)
     rest, reasoning, content = ("".join(text.split()) for text in (reply, reasoning, message["content"]))
     return reasoning in rest and content.removeprefix("<think>") in rest.replace(reasoning, "", 1)
-
-
-def has_reasoning(message: dict[str, str]) -> bool:
-    return "</think>" in message["content"] or bool(reasoning_of(message))
 
 
 def eos_token(tokenizer: Any) -> str:

@@ -1,4 +1,4 @@
-"""What decides whether an answer to a set's problems is correct, and how it is asked."""
+"""Choose the verifier of a set, and ask it whether a completion is correct."""
 
 import logging
 from concurrent.futures import Future
@@ -10,7 +10,7 @@ from rewards.verifiers import CORRECTNESS, COUNTDOWN, MATHS, NONE
 from trainer.config import RewardConfig, SourceConfig
 from trainer.data.columns import SOLUTION_COLUMNS
 from trainer.data.generated import OWN_VERIFIERS
-from trainer.data.golds import answer_column, are_bare_answers, solution_text, stated_answer
+from trainer.data.golds import answer_column, are_bare_answers, mostly_state_answers, solution_texts
 from trainer.data.sources import Table
 from trainer.types import Episode, Problem
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_verifier(table: Table, source: SourceConfig, reward: RewardConfig) -> str | None:
-    """Give `maths`, a dotted path, or None for a set with no notion of correct. A set's own verifier wins."""
+    """Return `maths`, a function's name, or None where nothing counts as correct. A set's own verifier wins."""
     first = reward.verifier if reward.former_verifiers else None
     if named := first or source.verifier or OWN_VERIFIERS.get(str(source.name)) or reward.verifier:
         return None if named == NONE else named
@@ -36,15 +36,15 @@ def choose_verifier(table: Table, source: SourceConfig, reward: RewardConfig) ->
 
 
 def _rewards_correctness(reward: RewardConfig) -> bool:
-    """An environment's own rewards need no golds, though the default list names `rewards.correctness` beside them."""
+    """Say whether the rewards need verdicts. An environment's do not, though the default list names correctness."""
     return any(name in reward.functions for name in CORRECTNESS) and "rewards.environment" not in reward.functions
 
 
 def _solutions_state_golds(table: Table) -> bool:
     if (column := table.column(SOLUTION_COLUMNS)) is None:
         return False
-    texts = [solution_text(row.cells[column]) or "" for row in table.rows]
-    return are_bare_answers(texts) or sum(bool(stated_answer(text)) for text in texts) >= len(texts) / 2
+    texts = solution_texts(table, column)
+    return are_bare_answers(texts) or mostly_state_answers(texts)
 
 
 def check_rewards(problem: Problem, reward: RewardConfig, key: str) -> None:
@@ -57,7 +57,7 @@ def check_rewards(problem: Problem, reward: RewardConfig, key: str) -> None:
 
 def verifier_columns(problem: Problem, episode: Episode | None = None) -> dict[str, Any]:
     columns = {"prompt": problem.messages or problem.text, "gold": problem.gold, **problem.columns}
-    if episode and episode.opening:  # an environment may have asked the question
+    if episode and episode.opening:  # An environment may have asked the question.
         asked = problem.with_text(episode.opening)
         columns["prompt"] = asked.messages or asked.text
     return columns

@@ -1,4 +1,4 @@
-"""What answers the model between its turns: tools, and a user's environment. All of it deals in text."""
+"""Tools and a user's environment answer the model between its turns. They deal only in text."""
 
 from trainer.envs.arithmetic import calculator
 from trainer.envs.protocol import Environment, Step

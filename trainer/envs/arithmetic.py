@@ -1,4 +1,4 @@
-"""A calculator. It reads its input with a grammar of its own, and never hands it to Python."""
+"""The calculator tool reads its input with a grammar of its own, and never hands it to Python."""
 
 import re
 from collections import deque
@@ -7,10 +7,10 @@ from fractions import Fraction
 
 TOKEN = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+\.?\d*|\.\d+|\*\*|\S", re.ASCII)
 SPELLINGS = {"**": "^", "×": "*", "·": "*", "÷": "/", "−": "-"}
-MAX_CHARACTERS = 200  # which bounds the depth of brackets too
-MAX_BITS = 1000  # of a numerator or a denominator
-DIGITS = 12  # significant ones
-DECIMALS = 4  # at least, so that a long number keeps every digit of its whole part
+MAX_CHARACTERS = 200  # This also bounds the depth of brackets.
+MAX_BITS = 1000  # This bounds each numerator and denominator.
+DIGITS = 12  # A result has this many significant digits.
+DECIMALS = 4  # A long result keeps every digit of its whole part, and this many more.
 
 
 def calculator(expression: str) -> str:
@@ -54,7 +54,7 @@ def _product(tokens: deque[str]) -> Fraction:
 
 
 def _power(tokens: deque[str]) -> Fraction:
-    """A sign binds less tightly than a power, and powers group from the right."""
+    """Read a signed power. A sign binds less tightly than a power, and powers group from the right."""
     if sign := _take(tokens, "+", "-"):
         return _power(tokens) * (1 if sign == "+" else -1)
     base = _atom(tokens)

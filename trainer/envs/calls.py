@@ -14,13 +14,12 @@ from typing import Any
 
 from rewards.errors import UserError
 
-Types = Mapping[str, Mapping[str, Any]]  # tool → argument → its JSON schema
+Types = Mapping[str, Mapping[str, Any]]  # This holds the JSON schema of each argument of each tool.
 
 END_OF_THOUGHT = r"</(?:seed:)?think>|\[/THINK\]|<channel\|>"
 UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 JSON_TYPES = {"integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 DECODER = json.JSONDecoder(strict=False)
-SPACE = re.compile(r"\s*")
 GEMMA_PARTS = re.compile(
     r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<key>[^\s{}\[\],:<]+)(?=\s*:)|(?P<end><tool_call\|>|\Z)', re.S
 )
@@ -30,16 +29,17 @@ GEMMA_PARTS = re.compile(
 class Call:
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str | None = None  # why it cannot be read
+    fault: str | None = None  # This says why the call cannot be read.
 
 
-Syntax = Callable[[str, Types], tuple[str, list[Call]]]  # gives the text around the calls, and the calls
-Body = Callable[[re.Match[str], Types], tuple[list[Call], int]]  # gives the calls after an opening, and where they end
+Syntax = Callable[[str, Types], tuple[str, list[Call]]]  # A syntax returns the text around the calls, and the calls.
+# A body returns the calls after an opening, and where they end.
+Body = Callable[[re.Match[str], Types], tuple[list[Call], int]]
 
 
 @dataclass(frozen=True)
 class Form:
-    """Calls that stand between an opening and a closing pattern. A stop token may have taken the closing's place."""
+    """In this form, calls stand between an opening and a closing pattern. A stop token may replace the closing."""
 
     opening: str
     body: Body
@@ -57,7 +57,7 @@ class Form:
             content += text[at : mark.start()]
             try:
                 found, at = self.body(mark, types)
-                at = SPACE.match(text, at).end()  # type: ignore[union-attr]
+                at = _after_spaces(text, at)
                 if not (closed := ending.match(text, at)) and not marks.match(text, at):
                     raise ValueError("text follows the call's arguments")
                 calls, at = calls + found, closed.end() if closed else at
@@ -67,11 +67,15 @@ class Form:
 
 
 def _json(mark: re.Match[str], types: Types) -> tuple[list[Call], int]:
-    """The arguments alone if the opening has named the tool, and else a whole call or a list of calls."""
-    value, end = DECODER.raw_decode(mark.string, SPACE.match(mark.string, mark.end()).end())  # type: ignore[union-attr]
+    """Read JSON: only the arguments if the opening named the tool, and else a whole call or a list of calls."""
+    value, end = DECODER.raw_decode(mark.string, _after_spaces(mark.string, mark.end()))
     if name := _name(mark):
         value = {"name": name, "arguments": value}
     return [_from_object(one) for one in (value if isinstance(value, list) and value else [value])], end
+
+
+def _after_spaces(text: str, at: int) -> int:
+    return found.start() if (found := re.compile(r"\S").search(text, at)) else len(text)
 
 
 def _name(mark: re.Match[str]) -> str:
@@ -86,7 +90,7 @@ def _from_object(call: Any) -> Call:
 
 
 def _gemma(mark: re.Match[str], types: Types) -> tuple[list[Call], int]:
-    """Gemma 4 writes JSON with bare keys, and with a token for the quotation mark."""
+    """Read Gemma 4's calls, which are JSON with bare keys and with a token for the quotation mark."""
     text, at, rewritten = mark.string, mark.end(), ""
     for part in GEMMA_PARTS.finditer(text, at):
         rewritten += re.sub(r"\bNone\b", "null", text[at : part.start()])
@@ -97,7 +101,7 @@ def _gemma(mark: re.Match[str], types: Types) -> tuple[list[Call], int]:
 
 
 def _python(closing: str, mark: re.Match[str], types: Types) -> tuple[list[Call], int]:
-    """Calls with literal keyword arguments, one to a line or in a list. Nothing is evaluated."""
+    """Read Python calls with literal keyword arguments, one to a line or in a list. Nothing is evaluated."""
     for end in re.compile(rf"{closing}|\Z").finditer(mark.string, mark.end()):
         with suppress(SyntaxError):  # The closing tag may be inside a string.
             lines = ast.parse(_escaped(mark.string[mark.end() : end.start()].strip())).body
@@ -108,7 +112,7 @@ def _python(closing: str, mark: re.Match[str], types: Types) -> tuple[list[Call]
 
 
 def _escaped(source: str) -> str:
-    """Some templates write a line break inside a string as it is."""
+    """Escape the line breaks inside strings, which some templates write as they are."""
     strings = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
     return re.sub(strings, lambda found: found[0].replace("\n", "\\n"), source, flags=re.S)
 
@@ -120,7 +124,7 @@ def _from_node(node: Any) -> Call:
 
 
 def _literal(node: ast.AST) -> Any:
-    """A value in Python's or in JSON's spelling, as JSON would give it."""
+    """Read a value in Python's or in JSON's spelling, and return it as JSON would give it."""
     return json.loads(json.dumps(ast.literal_eval(_JsonNames().visit(node))))
 
 
@@ -130,7 +134,7 @@ class _JsonNames(ast.NodeTransformer):
 
 
 def _tags(opening: str, closing: str, last: str, mark: re.Match[str], types: Types) -> tuple[list[Call], int]:
-    """Arguments in tags of their own. A value ends at the closing tag before the next argument or the call's end."""
+    """Read arguments in tags. A value ends at the closing tag that comes before the next argument or the call's end."""
     following = re.sub(r"\?P<\w+>", "?:", opening)
     argument = re.compile(rf"\s*{opening}(?P<value>.*?){closing}(?=\s*(?:{following}|{last}|\Z))", re.S)
     arguments: dict[str, Any] = {}
@@ -146,7 +150,7 @@ def _tags(opening: str, closing: str, last: str, mark: re.Match[str], types: Typ
 
 
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:
-    """These forms write 7 and "7" alike, so the tool's type hint decides."""
+    """Convert an argument by the tool's type hint, since tags write 7 and "7" alike."""
     kinds = _kinds(schema)
     if kinds == {"string"}:
         return text
@@ -179,7 +183,7 @@ def _in_python(opening: str, closing: str) -> Form:
 
 
 def bare_json(text: str, types: Types) -> tuple[str, list[Call]]:
-    """In Llama 3's form the whole turn is `{"name": …, "parameters": {…}}`. Other JSON is the model's answer."""
+    """Read Llama 3's form, where the whole turn is `{"name": …, "parameters": {…}}`. Other JSON is an answer."""
     thought = re.match(rf"(?!\s*(?:<\|python_tag\|>|\{{)).*?(?:{END_OF_THOUGHT})|", text, re.S)[0]  # type: ignore[index]
     said = text.removeprefix(thought).strip()
     body = said.removeprefix("<|python_tag|>").lstrip()

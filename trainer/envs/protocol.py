@@ -1,4 +1,4 @@
-"""What the loop asks of an environment. It need inherit nothing, and each episode gets an instance of its own."""
+"""This is what the loop asks of an environment. It need inherit nothing, and each episode gets its own instance."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,15 +8,16 @@ from trainer.types import Messages
 
 @dataclass(frozen=True)
 class Step:
-    observation: str | Messages | None = None  # text is shown as a user's turn; None ends the episode
-    reward: float | None = None  # `rewards.environment` gives an episode's sum
+    observation: str | Messages | None = None  # Text is shown as a user's turn, and None ends the episode.
+    reward: float | None = None  # `rewards.environment` adds these up over an episode.
 
 
 class Environment(Protocol):
     def reset(self, **columns: Any) -> str | None:
-        """Begin. It gets those of the row's columns, `problem`, `gold` and `seed` that it names.
+        """Begin an episode. This gets whichever it names of the row's columns, `problem`, `gold` and `seed`.
 
-        Text that it returns is added to the prompt's last user turn. A group shares its `seed`, and must share this.
+        Text that it returns is added to the prompt's last user turn. The episodes of a group share their `seed`, and
+        must all get the same text.
         """
 
     def step(self, reply: str) -> Step:

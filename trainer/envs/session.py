@@ -1,6 +1,4 @@
-"""One episode's side of the talk. Tools answer a turn that calls them, and the user's environment any other."""
-
-from __future__ import annotations
+"""Answer the model's turns in one episode. Tools answer a turn that calls them, and the environment any other."""
 
 import inspect
 import math
@@ -27,7 +25,7 @@ from trainer.types import Episode, Messages, Problem
 
 @dataclass(frozen=True)
 class World:
-    """What `rollout.tools` and `rollout.env` name."""
+    """A world holds the tools and the environment that `rollout.tools` and `rollout.env` name."""
 
     tools: Tools | None
     make_env: Callable[[], Environment] | None
@@ -36,7 +34,7 @@ class World:
 
 
 def load_world(config: RolloutConfig, given: Mapping[str, Any]) -> World | None:
-    """None if a completion is one turn. `given` holds the objects of names that are not to be imported."""
+    """Load the tools and the environment, or give None if there are none. `given` holds those passed as objects."""
     if not config.tools and not config.env:
         return None
     functions = {path: given.get(path) or resolve(path, "rollout.tools") for path in config.tools}
@@ -58,10 +56,10 @@ class Session:
         self.world, self.syntax = world, syntax
         self.env: Environment | None = None
         self.episode = Episode()
-        self.broken = False  # the environment ran out of time, which leaves it in no known state
+        self.broken = False  # This is set when the environment runs out of time, which leaves its state unknown.
 
     def reset(self, problem: Problem, seed: int) -> str:
-        """The text to add to the prompt."""
+        """Begin the episode, and return the text to add to its prompt."""
         make_env, seconds = self.world.make_env, self.world.seconds
         if make_env is None:
             return ""
@@ -82,7 +80,7 @@ class Session:
         return hide_values(opening or "")
 
     def step(self, text: str) -> Messages:
-        """The answer to a turn. None is an empty list, and ends the episode."""
+        """Return the messages that answer a turn. An empty list ends the episode."""
         tools, episode = self.world.tools, self.episode
         content, calls = self.syntax(text, tools.types) if tools and self.syntax else (text, [])
         readable = calls and not any(call.fault for call in calls)

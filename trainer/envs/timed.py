@@ -13,14 +13,14 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 0.05  # seconds
-SHORT_WAIT = 1.0  # seconds that a call waits for its turn on a loop, once a call is known to block
+POLL_SECONDS = 0.05
+SHORT_WAIT = 1.0  # Once any call has blocked a loop, a call waits this many seconds for its turn.
 
 Watch = Callable[[], AbstractContextManager[None]]
 
 
 class Overdue(BaseException):
-    """Not an Exception, so that it passes the handlers in the code that it ends."""
+    """A call ran out of time. This is no Exception, so the handlers in the code that it ends do not catch it."""
 
 
 def within(seconds: float, function: Callable[[], Any], watch: Watch = nullcontext) -> Any:
@@ -67,7 +67,7 @@ class _Loop:
         self.loop.close()
 
     def _wind_down(self) -> None:
-        """A loop that was replaced ends once it has finished the calls that it began."""
+        """End a loop that was replaced, once it has finished the calls that it began."""
         if asyncio.all_tasks(self.loop):
             self.loop.call_later(SHORT_WAIT, self._wind_down)
         else:
@@ -76,6 +76,7 @@ class _Loop:
 
     @classmethod
     def get(cls, blocked: "_Loop | None" = None) -> "_Loop":
+        """Return the shared loop, after replacing it if it is the one that is `blocked`."""
         with cls.replacing:
             if cls.current is None or cls.current is blocked:
                 if blocked and not blocked.blocks:
@@ -87,7 +88,7 @@ class _Loop:
 
 
 def _await(awaitable: Awaitable[Any], seconds: float, watch: Watch) -> Any:
-    """The time counts from when a loop takes the call up, so a call does not pay for one that blocks before it."""
+    """Await on the shared loop. The clock starts when the loop takes the call up, so waiting in line costs nothing."""
     outcome: Future[Any] = Future()
     begun: Future[tuple[_Loop, asyncio.Task[Any] | None]] = Future()
     claim = threading.Lock()
@@ -109,17 +110,18 @@ def _await(awaitable: Awaitable[Any], seconds: float, watch: Watch) -> Any:
             offered_at = time.monotonic()
             asyncio.run_coroutine_threadsafe(run(home), home.loop)
         patience = SHORT_WAIT if home.blocks else max(seconds, SHORT_WAIT)
-        if not wait([begun], LOOK_EVERY).done and time.monotonic() - max(offered_at, home.moved_at) > patience:
+        if not wait([begun], POLL_SECONDS).done and time.monotonic() - max(offered_at, home.moved_at) > patience:
             _Loop.get(blocked=home)
     if wait([outcome], seconds).done:
         return outcome.result()
     home, task = begun.result()
     assert task
     home.loop.call_soon_threadsafe(task.cancel)
-    if asyncio.current_task(home.loop) is task and not wait([outcome], LOOK_EVERY).done:  # It does not await.
+    if asyncio.current_task(home.loop) is task and not wait([outcome], POLL_SECONDS).done:  # The call never awaits.
         _interrupt(home.thread)
     raise Overdue
 
 
 def _interrupt(thread: threading.Thread) -> None:
+    """Raise Overdue in another thread, at its next line of Python."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Overdue))

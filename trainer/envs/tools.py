@@ -1,6 +1,4 @@
-"""Plain typed functions as tools: their schemas for the chat template, and the reply to each call."""
-
-from __future__ import annotations
+"""Make tools of plain typed functions: describe them to the chat template, and reply to each call."""
 
 import inspect
 import logging
@@ -21,8 +19,8 @@ log = logging.getLogger(__name__)
 Schema = dict[str, Any]
 
 
-def describe_tools(functions: Mapping[str, Callable[..., Any]]) -> dict[str, Schema]:
-    """Each function's JSON schema, by its entry in `rollout.tools`. transformers makes them, as it does for TRL."""
+def _describe_tools(functions: Mapping[str, Callable[..., Any]]) -> dict[str, Schema]:
+    """Return each function's JSON schema, by its entry in `rollout.tools`. transformers makes them, as for TRL."""
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
     schemas: dict[str, Schema] = {}
@@ -43,8 +41,8 @@ def describe_tools(functions: Mapping[str, Callable[..., Any]]) -> dict[str, Sch
 
 class Tools:
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
-        """`functions` are by their entries in `rollout.tools`."""
-        described = describe_tools(functions)
+        """The keys of `functions` are their entries in `rollout.tools`."""
+        described = _describe_tools(functions)
         self.schemas = tuple(described.values())
         named = {path: schema["function"] for path, schema in described.items()}
         self.functions = {named[path]["name"]: function for path, function in functions.items()}
@@ -55,7 +53,7 @@ class Tools:
         """Move each of the user's tools that shares no state with this process to worker processes."""
         movable = {}
         for name, function in self.functions.items():
-            if function is calculator:  # It bounds its own work.
+            if function is calculator:  # The calculator bounds its own work.
                 continue
             if reason := obstacle(function, [*self.functions.values(), *others]):
                 log.info("The tool %s runs in the trainer's process, because %s", name, reason)
@@ -65,7 +63,7 @@ class Tools:
         self.workers = Workers(movable, seconds) if movable else None
 
     def answer(self, call: Call, seconds: float, sentinel: Sentinel) -> tuple[str, str | None]:
-        """The reply, and what kind of fault it reports: `malformed`, `error`, `timeout` or none."""
+        """Return the reply, and the kind of fault that it reports: `malformed`, `error`, `timeout` or None."""
         if call.fault:
             return f"Error: {call.fault}", "malformed"
         if not (function := self.functions.get(call.name)):
@@ -81,11 +79,11 @@ class Tools:
             return hide_in_reply(str(within(seconds, partial(function, **call.arguments), watch))), None
         except Overdue:
             return f"Error: no result within {seconds:g} seconds", "timeout"
-        except BaseException as error:  # sys.exit() too
+        except BaseException as error:  # This includes a call of sys.exit().
             return error_reply(error), "error"
 
 
 def as_message(content: str, calls: list[Call]) -> dict[str, Any]:
-    """An assistant's turn, as chat templates and TRL's reward functions take it."""
+    """Write an assistant's turn as chat templates and TRL's reward functions take it."""
     made = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
     return {"role": "assistant", "content": content} | ({"tool_calls": made} if made else {})

@@ -25,8 +25,8 @@ from rewards.user_code.secrets import safe_message
 from rewards.user_code.syntax import ALIAS
 from trainer.envs.timed import Overdue
 
-GRACE = 1.0  # seconds after its time limit in which a call may clean up, before its worker is killed
-BUSY = 0.05  # seconds that a call waits for a free worker, before it asks for a new one
+GRACE = 1.0  # A call may clean up for this many seconds after its time limit, before its worker is killed.
+BUSY = 0.05  # A call waits this many seconds for a free worker, before it asks for a new one.
 # These libraries keep threads, devices or connections that a fork does not carry over.
 UNFORKABLE = {"torch", "transformers", "sentence_transformers", "jax", "tensorflow", "ray", "grpc", "wandb"}
 CHANGES_AN_ARGUMENT = {"heappush", "heappop", "insort", "shuffle", "exec", "inplace", "out", "next"}
@@ -42,7 +42,7 @@ def error_reply(error: BaseException) -> str:
 
 
 def obstacle(tool: Callable[..., Any], others: list[Any]) -> str | None:
-    """Why the tool must stay in the trainer's process. `others` are the rest of the user's code in the run."""
+    """Say why the tool must stay in the trainer's process, if it must. `others` are the rest of the user's code."""
     if sys.platform != "linux":
         return "forking is safe only on Linux"
     # Any function beside the tool may change what the tool reads, as a reward function or `on_step` may.
@@ -98,14 +98,14 @@ def _order_worker(orders: socket.socket) -> Worker:
 
 
 def _fork() -> int:
-    sys.stdout.flush()  # Else both processes would write what is in the buffers.
+    sys.stdout.flush()  # Otherwise both processes would write what is in the buffers.
     sys.stderr.flush()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Python warns if there are threads.
         return os.fork()
 
 
 def _leave_after(work: Callable[[], None]) -> NoReturn:
-    """A forked process must never return into the trainer's code, nor run its exit handlers."""
+    """Do a forked process's work and exit, since it must never return into the trainer's code or exit handlers."""
     try:
         os.setsid()  # The terminal's Ctrl-C is for the trainer alone.
         follow_parent()
@@ -124,6 +124,7 @@ def _end(owner: int, pid: int, orders: socket.socket) -> None:
 
 
 def _make_workers(orders: socket.socket, functions: Mapping[str, Callable[..., Any]], seconds: float) -> None:
+    """Fork a worker for each pipe that the trainer sends. This runs in the trainer's copy."""
     gc.freeze()  # A collection would write to every object, and so copy the memory that the processes share.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
