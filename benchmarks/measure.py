@@ -20,7 +20,7 @@ import torch
 from benchmarks.workloads import Job
 from trainer.kernels.cpu.library import Library
 from trainer.kernels.cpu.products import NativeProducts
-from trainer.kernels.torch.matmul import product
+from trainer.kernels.torch.matmul import PRODUCTS
 
 GIB = 2**30
 
@@ -79,7 +79,7 @@ def machine_limits(device: torch.device, dtype: torch.dtype, library: Library | 
     """The best of a few large products by torch or `library`, and of a few reads of a buffer far beyond any cache."""
     side, numbers = (8192, 2**29) if device.type == "cuda" else (2048, 2**27)  # so that a launch's delay is small
     square, buffer = torch.randn(side, side, device=device, dtype=dtype), torch.ones(numbers, device=device)
-    products = [lambda: square @ square.T, lambda: product(square, square)]
+    products = [lambda: square @ square.T, lambda: PRODUCTS.product(square, square)]
     if library and library.functions.has_products():
         own = NativeProducts(library)
         products.append(partial(own.product, square, own.prepack([square], dtype)))

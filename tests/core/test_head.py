@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from trainer.kernels.cpu.decoder import NativeSoftmax
 from trainer.kernels.cpu.library import load_library
 from trainer.kernels.cpu.products import NativeProducts
-from trainer.kernels.cpu.softmax import NativeSoftmax
 from trainer.kernels.torch import matmul
 from trainer.kernels.torch.matmul import PRODUCTS
 from trainer.kernels.torch.softmax import SOFTMAX

@@ -9,7 +9,7 @@ from tests.oracle import plain_logp
 from tests.parts import PATHS, gradients, learner_and_sampler, random_completions
 from trainer.kernels.choice import backend_name
 from trainer.kernels.packing import pack, packed_size
-from trainer.kernels.torch import blocked
+from trainer.kernels.torch import attention
 from trainer.learn.batching import split_passes
 from trainer.model.collate import collate
 from trainer.model.fast import head
@@ -45,7 +45,7 @@ def assert_matches_transformers(learner, temperature=0.7, support=3, dtype=torch
 @pytest.mark.parametrize(("kind", "kernels"), PATHS)
 def test_scores_and_gradients_equal_plain_transformers(tiny, kind, kernels, adapter, monkeypatch):
     monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 1)  # three slices, the last one short
-    monkeypatch.setattr(blocked, "BLOCK", 5)
+    monkeypatch.setattr(attention, "BLOCK", 5)
     learner, _ = learner_and_sampler(
         tiny(kind), f"adapter={adapter}", f"hardware.kernels={kernels}", "rollout.temperature=0.7"
     )

@@ -168,12 +168,11 @@ def test_the_gpus_decode_attention_equals_the_cpus():
 
 def test_half_precision_gpu_products_have_valid_signatures():
     from trainer.kernels.torch.cache import _batched
-    from trainer.kernels.torch.matmul import product_fp32, weight_gradient
 
     with FakeTensorMode():
         a, b = (torch.empty(size, dtype=torch.bfloat16, device="cuda") for size in ((2, 3, 4, 8), (2, 3, 8, 5)))
         x, w = (torch.empty(size, dtype=torch.bfloat16, device="cuda") for size in ((4, 8), (6, 8)))
-        outputs = _batched(a, b), product_fp32(x, w), weight_gradient(x, x)
+        outputs = _batched(a, b), PRODUCTS.product_fp32(x, w), PRODUCTS.weight_gradient(x, x)
     assert [(tuple(y.shape), y.dtype) for y in outputs] == [(s, torch.float32) for s in ((2, 3, 4, 5), (4, 6), (8, 8))]
 
 
@@ -187,7 +186,7 @@ def test_frequencies_match_the_softmax(temperature, top_p, top_k, varying):
         expected = TopKLogitsWarper(top_k)(None, expected)
     expected = TopPLogitsWarper(top_p)(None, expected).double().softmax(1)[0] * n
     seeds, counts = (torch.arange(n), torch.zeros(n, dtype=torch.long))[:: 1 if varying == "seeds" else -1]
-    drawn = draw(logits.expand(n, -1), seeds, counts, Sampling(590, (), temperature, top_p, top_k))
+    drawn = draw(logits.expand(n, -1), seeds, counts, Sampling(590, temperature=temperature, top_p=top_p, top_k=top_k))
     seen = drawn.token.bincount(minlength=590).double()
     assert len(seen) == 590 and seen[expected == 0].sum() == 0
     common = expected >= 5

@@ -192,7 +192,7 @@ def test_the_draw(width, vocabulary, temperature, top_p, top_k):
     logits = torch.randn(6, width) * spreads[:, None] + torch.tensor([[0], [-50], [50], [0], [0], [0]])
     logits[3, vocabulary], logits[4, : vocabulary // 2] = 12, -torch.inf
     seeds, counts = [draws.getrandbits(63) for _ in range(6)], [0, 1, 2, 700, 2999, 40000]
-    sampling = Sampling(vocabulary, (), temperature, top_p, top_k, support_size=2)
+    sampling = Sampling(vocabulary, temperature=temperature, top_p=top_p, top_k=top_k, support_size=2)
     drawn = make().draw(logits, torch.tensor(seeds), torch.tensor(counts), sampling)
 
     logp = (logits.double() / (temperature or 1)).log_softmax(1)

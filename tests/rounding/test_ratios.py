@@ -141,7 +141,7 @@ def test_split_products_keep_about_twice_the_bits(monkeypatch, dtype, bits):
         assert x.dtype == weight.dtype == dtype
         return x.float() @ weight.float().T
 
-    monkeypatch.setattr(exact, "product_fp32", as_on_a_gpu)
+    monkeypatch.setattr(exact.PRODUCTS, "product_fp32", as_on_a_gpu)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(256, 40), torch.randn(2, 7, 256)
     with torch.no_grad(), exact.SplitProducts(dtype):

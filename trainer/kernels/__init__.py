@@ -1,1 +1,1 @@
-"""The operations that the fast path and the built-in sampler are written against, and their back ends."""
+"""The operations that the fast path and the built-in sampler use, and three back ends that carry them out."""

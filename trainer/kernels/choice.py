@@ -1,6 +1,4 @@
-"""Which back end a run takes. No other module asks."""
-
-from __future__ import annotations
+"""Choose the back end of a run. No module outside this package asks which one it is."""
 
 import importlib.util
 import logging
@@ -20,11 +18,11 @@ from trainer.system.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
-NATIVE_PASS_TOKENS = {"fp32": 2304, "bf16": 4608}  # the C++ kernels keep about half as much of each token
+NATIVE_MICRO_BATCH = {"fp32": 2304, "bf16": 4608}  # The C++ keeps about half as much for the backward pass.
 
 
 def choose_kernels(config: HardwareConfig, hardware: Hardware, shape: Any, fast: bool = True) -> Hardware:
-    """`hardware` with the back end for a model of this transformers config, checked against torch's."""
+    """Return `hardware` with a back end that has passed its check. `shape` is the model's transformers config."""
     name, hardware = config.kernels, replace(hardware, native=False, triton=False, replaced=())
     if not fast:
         if name not in ("auto", "torch"):
@@ -38,6 +36,7 @@ def choose_kernels(config: HardwareConfig, hardware: Hardware, shape: Any, fast:
 
 
 def build_decoder(model: Any, hardware: Hardware) -> Decoder:
+    """Build the chosen back end, with torch's kernels in place of any that failed their check."""
     if not hardware.triton:
         return (NativeDecoder if backend_name(hardware) == "cpu" else Decoder)(model, hardware)
     from trainer.kernels.triton.decoder import TritonDecoder
@@ -55,16 +54,17 @@ def backend_name(hardware: Hardware) -> str:
 
 
 def describe_kernels(hardware: Hardware) -> dict[str, Any]:
-    """For the run's record."""
+    """Describe the kernels that really run, for the run's record."""
     return {"backend": backend_name(hardware), "replaced": list(hardware.replaced), "native": hardware.native}
 
 
 def pass_tokens(hardware: Hardware) -> int | None:
-    """The back end's own default for `train.micro_batch_tokens`, if it has one."""
-    return NATIVE_PASS_TOKENS.get(hardware.precision) if hardware.native else None
+    """Return the back end's own default for `train.micro_batch_tokens`, if it has one."""
+    return NATIVE_MICRO_BATCH.get(hardware.precision) if hardware.native else None
 
 
 def _best(config: HardwareConfig, hardware: Hardware, shape: Any) -> str:
+    """Resolve `hardware.kernels=auto`. Warn if the fastest back end for this device cannot run."""
     if hardware.device.type == "cpu":
         name, wanted = "cpu", config.native and hardware.suits_native
     else:
@@ -79,6 +79,7 @@ def _best(config: HardwareConfig, hardware: Hardware, shape: Any) -> str:
 
 
 def _obstacle(name: str, hardware: Hardware, shape: Any) -> str | None:
+    """Say why the back end `name` cannot run here, or return None if it can."""
     if name == "torch":
         return None
     if hardware.compile:
@@ -91,7 +92,7 @@ def _cpu_obstacle(hardware: Hardware, shape: Any) -> str | None:
         return "it needs hardware.device=cpu, in fp32 or bf16"
     try:
         load_library(hardware.dtype, *attention_shape(shape))
-    except (OSError, RuntimeError) as error:  # the second: a user without a home folder
+    except (OSError, RuntimeError) as error:  # A user without a home folder gets the RuntimeError.
         return (
             f"its C++ could not be built ({error}). That needs g++ or another compiler with OpenMP in CXX, "
             "and a writable ~/.cache or XDG_CACHE_HOME"
@@ -111,7 +112,7 @@ def _triton_obstacle(hardware: Hardware) -> str | None:
         return "it needs an Ampere GPU or a later one"
     try:
         importlib.import_module("trainer.kernels.triton.probe").launch_a_kernel(hardware.device)
-    except Exception as error:  # an import's, a compiler's or a driver's
+    except Exception as error:  # The import, the compiler and the driver each raise errors of their own.
         return (
             f"Triton cannot launch a kernel ({describe_error(error)}). It needs a C compiler, and torch's own version"
         )
@@ -119,14 +120,15 @@ def _triton_obstacle(hardware: Hardware) -> str | None:
 
 
 def _verified(hardware: Hardware, shape: Any) -> Hardware:
+    """Compare each kernel with torch's, and switch off those that fail."""
     if backend_name(hardware) == "torch" and hardware.attention in ("sdpa", "blocked"):
-        return hardware  # it is the reference
+        return hardware  # These kernels are the reference.
     model = stand_in(shape, hardware.device)
     plain = replace(hardware, attention="sdpa", compile=False)
     faults = failing_kernels(build_decoder(model, replace(hardware, compile=False)), Decoder(model, plain), model)
     for kernel, fault in faults.items():
         log.warning("The kernel `%s` failed its check (%s); using torch's slower one in its place", kernel, fault)
-    if faults and hardware.native:  # one call runs a whole decode step there, so no kernel can be left out alone
+    if faults and hardware.native:  # One C++ call runs a whole decode step, so no single kernel can be left out.
         log.warning("The cpu back end is off for this run")
         return replace(hardware, native=False)
     attention = "sdpa" if faults.pop("attend", None) else hardware.attention

@@ -1,18 +1,16 @@
-"""Lay completions end to end, with each prompt once.
+"""Pack completions end to end, with no padding and with each prompt only once.
 
-For a prompt `a b c` with completions `x y` and `z`:
+A prompt `a b c` with the completions `x y` and `z` is laid out as two *stretches*, one for each completion:
 
     input      a b c x | c
     position   0 1 2 3 | 2
     predicts       x y | z
     keys       a b c x | a b c
 
-The prompt's last token starts each completion's stretch, so that a stretch has one position for each
-completion token. Later stretches gather the rest of the prompt's keys and values from the first. A prompt that
-begins as the one before it does, with a system turn or worked examples, gathers that part too.
+The prompt's last token is repeated in every stretch, because its output predicts the completion's first token. The rest
+of the prompt is computed only in the first stretch, and later stretches gather its keys and values from there. In the
+same way, a prompt shares any beginning, such as a system turn, that it has in common with the previous prompt.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,22 +24,25 @@ from trainer.types import Completion
 
 @dataclass
 class Layout:
-    """A pass as a variable-length attention kernel takes it, with the causal mask aligned to the end."""
+    """Packed completions, in the form that a variable-length attention kernel takes.
+
+    A stretch may have more keys than queries, so its causal mask is aligned to the end: its last query sees every key.
+    """
 
     ids: Tensor
     positions: Tensor
-    scored: Tensor  # the inputs that predict completion tokens
-    keys: Tensor  # for each stretch in turn, the inputs that it attends to
+    scored: Tensor  # These index the inputs that predict a completion token.
+    keys: Tensor  # These index the inputs that each stretch attends to, one stretch after another.
     query_sizes: list[int]
     key_sizes: list[int]
-    cu_seqlens_q: Tensor
+    cu_seqlens_q: Tensor  # This and the next are the running totals of those sizes, from 0.
     cu_seqlens_k: Tensor
-    # The layers share these masks, by rows, columns and type, in the kernels that need one.
+    # An attention kernel that needs masks keeps them here, by shape and type, so that all the layers share them.
     masks: dict[tuple[int, int, torch.dtype], Tensor] = field(default_factory=dict)
 
 
 def reused_tokens(previous: tuple[int, ...], prompt: tuple[int, ...]) -> int:
-    """How much of a prompt, less its last token, the one before it has already laid out."""
+    """Count the leading tokens that `prompt` can take from the previous prompt. A last token is never shared."""
     if previous == prompt:
         return len(prompt) - 1
     pairs = zip(previous[:-1], prompt[:-1], strict=False)
@@ -49,19 +50,21 @@ def reused_tokens(previous: tuple[int, ...], prompt: tuple[int, ...]) -> int:
 
 
 def packed_size(completions: Sequence[Completion]) -> int:
+    """Count the tokens that `pack` would lay out."""
     prompts = pairwise([(), *(completion.prompt for completion in completions)])
     fresh = sum(len(prompt) - 1 - reused_tokens(previous, prompt) for previous, prompt in prompts)
     return fresh + sum(len(completion.ids) for completion in completions)
 
 
 def pack(completions: Sequence[Completion], device: torch.device) -> Layout:
+    """Lay out the completions in order. Only neighbours share a prompt."""
     ids: list[int] = []
     positions: list[int] = []
     scored: list[int] = []
     keys: list[int] = []
     query_sizes, key_sizes = [], []
     previous: tuple[int, ...] = ()
-    prefix: list[int] = []  # the inputs that hold the prompt, less its last token
+    prefix: list[int] = []  # These index the inputs that hold the current prompt, without its last token.
     for completion in completions:
         prompt, start = completion.prompt, len(ids)
         shared, known = len(prompt) - 1, reused_tokens(previous, prompt)

@@ -1,29 +1,34 @@
-"""All that the packed forward pass and the built-in sampler know of a back end."""
+"""What the packed forward pass and the built-in sampler need from a back end.
 
-from __future__ import annotations
+`Kernels` writes the decoder layer of Llama, Qwen2 and Qwen3 once, in terms of a few operations. `torch/` implements
+those operations as the reference. `cpu/` and `triton/` replace some of them with faster ones that add no maths.
+"""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.kernels.packing import Layout
-
-if TYPE_CHECKING:
-    from trainer.kernels.torch.matmul import Products
-    from trainer.kernels.torch.pairs import Pairs
-    from trainer.kernels.torch.softmax import Softmax
-    from trainer.sampler.protocol import Sampling
+from trainer.kernels.torch.matmul import Products
+from trainer.kernels.torch.pairs import Pairs
+from trainer.kernels.torch.softmax import Softmax
 
 Linear = Callable[[Tensor], Tensor]
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Rotation = tuple[Tensor, Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It maps queries, keys and values to the attention's output.
+Rotation = tuple[Tensor, Tensor]  # The rotary embedding's cosines, and its sines with their first half negated.
+Room = tuple[int, int]  # A number of rows or slots, and the tokens that each of them holds.
 
 
 @dataclass(frozen=True)
 class Layer:
+    """One decoder layer's weights: the gain of each norm, and a function for each linear projection."""
+
     attention_norm: Tensor
     qkv: Linear
     q_norm: Tensor | None
@@ -34,8 +39,8 @@ class Layer:
     down: Linear
 
     @classmethod
-    def of(cls, module: Any, fuse: Callable[..., Linear], read: Callable[[Tensor], Tensor]) -> Layer:
-        """From a transformers layer. `fuse` turns linear modules into one function, and `read` takes a vector."""
+    def of(cls, module: Any, fuse: Callable[..., Linear], read: Callable[[Tensor], Tensor]) -> Self:
+        """Read a transformers layer. `fuse` joins linear modules into one function, and `read` prepares a gain."""
         attention, mlp = module.self_attn, module.mlp
         return cls(
             read(module.input_layernorm.weight),
@@ -49,7 +54,21 @@ class Layer:
         )
 
 
+@dataclass(frozen=True)
+class DrawSettings:
+    """How a token is drawn from a row of logits."""
+
+    vocabulary: int  # Ids from this one up are never drawn, because the tokenizer could not decode them.
+    _: KW_ONLY
+    temperature: float = 1.0  # At 0, the likeliest token is taken.
+    top_p: float = 1.0
+    top_k: int = 0
+    support_size: int = 0  # This many of the likeliest ids are reported, with their log-probabilities.
+
+
 class Drawn(NamedTuple):
+    """What one draw gives for each row."""
+
     token: Tensor
     logp: Tensor
     entropy: Tensor
@@ -58,102 +77,141 @@ class Drawn(NamedTuple):
 
 
 class Seats(NamedTuple):
-    """Who sits where in a decode step. A prompt is cached once, in a *slot*, and each of its rows has a *lane*."""
+    """Where the rows of a decode step find their keys. A *row* is a completion that is being sampled.
 
-    counts: Tensor  # [rows] tokens drawn so far, which is where each row's new key goes
+    Each prompt is cached once, in a *slot*. The rows that share a prompt are numbered, and that number is a row's
+    *lane*. A lane without a row may name any reader, since its result is never used.
+    """
+
+    counts: Tensor  # [rows] How many tokens each row has drawn, which is also where its next key goes.
     slots: Tensor  # [rows]
     lanes: Tensor  # [rows]
-    readers: Tensor  # [slots, lanes] the row in each lane; any row will do for an empty lane
-    prompt_lengths: Tensor  # [slots] less the last token, which is each row's first input
+    readers: Tensor  # [slots, lanes] Which row is in each lane.
+    prompt_lengths: Tensor  # [slots] These leave out a prompt's last token, which is each row's first input.
 
 
-class Kernels(Protocol):
-    """Tensors are [tokens, ...]. The residual stream is fp32, and all else is in `dtype`."""
+class Kernels(ABC):
+    """A back end. Tensors are [tokens, ...]. The residual stream is fp32, and everything else is in `dtype`."""
 
     dtype: torch.dtype
     heads: int
     kv_heads: int
     head_size: int
-    products: Products  # with the weights
-    softmax: Softmax  # the head's passes over logits
-    pairs: Pairs  # the same operations on a value and its change
-    cache_type: type[KVCache]
+    eps: float
+    products: Products  # It multiplies by the weights.
+    softmax: Softmax  # It turns logits into probabilities and gradients.
+    pairs: Pairs  # It runs the layer's operations on a value together with its change, for `model/fast/change.py`.
+    cache_type: "type[KVCache]"
+
+    def run_layer(
+        self, layer: Layer, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
+    ) -> tuple[Tensor, Tensor]:
+        """Run one decoder layer on the residual stream `x + pending`, and return the new stream in the same two parts.
+
+        The MLP's output is left pending so that the next norm can add it while it reads the stream anyway.
+        """
+        x, hidden = self.add_norm(x, pending, layer.attention_norm)
+        qkv = layer.qkv(hidden).view(len(x), -1, self.head_size)
+        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            scales = torch.cat([layer.q_norm.expand(self.heads, -1), layer.k_norm.expand(self.kv_heads, -1)])
+            qk = F.rms_norm(qk.float(), [self.head_size], eps=self.eps) * scales
+        q, k = self.rotate_pair(qk, rotation)
+        x, hidden = self.add_norm(x, layer.out(attend(q, k, v).flatten(1)), layer.mlp_norm)
+        return x, layer.down(self.gate(layer.gate_up(hidden)))
+
+    def run_layers(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, attend: Callable[..., Any]) -> Tensor:
+        """Run all the layers for the sampler. `attend` takes the layer's index before the queries, keys and values."""
+        pending = None
+        for index, layer in enumerate(layers):
+            x, pending = self.run_layer(layer, x, pending, rotation, partial(attend, index))
+        return x if pending is None else self.add(x, pending)
 
     def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
         """Look up the ids, with a gradient. `tied` says that the head shares the table."""
+        return table(ids)
 
-    def rotation(self, positions: Tensor) -> Rotation: ...
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Add `y` to the residual stream `x`."""
+        return x + y
 
-    def block(
-        self, layer: Layer, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
-    ) -> tuple[Tensor, Tensor]:
-        """A decoder layer of x + pending. Its result is a sum too, left for the next norm to add as it reads."""
-
-    def layer(self, layer: Layer, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        """The same with nothing pending, before or after."""
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
-
+    @abstractmethod
     def add_norm(self, x: Tensor, pending: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """x + pending, and its RMSNorm."""
+        """Return `x + pending`, and the RMSNorm of that sum."""
 
+    @abstractmethod
+    def rotation(self, positions: Tensor) -> Rotation:
+        """Compute the rotary embedding of these positions, which all the layers share."""
+
+    @abstractmethod
+    def rotate_pair(self, qk: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """Apply the rotary embedding to queries and keys that lie side by side, and return them apart."""
+
+    @abstractmethod
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention over a packed pass."""
+        """Compute causal attention over packed completions."""
 
-    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
-        """A token for each row. Every back end uses the same noise, a function of (seed, count)."""
+    @abstractmethod
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """Compute silu(gate) · up from the two projections, which lie side by side."""
+
+    @abstractmethod
+    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, settings: DrawSettings) -> Drawn:
+        """Draw a token for each row. Every back end uses the same noise, a function of the row's seed and count."""
 
 
-class KVCache(Protocol):
-    """The keys and values of prompts, by slot, and of the tokens drawn after them, by row.
+class KVCache(ABC):
+    """Holds the keys and values of each prompt by slot, and those of the drawn tokens by row.
 
-    Rows share `pages` pages of `page_tokens` tokens. A cache that is not `paged` has one page a row, of full length.
+    The rows share `pages` pages of `page_tokens` tokens. A cache that is not `paged` has one full-length page a row.
     """
 
-    paged: ClassVar[bool]  # then it may also be closed and opened again under a CUDA graph
+    paged: ClassVar[bool]  # A CUDA graph stays valid when a paged cache is closed and opened again.
+    decoder: Kernels
     pages: int
     page_tokens: int
 
-    def __init__(
-        self, decoder: Any, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
-    ) -> None:
-        """`own` is (rows, tokens a row), and `prompts` is (slots, tokens a slot)."""
+    @abstractmethod
+    def __init__(self, decoder: Kernels, layers: int, own: Room, prompts: Room, device: torch.device) -> None:
+        """`own` is the most room that the rows may ever take, and `prompts` the most that the slots may."""
 
     @classmethod
     def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-        """What it stores, when the model computes in `dtype`."""
+        """Return the type that the cache stores when the model computes in `dtype`."""
+        return dtype
 
-    def open(self, tokens: int, prompts: tuple[int, int]) -> None:
-        """Take memory for this many of the rows' tokens, or one whole row, and for (slots, tokens a slot)."""
+    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, metadata: Any) -> Tensor:
+        """Take one token of each row through all the layers."""
+        return self.decoder.run_layers(layers, x, rotation, lambda index, *qkv: self.attend(index, metadata, *qkv))
 
+    @abstractmethod
+    def open(self, tokens: int, prompts: Room) -> None:
+        """Allocate memory for these prompts, and for `tokens` drawn tokens or at least one whole row."""
+
+    @abstractmethod
     def close(self) -> None:
-        """Give that memory back."""
+        """Free the memory that holds the keys and values."""
 
+    @abstractmethod
     def reserve(self, lengths: Sequence[int]) -> None:
         """Make room for the first rows to reach these lengths. The other rows give up their pages."""
 
-    def store_prompt(self, layer: int, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None: ...
+    @abstractmethod
+    def store_prompt(self, layer: int, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store the key and value of each prompt token at its slot and position."""
 
+    @abstractmethod
     def store_row(self, layer: int, row: int, k: Tensor, v: Tensor) -> None:
-        """Fill a row from its start."""
+        """Store a row's keys and values from its first token on."""
 
-    def move_row(self, source: int, target: int, tokens: int) -> None: ...
+    @abstractmethod
+    def move_row(self, source: int, target: int, tokens: int) -> None:
+        """Give the row `target` the first `tokens` keys and values of the row `source`."""
 
+    @abstractmethod
     def locate(self, seats: Seats, tokens: int) -> Any:
-        """What `attend` and `decode` need to know in a step whose rows have fewer than `tokens` cached."""
+        """Prepare the metadata for `attend` and `decode`, in a step whose rows each hold fewer than `tokens`."""
 
+    @abstractmethod
     def attend(self, layer: int, metadata: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Cache each row's new key and value, and attend to its prompt and its own tokens."""
-
-    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, metadata: Any) -> Tensor:
-        """Take one token of each row through the layers."""
-
-
-def through_layers(
-    kernels: Kernels, layers: Sequence[Layer], x: Tensor, rotation: Rotation, attend: Callable[[int], Attend]
-) -> Tensor:
-    """`attend` gives the attention of the layer with that index."""
-    pending = None
-    for index, layer in enumerate(layers):
-        x, pending = kernels.block(layer, x, pending, rotation, attend(index))
-    return x if pending is None else kernels.add(x, pending)
+        """Store each row's new key and value, and attend to the row's prompt and to its own tokens."""

@@ -1,6 +1,4 @@
-"""Try each kernel beside torch's, forwards and backwards, on small inputs of the model's own widths."""
-
-from __future__ import annotations
+"""Compare each kernel with torch's, forwards and backwards, on small inputs that have the model's own widths."""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -11,32 +9,32 @@ from torch import Tensor, nn
 
 from rewards.errors import UserError
 from trainer.kernels.packing import pack
-from trainer.kernels.protocol import Seats
+from trainer.kernels.protocol import DrawSettings, Seats
 from trainer.kernels.torch.decoder import Decoder, attention_shape
 from trainer.kernels.torch.pairs import Pair
 from trainer.types import Completion
 
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # of each result's norm
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}  # These are shares of a norm.
 TOKENS, LEAST_VOCABULARY = 7, 4500
-TILES = (16, 32, 64, 128)  # queries that read a prompt together; a GPU has other instructions for each
+TILES = (16, 32, 64, 128)  # A GPU uses different instructions for each of these numbers of queries a prompt.
 
 
 def stand_in(config: Any, device: torch.device) -> Any:
-    """As much of a model as a decoder reads, so that no weights need load."""
+    """Imitate the few parts of a model that a back end reads, so that no weights need to be loaded."""
     frequencies = 0.9 ** torch.arange(attention_shape(config)[2] // 2, device=device)
     rotary = SimpleNamespace(inv_freq=frequencies, attention_scaling=1.0)
     return SimpleNamespace(config=config, device=device, model=SimpleNamespace(rotary_emb=rotary))
 
 
 def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, str]:
-    """The kernels, by attribute, that raise or disagree with the reference, and what went wrong with each."""
+    """Find the kernels that raise or that disagree with the reference. Map each one's name to what went wrong."""
     faults = {}
     for name in Trial.KERNELS + (() if ours.dtype == torch.float32 else Trial.HALF_KERNELS):
         expected = getattr(Trial(reference, model), name)()
         try:
             pairs = zip(getattr(Trial(ours, model), name)(), expected, strict=True)
             gap = torch.stack([(a.double() - b.double()).norm() / b.double().norm() for a, b in pairs]).max().item()
-        except Exception as error:  # a compiler's, a driver's or a missing library's
+        except Exception as error:  # A compiler, a driver and a missing library each raise errors of their own.
             faults[name] = describe_error(error)
             _require_working(model.device, name)
             continue
@@ -46,26 +44,24 @@ def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, 
 
 
 def describe_error(error: Exception) -> str:
-    """The end of the message, which is where a compiler gives the cause."""
+    """Give the error's type and the end of its message, which is where a compiler states the cause."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
 
 
 def _require_working(device: torch.device, kernel: str) -> None:
-    """After an illegal address, a process cannot use its GPU again."""
+    """Stop the run if the kernel has broken the GPU, as an illegal address does for the rest of the process."""
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
         remedy = "hardware.attention=sdpa" if kernel == "attend" else "hardware.kernels=torch"
-        raise UserError(
-            f"the kernel `{kernel}` left the GPU unusable ({describe_error(error)}); set {remedy}"
-        ) from error
+        raise UserError(f"kernel `{kernel}` left the GPU unusable ({describe_error(error)}); set {remedy}") from error
 
 
 class Trial:
-    """Each method runs one kernel on inputs that are the same for every decoder, and returns all that comes out."""
+    """Each method runs the kernel of its name on seeded inputs, and returns all its outputs and gradients."""
 
     KERNELS = ("embed", "add_norm", "rotate_pair", "gate", "products", "attend", "softmax", "draw", "cache_type")
-    HALF_KERNELS = ("pairs",)  # which fp32 never runs
+    HALF_KERNELS = ("pairs",)  # A run in fp32 never uses these.
 
     def __init__(self, decoder: Decoder, model: Any) -> None:
         self.decoder, self.config, self.device = decoder, model.config, model.device
@@ -97,9 +93,8 @@ class Trial:
         products.add_product(biased, x, packed)
         products.add_input_gradient(total, x, self._random(48, 48))
         results = [biased, total, products.product_fp32(x, packed), *self._twice(products.linear, x, *weights)]
-        return results + self._twice(
-            products.biased_linear, self._random(TOKENS, 48), self._random(48), self._fp32(48, 48)
-        )
+        x, bias, weight = self._random(TOKENS, 48), self._random(48), self._fp32(48, 48)
+        return results + self._twice(products.biased_linear, x, bias, weight)
 
     def attend(self) -> list[Tensor]:
         layout = pack([Completion((0,) * 9, [0] * length) for length in (5, 3)], self.device)
@@ -113,16 +108,13 @@ class Trial:
         return [*softmax.summary(logits.clone(), 0.7), *summary, probabilities, gradient]
 
     def draw(self) -> list[Tensor]:
-        logits, seeds, counts = (
-            self._fp32(3, self.vocabulary) * 2,
-            self._ids([1, 2**62 + 5, 3]),
-            self._ids([0, 9, 4000]),
-        )
-        results = []
+        logits, results = self._fp32(3, self.vocabulary) * 2, []
+        seeds, counts = self._ids([1, 2**62 + 5, 3]), self._ids([0, 9, 4000])
         for temperature, top_p, top_k in ((1.0, 1.0, 0), (0.7, 0.6, 20), (0.0, 1.0, 0)):
-            settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-            sampling: Any = SimpleNamespace(vocabulary=self.vocabulary - 300, support_size=2, **settings)
-            token, *rest = self.decoder.draw(logits, seeds, counts, sampling)
+            settings = DrawSettings(
+                self.vocabulary - 300, temperature=temperature, top_p=top_p, top_k=top_k, support_size=2
+            )
+            token, *rest = self.decoder.draw(logits, seeds, counts, settings)
             results += [token[:, None] == torch.arange(self.vocabulary, device=self.device), *rest]
         return results
 
@@ -136,7 +128,7 @@ class Trial:
         for row, count in enumerate(counts):
             cache.store_row(1, row, *self._split(self._qkv(count))[1:])
         results: list[Tensor] = []
-        for step, lanes in enumerate(widths):  # each step reads what those before it wrote
+        for step, lanes in enumerate(widths):  # Each step reads what the steps before it wrote.
             readers = [[2] + [0] * (lanes - 1), [1] + [0] * (lanes - 1)]
             places = [count + step for count in counts], [0, 1, 0], [lanes - 1, 0, 0], readers, prompts
             results += cache.attend(1, cache.locate(Seats(*map(self._ids, places)), 608), *self._split(self._qkv(3)))
@@ -157,7 +149,7 @@ class Trial:
         return [*x, *normed, *attended, *projected, *pairs.gate(pair(TOKENS, 2 * self.config.intermediate_size))]
 
     def _twice(self, function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
-        """Outputs and gradients after two passes, as the second adds to the first's."""
+        """Return the outputs and gradients of two runs, since some kernels add to an existing gradient in place."""
         for x in inputs:
             x.requires_grad_()
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""Describing, loading and exporting the policy."""
+"""Describe, load and export a model, and run it as the policy."""
 
 from trainer.model.describe import ModelInfo, describe_model
 from trainer.model.export import export_model

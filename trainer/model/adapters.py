@@ -1,8 +1,8 @@
-"""LoRA: which layers it adapts, adding it, and merging a saved one."""
+"""LoRA: choose the layers to adapt, add an adapter, read its factors, and merge a saved one into the weights."""
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,12 @@ from trainer.config import AdapterConfig
 from trainer.system.downloads import one_line
 
 IN_A_BLOCK = re.compile(r"\.\d+\.")
-# Linear layers in a block that are neither attention nor MLP: Gemma 3n's side paths, Qwen3.5's per-head gates, and
-# the routers of mixtures of experts. They are tiny, and their models read some of their weights directly.
+# By default LoRA skips the linear layers that are neither attention nor MLP: Gemma 3n's side paths, Qwen3.5's per-head
+# gates, and the routers of mixtures of experts. They are tiny, and models read some of their weights directly.
 SIDE_PATHS = re.compile(r"\.(altup|laurel|router)\b|\.per_layer_|\.(in_proj_[ab]|gate|shared_expert_gate)$")
-COPY = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft saves these twice beside resized embeddings
-UNMERGEABLE = ("layer_replication", "alora_invocation_tokens")  # options of peft's LoRA
-# What peft saves of the embeddings or the head, and which axis counts the tokens.
+COPY = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft saves these twice with resized embeddings.
+UNMERGEABLE = ("layer_replication", "alora_invocation_tokens")  # These are options of peft's LoRA.
+# These are the names under which peft saves the embeddings or the head, each with the axis that counts the tokens.
 TOKEN_AXES = {".weight": 0, ".base_layer.weight": 0, ".token_adapter.base_layer.weight": 0}
 TOKEN_AXES |= {".lora_B.weight": 0, ".lora_embedding_A": 1}
 
@@ -36,21 +36,19 @@ def default_targets(model: nn.Module) -> list[str]:
 
 
 def find_targets(model: nn.Module, wanted: list[str] | None) -> list[str]:
-    """Full names. The embeddings and the head are never adapted: they may be tied, and the head is run in chunks."""
+    """Resolve `adapter.targets` to full names. The embeddings and the head are never adapted, as they may be tied."""
     if wanted is None:
         return default_targets(model)
     layers = [name for name in linear_layers(model) if IN_A_BLOCK.search(name)]
     for ending in wanted or [""]:
         if not any(f".{name}".endswith(f".{ending}") for name in layers):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            raise UserError(
-                f"adapter.targets: {ending!r} is no linear layer of this model's blocks; choose from {known}"
-            )
+            raise UserError(f"adapter.targets: {ending!r} is no linear layer in the blocks; choose from {known}")
     return [name for name in layers if any(f".{name}".endswith(f".{ending}") for ending in wanted)]
 
 
 def add_lora(model: Any, adapter: AdapterConfig) -> Any:
-    """The A factors are drawn from torch's global generator, and the B factors are zero."""
+    """Add a new adapter. Its A factors are drawn from torch's global generator, and its B factors are zero."""
     from peft import get_peft_model
 
     return get_peft_model(model, lora_config(model, adapter))
@@ -70,8 +68,35 @@ def lora_config(model: Any, adapter: AdapterConfig) -> Any:
     )
 
 
+def base_of(module: Any) -> Any:
+    """Return the linear module inside peft's wrapper, or the module itself if it has no adapter."""
+    return getattr(module, "base_layer", module)
+
+
+def lora_of(module: Any) -> tuple[Tensor, Tensor, float] | None:
+    """Return A, B and the scale of a linear module's adapter, or None if it has none."""
+    if not hasattr(module, "lora_A"):
+        return None
+    (name,) = module.active_adapters
+    return module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
+
+
+def lora_factors(
+    modules: Sequence[Any], read: Callable[[Tensor], Tensor] = lambda weight: weight
+) -> tuple[list[Tensor], Tensor]:
+    """For modules that are fused into one projection, return each A, and one scaled, block-diagonal B."""
+    downs, ups = [], []
+    for module in modules:
+        if lora := lora_of(module):
+            downs.append(read(lora[0]))
+            ups.append(read(lora[1]) * lora[2])
+        else:
+            ups.append(torch.zeros(module.out_features, 0, device=module.weight.device))
+    return downs, torch.block_diag(*ups)
+
+
 def saved_factors(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Trained LoRA factors as peft saves them."""
+    """Name and cast trained LoRA factors as peft saves them."""
     return {name.replace(".default.", "."): weight.float().contiguous() for name, weight in weights.items()}
 
 
@@ -81,7 +106,7 @@ def merge_saved(model: Any, folder: Path) -> Any:
 
 
 def read_saved(folder: Path) -> tuple[Any, dict[str, Tensor]]:
-    """The config and the weights of the adapter in `folder`."""
+    """Read the config and the weights of the adapter in `folder`."""
     from peft import PeftConfig, load_peft_weights
 
     if not any(folder.glob("adapter_model.*")):
@@ -89,11 +114,13 @@ def read_saved(folder: Path) -> tuple[Any, dict[str, Tensor]]:
     with explained(folder):
         config = PeftConfig.from_pretrained(str(folder))
         config.base_model_name_or_path = None
-        return config, {text_name(k): v for k, v in load_peft_weights(str(folder), device="cpu").items()}
+        saved = load_peft_weights(str(folder), device="cpu")
+    # An adapter that was trained on a multimodal model has longer names than the text-only model.
+    return config, {name.replace(".model.language_model.", ".model."): weight for name, weight in saved.items()}
 
 
 def why_idle(folder: Path) -> str | None:
-    """Why the LoRA factors in `folder` would change no weight, with the remedy, or None if they would."""
+    """Say why the LoRA factors in `folder` would change no weight, with the remedy, or return None if they would."""
     config, saved = read_saved(folder)
     if getattr(config, "lora_alpha", None) == 0 and not any(getattr(config, "alpha_pattern", {}).values()):
         return "its lora_alpha is 0; set the value that it was trained with in adapter_config.json"
@@ -104,7 +131,7 @@ def why_idle(folder: Path) -> str | None:
 
 
 def merge(model: Any, config: Any, saved: dict[str, Tensor], folder: Path) -> Any:
-    """A plain model that gives the logits which peft gives with this adapter on `model`."""
+    """Return a plain model that gives the same logits as peft does with this adapter on `model`."""
     from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
     if config.is_prompt_learning or config.is_adaption_prompt or any(getattr(config, k, None) for k in UNMERGEABLE):
@@ -112,8 +139,8 @@ def merge(model: Any, config: Any, saved: dict[str, Tensor], folder: Path) -> An
             f"{folder}: this adapter changes the model's input or layers ({', '.join(UNMERGEABLE)} or prompt "
             "learning), so it cannot be merged into the weights; name another model"
         )
-    with explained(folder), torch.random.fork_rng(devices=[]), warnings.catch_warnings():  # peft draws factors
-        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|no longer tied)")  # seen to below
+    with explained(folder), torch.random.fork_rng(devices=[]), warnings.catch_warnings():  # peft draws factors.
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|no longer tied)")  # Tied weights are handled below.
         resized = fit_vocabulary(model, config, saved)
         head, tied = model.get_output_embeddings(), is_tied(model)
         adapted = get_peft_model(model, config)
@@ -122,10 +149,8 @@ def merge(model: Any, config: Any, saved: dict[str, Tensor], folder: Path) -> An
         if not wrong:
             wrong = {key for key in set_peft_model_state_dict(adapted, saved).unexpected_keys if not COPY.search(key)}
         if wrong:
-            raise UserError(
-                f"{folder}: the adapter does not fit its base at {min(wrong)}; check base_model_name_or_path"
-            )
-        if tied:  # else a change to the head or to the embeddings would change both
+            raise UserError(f"{folder} does not fit its base model at {min(wrong)}; check base_model_name_or_path")
+        if tied:  # The merge would otherwise apply a change of the head to the embeddings too, and the reverse.
             head.weight = nn.Parameter(head.weight.detach().clone())
         model = adapted.merge_and_unload()
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -142,6 +167,7 @@ def merge(model: Any, config: Any, saved: dict[str, Tensor], folder: Path) -> An
 
 @contextmanager
 def explained(folder: Path) -> Iterator[None]:
+    """Turn the many errors that peft raises for a bad adapter into one that names the folder."""
     try:
         yield
     except UserError:
@@ -157,14 +183,14 @@ def is_tied(model: Any) -> bool:
 
 
 def table_names(model: Any) -> tuple[str, str]:
-    """The names of the embeddings and of the head."""
+    """Return the names of the embeddings and of the head."""
     names = {module: name for name, module in model.named_modules()}
     return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
 
 
 @torch.no_grad()
 def fit_vocabulary(model: Any, config: Any, saved: dict[str, Tensor]) -> bool:
-    """Resize the model as the adapter's author did. New rows are NaN, which shows any that the adapter leaves unset."""
+    """Resize the vocabulary to the adapter's, and say if it changed. New rows are NaN, so that an unset one shows."""
     rows = len(model.get_input_embeddings().weight)
     tables = [f"base_model.model.{name}" for name in table_names(model)]
     sizes = [saved[key].shape[axis] for t in tables for end, axis in TOKEN_AXES.items() if (key := t + end) in saved]
@@ -178,27 +204,13 @@ def fit_vocabulary(model: Any, config: Any, saved: dict[str, Tensor]) -> bool:
     return size != rows
 
 
-def text_name(name: str) -> str:
-    """A weight's name in the text-only model, if the adapter was trained on the multimodal one."""
-    return name.replace(".model.language_model.", ".model.")
-
-
-def dequantised_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The values that a QLoRA model's 4-bit layers stand for, named as in the model without its adapter."""
+def round_as(model: nn.Module, quantised: nn.Module) -> None:
+    """Give an fp32 model the values of a 4-bit model's layers, since a QLoRA adapter was trained against those."""
     from bitsandbytes.functional import dequantize_4bit
     from bitsandbytes.nn import Linear4bit
 
-    return {
-        name.removeprefix("base_model.model.").removesuffix(".base_layer"): dequantize_4bit(
-            layer.weight.data, layer.weight.quant_state
-        ).cpu()
-        for name, layer in model.named_modules()
-        if isinstance(layer, Linear4bit)
-    }
-
-
-def round_as(model: nn.Module, quantised: nn.Module) -> None:
-    """Give an fp32 model the 4-bit model's values, since a QLoRA adapter was trained against those."""
-    for name, weight in dequantised_weights(quantised).items():
-        layer: Any = model.get_submodule(name)
-        layer.weight.data = (weight.T if isinstance(layer, Conv1D) else weight).float().contiguous()
+    for name, source in quantised.named_modules():
+        if isinstance(source, Linear4bit):
+            weight = dequantize_4bit(source.weight.data, source.weight.quant_state).cpu()
+            layer: Any = model.get_submodule(name.removeprefix("base_model.model.").removesuffix(".base_layer"))
+            layer.weight.data = (weight.T if isinstance(layer, Conv1D) else weight).float().contiguous()

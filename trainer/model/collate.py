@@ -1,4 +1,4 @@
-"""From the completions of a pass to the tensors that the policy and the method read."""
+"""Turn the completions of a micro-batch into the flat tensors that the policy and the method read."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from trainer.types import Batch, Completion
 
 
 def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
-    """What a completion lacks (q in SFT, `old` for a method that never reads it) is NaN, so that a read shows."""
+    """Log-probabilities that were never computed, such as the sampler's in SFT, are NaN, so that any use shows."""
     lengths = torch.tensor([len(completion.ids) for completion in completions])
     total = int(lengths.sum())
 

@@ -1,4 +1,4 @@
-"""What a run must know about a model before it loads any weights. All of it comes from the model's own files."""
+"""Learn from a model's small files what a run must know before it loads any weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,32 +10,32 @@ from rewards.errors import UserError
 from trainer.config import ModelConfig
 from trainer.model.files import Source, find_sources, read_json
 from trainer.model.templates import set_template
-from trainer.model.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES
 from trainer.model.tokenizer import load_tokenizer
 from trainer.model.turn_ends import turn_ends
 
-FP16_UNSAFE = ("gemma3", "qwen3_5")  # prefixes of model types whose activations overflow fp16
+FP16_UNSAFE = ("gemma3", "qwen3_5")  # Model types that begin like this have activations that overflow fp16.
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     tokenizer: Any
-    config: Any  # the text config
+    config: Any  # This is the *text config*: transformers' config of the language model, without any towers.
     stop_ids: tuple[int, ...]
     max_positions: int | None
     fp16_safe: bool
-    sources: list[Source]  # pinned, so that an export hours later merges into the same weights
-    tools: tuple[dict[str, Any], ...] = ()  # the schemas that its chat template is given
+    sources: list[Source]  # Their revisions are pinned, so an export hours later merges into the same weights.
+    tools: tuple[dict[str, Any], ...] = ()  # The chat template is given these tools' schemas.
 
 
 def describe_model(config: ModelConfig) -> ModelInfo:
     sources = find_sources(config)
     text = text_config(sources[0])
     tokenizer = load_tokenizer(sources, text)
-    trained_with = [source.run["model"].get("chat_template") for source in sources if source.run]  # a checkpoint's
+    # A checkpoint keeps the chat template that its run was given.
+    trained_with = [source.run["model"].get("chat_template") for source in sources if source.run]
     if template := config.chat_template or next(filter(None, reversed(trained_with)), None):
         set_template(tokenizer, template)
-    if len(sources) > 1:  # an adapter may have added tokens
+    if len(sources) > 1:  # An adapter may have added tokens.
         text.vocab_size = max(text.vocab_size, len(tokenizer))
     return ModelInfo(
         tokenizer=tokenizer,
@@ -48,12 +48,10 @@ def describe_model(config: ModelConfig) -> ModelInfo:
 
 
 def text_config(source: Source) -> Any:
-    """The language model's config. The towers' configs are never built, since some need timm."""
+    """Read the language model's config. Those of vision and audio towers are never built, since some need timm."""
     outer = read_json(source.folder / "config.json")
     if outer.get("quantization_config"):
-        raise UserError(
-            f"model.name={source.name} is already quantised; name the original, with adapter=qlora for 4 bits"
-        )
+        raise UserError(f"model.name={source.name} is already quantised; name the original, and use adapter=qlora")
     inner = outer.get("text_config") or {}
     if inner.get("model_type") in CAUSAL_TYPES:
         shared = {key: outer[key] for key in ("tie_word_embeddings",) if key in outer}
@@ -67,7 +65,7 @@ def text_config(source: Source) -> Any:
 
 
 def stop_ids(config: ModelConfig, sources: list[Source], text: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Every id that any of the model's files calls an end. They often disagree, and each lists too few."""
+    """Collect every id that any of the model's files calls an end. The files often disagree, and list too few."""
     written = tokenizer.convert_tokens_to_ids(turn_ends(tokenizer).stops)
     listed = [tokenizer.eos_token_id, written, getattr(text, "eos_token_id", None)]
     listed += [source.run["run"].get("teacher", {}).get("stop_ids") for source in sources if source.run]

@@ -1,6 +1,4 @@
-"""Run any transformers model without gradients, as exactly as fp32 would, for the plain path's ratios."""
-
-from __future__ import annotations
+"""Run any transformers model, without gradients, as exactly as fp32 would. The plain path's ratios need that."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.kernels.torch.matmul import product_fp32
+from trainer.kernels.torch.matmul import PRODUCTS
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -24,7 +22,7 @@ def in_fp32(model: nn.Module, layers: list[nn.Module]) -> Iterator[None]:
     outside = [module for module in model.modules() if module not in within and not any(module.children())]
     with ExitStack() as stack:
         for module in [*layers, *outside]:
-            if isinstance(module, nn.Embedding):  # widening the rows that were read is as exact, and far smaller
+            if isinstance(module, nn.Embedding):  # Widening only the rows that were read is just as exact.
                 stack.enter_context(module.register_forward_hook(lambda _, __, rows: rows.float()))
             else:
                 _widen_in_calls(module, stack)
@@ -53,7 +51,7 @@ def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
 
 
 def _dequantised_linear(layer: Any, x: Tensor) -> Tensor:
-    """A 4-bit layer's own kernel would round its input, or else multiply in fp32 without tensor cores."""
+    """Replace a 4-bit layer's own kernel, which would round its input or multiply in fp32 without tensor cores."""
     from bitsandbytes.functional import dequantize_4bit
 
     return F.linear(x, dequantize_4bit(layer.weight.data, layer.weight.quant_state).float(), layer.bias)
@@ -62,8 +60,8 @@ def _dequantised_linear(layer: Any, x: Tensor) -> Tensor:
 class SplitProducts(TorchFunctionMode):
     """Run fp32 linear layers on a GPU's tensor cores, which are many times as fast as its fp32 units.
 
-    Each operand is split into a rounded part and the rounded rest. Three products of those parts, summed in fp32, keep
-    16 bits of each number in bf16, where one product keeps 8.
+    Each operand is split into its value rounded to `dtype` and the rounded remainder. Three products of those parts,
+    summed in fp32, keep 16 bits of each number in bf16, where a single product keeps 8.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -75,7 +73,7 @@ class SplitProducts(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         (x, x_rest), (w, w_rest) = self._split(input.reshape(-1, input.shape[-1])), self._split(weight)
-        y = product_fp32(torch.cat([x_rest, x, x], dim=1), torch.cat([w, w_rest, w], dim=1))
+        y = PRODUCTS.product_fp32(torch.cat([x_rest, x, x], dim=1), torch.cat([w, w_rest, w], dim=1))
         return (y if bias is None else y.add_(bias)).view(*input.shape[:-1], len(weight))
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,12 +23,12 @@ from trainer.system.disk import sync
 
 log = logging.getLogger(__name__)
 
-# An export may have more or fewer of these than the last, after a change of shards or of adapter.merge.
+# These files are ours even if the new export lacks them, as it may after a change of shards or of adapter.merge.
 WEIGHT_FILES = re.compile(r"(adapter_|model[-.]).*(safetensors|json)|config\.json")
 
 
 def keep_users_files(run_folder: Path, exported: set[str]) -> None:
-    """Move aside what was added to the last export, which is about to go. It describes weights that are no more."""
+    """Move aside the files that a user added to the last export, which is about to be replaced."""
     for name in ("adapter", "model"):
         added = [path for path in (run_folder / name).glob("*") if path.name not in exported]
         if added := [path for path in added if not WEIGHT_FILES.fullmatch(path.name)]:
@@ -39,57 +39,49 @@ def keep_users_files(run_folder: Path, exported: set[str]) -> None:
 
 
 def export_model(
-    model: Any,
-    info: ModelInfo,
-    config: ModelConfig,
-    adapter: AdapterConfig,
-    weights: dict[str, Tensor],
-    run_folder: Path,
+    model: Any, info: ModelInfo, config: ModelConfig, adapter: AdapterConfig, weights: dict[str, Tensor], folder: Path
 ) -> None:
-    """`weights` holds the trainable parameters, whole and on the CPU, named as in `model.named_parameters()`."""
-    staging = run_folder / ".export"
+    """Export into the run `folder`. `weights` holds the trainable parameters by name, whole and on the CPU."""
+    staging = folder / ".export"
     shutil.rmtree(staging, ignore_errors=True)
     try:
         if adapter.name == "none":
             save_full(assembled(model, info, weights), info, staging / "model")
         elif adapter.merge:
             save_adapter(model, info, weights, staging / "adapter")
-            save_full(merged(model, info, adapter, staging / "adapter"), info, staging / "model")
+            base = load_merged(info.sources, torch.float32)
+            if adapter.name == "qlora":
+                round_as(base, model)
+            save_full(merge_saved(base, staging / "adapter"), info, staging / "model")
         else:
             save_adapter(model, info, weights, staging / "model")
         sync(*staging.rglob("*"))
-        keep_users_files(run_folder, {path.name for path in staging.glob("*/*")})
+        keep_users_files(folder, {path.name for path in staging.glob("*/*")})
         for name in ("adapter", "model"):
-            if (run_folder / name).exists():
-                (run_folder / name).rename(staging / f"old-{name}")
+            if (folder / name).exists():
+                (folder / name).rename(staging / f"old-{name}")
             if (staging / name).exists():
-                (staging / name).rename(run_folder / name)
-    except SafetensorError as error:  # its own kind of OSError
-        raise UserError(f"cannot write {run_folder / 'model'} ({error}); free some space and run again") from error
+                (staging / name).rename(folder / name)
+    except SafetensorError as error:  # safetensors raises this in place of an OSError.
+        raise UserError(f"cannot write {folder / 'model'} ({error}); free some space and run again") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 def assembled(model: Any, info: ModelInfo, weights: dict[str, Tensor]) -> Any:
-    """A fresh model around `weights`, so that nothing the run set on the live one reaches the export."""
+    """Build a fresh model around `weights`, so that nothing the run set on the live model reaches the export."""
     config = copy.deepcopy(info.config)
-    config.update({key: getattr(model.config, key) for key in ("vocab_size", "tie_word_embeddings")})  # as loaded
+    # Loading may have changed these two, for an adapter that added tokens or a file with a head of its own.
+    config.update({key: getattr(model.config, key) for key in ("vocab_size", "tie_word_embeddings")})
     fresh = empty_model(config)
     names: dict[int, str] = {}
     saved = fresh.state_dict().keys()
     state = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved}
     for name, parameter in fresh.named_parameters(remove_duplicate=False):
-        state[name] = weights[names.setdefault(id(parameter), name)]  # a tied weight comes under its first name
+        state[name] = weights[names.setdefault(id(parameter), name)]  # A tied weight comes under its first name.
     fresh.load_state_dict(state, assign=True)
     fresh.tie_weights()
     return fresh.float()
-
-
-def merged(model: Any, info: ModelInfo, adapter: AdapterConfig, folder: Path) -> Any:
-    base = load_merged(info.sources, torch.float32)
-    if adapter.name == "qlora":
-        round_as(base, model)
-    return merge_saved(base, folder)
 
 
 def save_full(model: Any, info: ModelInfo, folder: Path) -> None:
@@ -109,10 +101,6 @@ def save_adapter(model: Any, info: ModelInfo, weights: dict[str, Tensor], folder
 
 
 def generation_config(info: ModelInfo) -> Any:
-    """Our stop ids and no sampling settings, since the base model's were not those that the run used."""
-    tokenizer = info.tokenizer
-    return GenerationConfig(
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=list(info.stop_ids) or None,
-        pad_token_id=tokenizer.pad_token_id,
-    )
+    """Hold the run's stop ids and no sampling settings, since the run did not use those of the base model."""
+    bos, pad = info.tokenizer.bos_token_id, info.tokenizer.pad_token_id
+    return GenerationConfig(bos_token_id=bos, eos_token_id=list(info.stop_ids) or None, pad_token_id=pad)

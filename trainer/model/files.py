@@ -1,5 +1,8 @@
-"""Where a model's files are. Everything is fetched first and then read from disk, because transformers takes an
-optional file that it failed to download, such as the chat template, for one that does not exist."""
+"""Find the folders that make up a model: its base, and any adapters and checkpoints on top of that.
+
+Every file is fetched first and then read from disk. Left to itself, transformers takes an optional file that it failed
+to download, such as the chat template, for one that does not exist.
+"""
 
 import functools
 import hashlib
@@ -20,7 +23,7 @@ from trainer.system.run_config import find_run
 
 ADAPTER_CONFIG = "adapter_config.json"
 CHECKPOINT_WEIGHTS = "weights.safetensors"
-COMMIT_LENGTH = 40  # a folder's identity is longer
+COMMIT_LENGTH = 40  # An identity of this length is a Hub commit. The hash of a local folder is longer.
 SMALL_FILES = [
     *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.jinja"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
@@ -31,19 +34,19 @@ PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.
 
 @dataclass(frozen=True)
 class Source:
-    """A folder, with the name and revision by which it is found again from anywhere."""
+    """One folder of a model, with the name and revision by which it can be found again from anywhere."""
 
     folder: Path
     name: str
-    revision: str | None  # a commit, for a Hub model
-    run: dict[str, Any] | None = field(default=None, compare=False)  # for a checkpoint, its run's config.yaml
+    revision: str | None  # For a Hub model this is a commit, and otherwise None.
+    run: dict[str, Any] | None = field(default=None, compare=False)  # A checkpoint has its run's config.yaml here.
 
     @property
     def is_full_checkpoint(self) -> bool:
         return self.run is not None and self.run["adapter"]["name"] == "none"
 
     def identity(self) -> str:
-        """What changes when the weights do: the commit, or a hash of a folder's weight files."""
+        """Return a text that changes when the weights do: the commit, or a hash of the folder's weight files."""
         if self.revision:
             return self.revision
         files = list(self.folder.glob(CHECKPOINT_WEIGHTS)) if self.run else _weight_files(self.folder)
@@ -55,7 +58,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def weights_sha256(file: Path) -> str:
-    """Remembered, since a checkpoint's files are checked each time that they are looked for."""
+    """Hash a file once for as long as it is unchanged, since a checkpoint is verified whenever it is looked up."""
     status = file.stat()
     return _sha256(file, status.st_size, status.st_ctime_ns)
 
@@ -66,12 +69,12 @@ def _sha256(file: Path, *_: int) -> str:
 
 
 def find_sources(config: ModelConfig) -> list[Source]:
-    """The full model first, then any adapters and checkpoints on top of it, ending with `config.name`. Fetches no
-    weights."""
+    """List the base model, then any adapters and checkpoints on it, ending with `config.name`. Fetch no weights."""
     return _with_bases(locate(config.name, config.revision), [])
 
 
 def _with_bases(source: Source, above: list[Source]) -> list[Source]:
+    """List what `source` builds on, and then `source`. `above` holds those that build on it, to detect a loop."""
     folder = source.folder
     if source in above:
         raise UserError(f"{above[-1].folder} is its own base; correct base_model_name_or_path, or its run's model.name")
@@ -99,7 +102,7 @@ def _with_run_base(source: Source, above: list[Source]) -> list[Source]:
     run_folder, record = found
     checkpoint = Source(folder, source.name, None, record)
     if checkpoint.is_full_checkpoint and (run_folder / "model" / "config.json").is_file():
-        return [locate(str(run_folder / "model"), None), checkpoint]  # for its config and tokenizer alone
+        return [locate(str(run_folder / "model"), None), checkpoint]  # The export gives only the config and tokenizer.
     name, identities = record["model"]["name"], record["run"]["weights"]
     # A relative name was typed in some working folder, most likely this one or one above the run.
     places = [Path(name), Path(record["run"].get("model", name)), *(parent / name for parent in run_folder.parents)]
@@ -118,12 +121,12 @@ def _with_run_base(source: Source, above: list[Source]) -> list[Source]:
 
 
 def deciding(sources: list[Source]) -> list[Source]:
-    """The sources that decide the weights. A full checkpoint replaces all that lies below it."""
+    """Keep the sources that decide the weights. A checkpoint of all the weights replaces everything below it."""
     return sources[max((index for index, one in enumerate(sources) if one.is_full_checkpoint), default=0) :]
 
 
 def _check_whole(folder: Path, where: str) -> None:
-    """The optimiser's state is not needed, and may have been deleted to save room."""
+    """Verify a checkpoint's weights. Its optimiser state is not needed, and may have been deleted to save room."""
     try:
         state = read_json(folder / "state.json")
         if state["format_version"] > FORMAT_VERSION:
@@ -136,6 +139,7 @@ def _check_whole(folder: Path, where: str) -> None:
 
 
 def locate(name: str, revision: str | None) -> Source:
+    """Resolve a path or a Hub id to a folder. From the Hub, only the small files are fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
         return Source(path.resolve(), str(path.resolve()), None)
@@ -156,7 +160,7 @@ def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     def call() -> Path:
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
         if not _weight_files(folder) and not constants.HF_HUB_OFFLINE:
-            # When its listing fails, snapshot_download returns whatever is cached, even a lone config. These raise.
+            # If its listing fails, snapshot_download returns whatever is cached, even a lone config. These calls raise.
             files = HfApi().list_repo_files(name, revision=folder.name)
             for file in filter_repo_objects(files, allow_patterns=patterns, ignore_patterns="*/*"):
                 hf_hub_download(name, file, revision=folder.name)

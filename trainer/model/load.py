@@ -2,8 +2,6 @@
 
 import copy
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,10 +29,10 @@ from trainer.model.describe import text_config
 from trainer.model.files import CHECKPOINT_WEIGHTS, Source, deciding, fetch_weights, find_sources, read_json
 from trainer.system.downloads import one_line
 from trainer.system.hardware import DTYPES
-from trainer.values import CHOICES, check_value
+from trainer.values import check_value
 
-ADAPTERS = CHOICES["adapter.name"]
-TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}  # in multimodal checkpoints
+# These patterns rename the weights of a multimodal model to those of its text-only class.
+TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 
 
 def load_model(
@@ -45,7 +43,7 @@ def load_model(
     device: torch.device | str,
     trainable: bool = True,
 ) -> nn.Module:
-    """The model, in eval mode. With `trainable=False` all of it is frozen, and no new adapter is added."""
+    """Load the model in eval mode. With `trainable=False` all of it is frozen, and no new adapter is added."""
     check_value("adapter.name", adapter.name)
     sources = find_sources(config)
     # AdamW's small steps round away in half precision, and the gradient scaler refuses fp16 weights.
@@ -56,7 +54,7 @@ def load_model(
         if name.endswith("embed_tokens_per_layer"):
             module.register_forward_pre_hook(text_ids_only)
         if hasattr(module, "support_avx512bf16_for_cpu"):
-            # Else bitsandbytes repacks the weight in eval mode, into a form that passes no gradient.
+            # bitsandbytes would otherwise repack the weight in eval mode, into a form that has no gradient.
             module.support_avx512bf16_for_cpu = False
     if trainable and adapter.name != "none":
         model = add_lora(model, adapter)
@@ -64,7 +62,7 @@ def load_model(
 
 
 def load_merged(sources: list[Source], dtype: torch.dtype, **options: Any) -> Any:
-    """The base model with every saved adapter folded in. That is done in fp32, where a small change survives."""
+    """Load the base model with every saved adapter merged in. The merge is in fp32, where a small change survives."""
     base, (first, *adapters) = sources[0], deciding(sources)
     for source in (first, *adapters):
         fetch_weights(source)
@@ -79,7 +77,7 @@ def load_merged(sources: list[Source], dtype: torch.dtype, **options: Any) -> An
 
 
 def checkpoint_weights(sources: list[Source]) -> dict[str, Tensor]:
-    """Those of the full checkpoint that ends `sources`. Buffers do not train, so any that are saved come from below."""
+    """Read the full checkpoint that ends `sources`. It holds no buffers, so those come from the sources below it."""
     *below, checkpoint = sources
     shell, weights = empty_model(text_config(below[0])), load_file(checkpoint.folder / CHECKPOINT_WEIGHTS)
     if buffers := shell.state_dict().keys() & dict(shell.named_buffers()).keys():
@@ -88,7 +86,7 @@ def checkpoint_weights(sources: list[Source]) -> dict[str, Tensor]:
 
 
 def merge_checkpoint(model: Any, source: Source, below: list[Source]) -> Any:
-    """Fold in a LoRA run's checkpoint, as that run's export would."""
+    """Merge a LoRA run's checkpoint into `model`, as that run's export would."""
     assert source.run is not None
     adapter = AdapterConfig(**source.run["adapter"])
     if adapter.name == "qlora":
@@ -99,6 +97,7 @@ def merge_checkpoint(model: Any, source: Source, below: list[Source]) -> Any:
 
 
 def read_weights(source: Source, dtype: torch.dtype, **options: Any) -> Any:
+    """Build the model of `source` from its files, or from `options['state_dict']`. Refuse any missing weight."""
     config = text_config(source)
     # Otherwise transformers downloads kernels from the Hub for a model on a GPU, at load and at each `train()`.
     options["use_kernels"] = False
@@ -107,8 +106,10 @@ def read_weights(source: Source, dtype: torch.dtype, **options: Any) -> Any:
         options["state_dict"] = fit_config(config, options["state_dict"])
     elif read_json(folder / "config.json")["model_type"] != config.model_type:
         options["key_mapping"] = TEXT_WEIGHTS
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()  # transformers would list every weight of the towers that is left out.
     try:
-        with no_load_report(), torch.random.fork_rng(devices=[]):  # some classes draw weights that are then replaced
+        with torch.random.fork_rng(devices=[]):  # Some classes draw weights that are then replaced.
             model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
                 folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
@@ -116,36 +117,27 @@ def read_weights(source: Source, dtype: torch.dtype, **options: Any) -> Any:
         raise UserError(
             f"model.name={source.name}: its weights did not load ({one_line(error)}); save or download it again"
         ) from error
+    finally:
+        transformers_logging.set_verbosity(verbosity)
     if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise UserError(
             f"model.name={source.name}: {len(absent)} weights, such as {absent[0]}, are missing or do not fit its "
             "config.json, and would be random; name a complete causal language model"
         )
-    model.config.tie_word_embeddings = is_tied(model)  # a file may hold a head of its own, whatever its config says
+    model.config.tie_word_embeddings = is_tied(model)  # A file may hold a head of its own, whatever its config says.
     return model
 
 
 def fit_config(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """An adapter may have resized the embeddings, or parted the head from them. Returns the weights to load."""
+    """Fit `config` to weights whose embeddings an adapter may have resized or untied. Return the weights to load."""
     embeddings, head = (f"{name}.weight" for name in table_names(empty_model(config)))
     config.vocab_size = len(weights[embeddings])
     config.tie_word_embeddings = head not in weights or weights[head].data_ptr() == weights[embeddings].data_ptr()
     return {name: weight for name, weight in weights.items() if name != head or not config.tie_word_embeddings}
 
 
-@contextmanager
-def no_load_report() -> Iterator[None]:
-    """transformers would list every tower weight that is left out. Missing weights are an error of ours."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-
-
 def empty_model(config: Any) -> Any:
-    """The model's modules without any memory behind them."""
+    """Build the model's modules on the meta device, where they take no memory."""
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](copy.deepcopy(config))
 
@@ -166,6 +158,5 @@ def four_bit_options(source: Source, dtype: torch.dtype, device: torch.device | 
 
 
 def text_ids_only(embedding: nn.Embedding, inputs: tuple[Tensor]) -> Tensor:
-    """Gemma 3n's per-layer table ends before its image and audio ids, which a policy may still draw. Its multimodal
-    class reads row 0 for them, where its text class would fail."""
+    """Map Gemma 3n's image and audio ids, which a policy may draw, to row 0, as its multimodal class does."""
     return inputs[0].where(inputs[0] < embedding.num_embeddings, 0)

@@ -1,11 +1,10 @@
-"""How the settings of an evaluation differ from those of the run that its model came from."""
+"""Warn when an evaluation would prompt a model differently from the run that trained it."""
 
 import logging
 import shlex
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -33,21 +32,12 @@ def fetch_origin(model: ModelConfig) -> Path:
 
 
 def warn_of_another_format(config: Config, folder: Path) -> None:
-    found = find_run(folder)
-    overrides = format_overrides(config, found[1]) if found else []
+    found, now = find_run(folder), asdict(config)
+    overrides = []
+    for key, value in trained_format(found[1]).items() if found else ():
+        section, name = key.split(".")
+        if value != now[section][name] and not (section == "data" and config.curriculum.stages):
+            overrides.append(override(key, value))
     if overrides:
-        log.warning(
-            "%s was trained with another prompt or answer mode. To evaluate it as it was trained, add: %s",
-            config.model.name,
-            shlex.join(overrides),
-        )
-
-
-def format_overrides(config: Config, record: dict[str, Any]) -> list[str]:
-    now = asdict(config)
-    return [
-        override(key, value)
-        for key, value in trained_format(record).items()
-        for section, name in [key.split(".")]
-        if value != now[section][name] and not (section == "data" and config.curriculum.stages)
-    ]
+        advice = f"To evaluate it as it was trained, add: {shlex.join(overrides)}"
+        log.warning("%s was trained with another prompt or answer mode. %s", config.model.name, advice)

@@ -1,6 +1,8 @@
-"""The model as the update sees it: completions in, log-probabilities out, by the fast path or the plain one."""
+"""The model as the update sees it: completions go in, and their log-probabilities come out.
 
-from __future__ import annotations
+The *fast path* packs the completions and runs Tether's own forward pass, in `fast/`. The *plain path* pads them and
+calls the transformers model, so it serves any architecture. Both use the same weights.
+"""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -19,7 +21,7 @@ from trainer.model.fast.snapshot import Snapshot
 from trainer.system.hardware import Hardware
 from trainer.types import Batch, Completion, Scores
 
-PLAIN_CHUNK = 256  # positions at a time, which bounds the fp32 temporaries
+PLAIN_CHUNK = 256  # The plain path takes the softmax of this many positions at a time, to bound its fp32 buffers.
 
 
 class Policy(nn.Module):
@@ -30,7 +32,7 @@ class Policy(nn.Module):
         self.packed_forward = PackedForward(self.base, hardware) if fast else None
         self.change_forward = ChangeForward(self.base, self.packed_forward.decoder) if self.packed_forward else None
         if hardware.gradient_checkpointing and not fast:
-            name = "activation_checkpointing_enable"  # in newer transformers
+            name = "activation_checkpointing_enable"  # Newer versions of transformers use this name.
             getattr(self.base, name if hasattr(self.base, name) else "gradient_checkpointing_enable")()
 
     @property
@@ -40,22 +42,24 @@ class Policy(nn.Module):
 
     @property
     def layers(self) -> list[nn.Module]:
+        """The decoder layers, which are the units of sharding and of gradient checkpointing."""
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def score(self, completions: Sequence[Completion], batch: Batch) -> Scores:
+        """Score each completion token, and the support: the ids that the sampler found likeliest at its position."""
         logp, entropy = self(completions, torch.cat([batch.tokens[:, None], batch.support_ids], dim=1))
         return Scores(logp[:, 0], logp[:, 1:], entropy)
 
     def change_since(self, snapshot: Snapshot, completions: Sequence[Completion], tokens: Tensor) -> Tensor:
-        """On the fast path, give log p of the completions' tokens less its value under the snapshot's weights."""
+        """Return each token's log p now, minus its log p under the snapshot's weights. This needs the fast path."""
         assert self.change_forward
         return self.change_forward(pack(completions, tokens.device), tokens[:, None], self.temperature, snapshot)
 
     @torch.no_grad()
     def exact_logp(self, completions: Sequence[Completion], tokens: Tensor, split: bool = True) -> Tensor:
-        """Give log p of the completions' tokens without half precision's rounding, by the plain path.
+        """Return each token's log p without half precision's rounding, by the plain path.
 
-        A GPU runs the linear layers as split products, unless `split` is false.
+        A GPU runs the linear layers as `SplitProducts`, which is faster, unless `split` is false.
         """
         self.model.eval()
         on_tensor_cores = split and self.hardware.device.type != "cpu" and self.hardware.precision != "fp32"
@@ -63,6 +67,7 @@ class Policy(nn.Module):
             return self._plain_forward(completions, tokens[:, None], exact=True)[0][:, 0]
 
     def forward(self, completions: Sequence[Completion], ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log p of `ids` [T, K] at each of the T completion positions, and each position's entropy [T]."""
         self.model.train(self.dropout and torch.is_grad_enabled())
         if self.packed_forward:
             return self.packed_forward(pack(completions, ids.device), ids, self.temperature)
@@ -71,12 +76,13 @@ class Policy(nn.Module):
     def _plain_forward(
         self, completions: Sequence[Completion], ids: Tensor, exact: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The model's own forward and its own logits, so soft caps and recurrent layers are right by construction."""
+        """Use the model's own forward pass and logits, so that soft caps and recurrent layers need no code here."""
         if self.hardware.gradient_checkpointing and torch.is_grad_enabled() and not self.dropout:
             self._checkpoint_without_dropout()
         rows = [torch.tensor([*completion.prompt, *completion.ids[:-1]]) for completion in completions]
         # Padding comes after the real tokens, so under causal attention it cannot affect them.
         inputs = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(ids.device)
+        # No logits are needed before the last token of the shortest prompt.
         trims = "logits_to_keep" in inspect.signature(self.base.forward).parameters
         skipped = min(len(completion.prompt) for completion in completions) - 1 if trims else 0
         options = {"logits_to_keep": inputs.shape[1] - skipped} if trims else {}
@@ -94,7 +100,7 @@ class Policy(nn.Module):
         return torch.cat(picked), torch.cat(entropies)
 
     def _checkpoint_without_dropout(self) -> None:
-        """transformers checkpoints a layer only in training mode, so set that on the layer and not on its parts."""
+        """transformers checkpoints only a layer in training mode, so set that mode on the layer but not its parts."""
         for layer in self.layers:
             layer.training = True
             for name, value in vars(layer).items():
@@ -103,7 +109,7 @@ class Policy(nn.Module):
 
     @contextmanager
     def adapter_off(self) -> Iterator[None]:
-        """The model before LoRA. peft's own switch also flips requires_grad, which FSDP2 reads only once."""
+        """Run the model without its LoRA. peft's own switch also flips requires_grad, which FSDP2 reads only once."""
         adapted: list[Any] = [module for module in self.model.modules() if hasattr(module, "lora_A")]
         scales = [module.scaling for module in adapted]
         for module in adapted:

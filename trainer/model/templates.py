@@ -12,7 +12,7 @@ from rewards.errors import UserError
 from trainer.keys import CHATML_TOOLS
 from trainer.system.downloads import one_line
 
-# ChatML with tools, for models such as SmolLM2 whose own template shows none. Calls have the form that Qwen's have.
+# This is ChatML with tools, for models such as SmolLM2 whose own template has none. Calls look like Qwen's.
 WITH_TOOLS = """
 {%- set system = messages[0].content if messages[0].role == 'system' else '' %}
 {%- if system or tools %}
@@ -42,19 +42,19 @@ WITH_TOOLS = """
 class PromptRules:
     """What a run keeps from its start, so that its prompts are the same when it resumes."""
 
-    clock: str | None = None  # the time, in ISO form, for a template that writes the date
+    clock: str | None = None  # A template that writes the date is given this time, in ISO form.
     # This is false in a run that began before these rules were recorded. Such a run goes on without quoting its data's
     # control tokens, without closing empty think blocks in SFT, and without stopping at its teacher's end of turn.
     revised: bool = True
 
 
 def rules_of(tokenizer: Any) -> PromptRules:
-    """The rules travel with the tokenizer, as its template does. They are not saved with it."""
+    """Return the rules that the run attached to its tokenizer. They are not saved with the tokenizer."""
     return getattr(tokenizer, "prompt_rules", PromptRules())
 
 
 def with_clock(template: str, clock: str) -> str:
-    """The template with a `strftime_now` of its own, which always gives the time `clock`."""
+    """Give the template a `strftime_now` of its own, which always formats the time `clock`."""
     time, codes = datetime.fromisoformat(clock), sorted(set(re.findall(r"%-?[a-zA-Z]", template)))
     filters = "".join(f" | replace({code!r}, {time.strftime(code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template

@@ -1,4 +1,4 @@
-"""The model's tokenizer, of the class that `AutoTokenizer.from_pretrained(model.name)` would choose."""
+"""Load the model's tokenizer, as the class that `AutoTokenizer.from_pretrained(model.name)` would choose."""
 
 import copy
 from typing import Any
@@ -8,7 +8,6 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rewards.errors import UserError
 from trainer.model.files import Source
-from trainer.model.turn_ends import turn_ends
 from trainer.system.downloads import one_line
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
@@ -16,7 +15,7 @@ PROBE = "Tom has 12 apples and eats 3.\nHow many are left? \\boxed{9}"
 
 
 def load_tokenizer(sources: list[Source], config: Any) -> Any:
-    """`config` is the text config."""
+    """Load the tokenizer, and refuse one that garbles text. `config` is the text config."""
     source = _with_tokenizer(sources)
     tokenizer = _read(source, _whole_config(source, config))
     if (text := _round_trip(tokenizer)) != PROBE:
@@ -53,12 +52,12 @@ def _with_tokenizer(sources: list[Source]) -> Source:
 
 
 def _whole_config(source: Source, text: Any) -> Any:
-    """transformers corrects the class that a repository names by the outer model's type and by the Hub id."""
-    if not (source.folder / "config.json").is_file():  # an adapter
+    """Build the config from which transformers corrects a wrong tokenizer class, by the model's type and Hub id."""
+    if not (source.folder / "config.json").is_file():  # An adapter has no config.
         return None
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    except (ImportError, ValueError):  # a tower needs timm, or the repository's own code
+    except (ImportError, ValueError):  # A tower needs timm, or the repository's own code.
         config = copy.copy(text)
     config.name_or_path = source.name
     return config
@@ -67,17 +66,10 @@ def _whole_config(source: Source, text: Any) -> Any:
 def _read(source: Source, config: Any, kind: Any = AutoTokenizer) -> Any:
     try:
         return kind.from_pretrained(source.folder, config=config, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
-        raise UserError(
-            f"model.name={source.name}: its tokenizer did not load ({one_line(error)}); save it again"
-        ) from error
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
+        reason = one_line(error)
+        raise UserError(f"model.name={source.name}: its tokenizer did not load ({reason}); save it again") from error
 
 
 def _round_trip(tokenizer: Any) -> str:
-    return tokenizer.decode(tokenizer.encode(PROBE, add_special_tokens=False)).strip()  # some prepend a space
-
-
-def turn_closing(tokenizer: Any) -> tuple[str, int | None]:
-    """What the chat template writes after a last reply, and the id of the end-of-turn token that begins it."""
-    ends = turn_ends(tokenizer)
-    return ends.closing, tokenizer.convert_tokens_to_ids(ends.last) if ends.last else None
+    return tokenizer.decode(tokenizer.encode(PROBE, add_special_tokens=False)).strip()  # Some prepend a space.

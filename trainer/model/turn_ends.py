@@ -10,7 +10,7 @@ from trainer.types import PLACEHOLDER
 
 ASKED = [{"role": "user", "content": "Hello"}]
 REPLY = {"role": "assistant", "content": PLACEHOLDER}
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where a message may keep it apart from its content
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # A message may hold its reasoning under these.
 END_OF_MESSAGE = "<|eom_id|>"  # Llama 3 may end a call with this token, which its templates seldom write.
 ARGUMENTS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}, "required": ["text"]}
 TOOL = {"type": "function", "function": {"name": "a1b2", "description": "A tool.", "parameters": ARGUMENTS}}
@@ -18,14 +18,14 @@ TOOL = {"type": "function", "function": {"name": "a1b2", "description": "A tool.
 
 @dataclass(frozen=True)
 class TurnEnds:
-    """A token is the empty string where the template writes none."""
+    """How a chat template ends the model's turns. A field is empty where the template writes nothing."""
 
-    tokens: tuple[str, ...] = ()  # the tokenizer's added tokens, longest first
-    inner: str = ""  # what the template writes inside a turn, between the reasoning and the answer
-    closing: str = ""  # all that it writes after a last reply
-    last: str = ""  # the token that ends a last reply
-    middle: str = ""  # the token that ends a reply which the user answers
-    call: str = ""  # the token that ends a turn with tool calls, if such a turn has an ending of its own
+    tokens: tuple[str, ...] = ()  # These are the tokenizer's added tokens, longest first.
+    inner: str = ""  # The template writes this text inside a turn, between the reasoning and the answer.
+    closing: str = ""  # It writes this text after the last reply of a chat.
+    last: str = ""  # This token ends the last reply.
+    middle: str = ""  # This token ends a reply that the user then answers.
+    call: str = ""  # This token ends a turn with tool calls, if such a turn has an ending of its own.
 
     @property
     def stops(self) -> list[str]:
@@ -34,7 +34,7 @@ class TurnEnds:
         return [token for token in (self.last, *others) if token]
 
     def leading(self, text: str) -> tuple[str, str]:
-        """The start of `text` up to and including the token that ends a turn, and that token."""
+        """Return the start of `text` up to and including the token that ends a turn, and that token."""
         found, rest = [], text
         while token := next((one for one in self.tokens if rest.lstrip().startswith(one)), ""):
             rest = rest.lstrip().removeprefix(token)
@@ -50,6 +50,8 @@ def turn_ends(tokenizer: Any) -> TurnEnds:
 
 @lru_cache(maxsize=4)
 def _turn_ends(tokenizer: Any, _template: str) -> TurnEnds:
+    """`_template` is there for the cache's key, since a tokenizer's template may be replaced."""
+
     def render(*turns: dict[str, Any], **settings: Any) -> str:
         try:
             return tokenizer.apply_chat_template([*ASKED, *turns], tokenize=False, **settings)
@@ -75,7 +77,7 @@ def _turn_ends(tokenizer: Any, _template: str) -> TurnEnds:
 
 
 def called(answers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A turn that makes one call for each tool's reply, with a placeholder for its argument, and then the answers."""
+    """Return `answers` after a made-up turn that calls a tool for each of them, as many templates require."""
     calls, linked = [], []
     for number, answer in enumerate(answers):
         if answer["role"] == "tool":

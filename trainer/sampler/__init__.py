@@ -1,4 +1,4 @@
-"""Token ids in; ids, log-probabilities and finish reasons out."""
+"""Samplers take prompts as token ids, and return completions with their log-probabilities."""
 
 from trainer.sampler.engine import FastSampler
 from trainer.sampler.plain import PlainSampler

@@ -1,6 +1,9 @@
-"""The host's side of sampling: finished rows leave, and waiting ones take their place."""
+"""The built-in sampler of the fast path, which batches continuously: as rows finish, waiting ones take their place.
 
-from __future__ import annotations
+A *row* is a completion that is being sampled, and each prompt is cached once, in a *slot*. This file sizes the cache
+and runs the loop. `seating.py` chooses the rows, and `step.py` runs the model on them. The device runs a *burst* of
+decode steps by itself, and only then does the host read the tokens and rearrange the rows.
+"""
 
 import math
 from collections import Counter, deque
@@ -20,14 +23,14 @@ from trainer.sampler.step import GraphedSteps, Shape, Stepper
 from trainer.sampler.weights import SamplingWeights
 from trainer.types import Completion
 
-SPARE_SLOTS = 3  # a prompt keeps its slot until its longest completion ends, so slots outnumber whole groups
-PREFILL_TOKENS = {"cpu": 1536, "cuda": 8192}
-GPU_BURST = 16  # steps between two looks at the tokens; each look makes the GPU wait for the host
-TOKEN_BUCKET = 128
-PAGED_SHARE = 0.25  # of its full length, which a row in a paged cache is expected to hold
-KEPT_ROWS, KEPT_PROMPT_TOKENS = 1024, 512  # a kept stepper's tables grow in these steps
-KEPT_STEPPERS = 4  # with their graphs: training's and evaluation's, for shorter and for longer prompts
-RESIDENT_SHARE = 0.1  # of a GPU's memory; weights up to this size stay through the update, and so do their graphs
+SPARE_SLOTS = 3  # Each group of rows gets this many slots, as a prompt holds its slot until its last row ends.
+PREFILL_TOKENS = {"cpu": 1536, "cuda": 8192}  # One forward pass takes in about this many prompt tokens.
+GPU_BURST = 16  # A burst has this many steps, since the GPU must wait whenever the host reads tokens.
+TOKEN_BUCKET = 128  # Lengths are rounded up to a multiple of this, so that few graphs are needed.
+PAGED_SHARE = 0.25  # A row in a paged cache is expected to hold this share of its full length.
+KEPT_ROWS, KEPT_PROMPT_TOKENS = 1024, 512  # The tables of a kept stepper grow in steps of these sizes.
+KEPT_STEPPERS = 4  # That is enough for training and for evaluation, each with shorter and with longer prompts.
+RESIDENT_SHARE = 0.1  # Weights up to this share of a GPU's memory stay there through the update, with their graphs.
 
 Step = Callable[[Shape], Drawn]
 
@@ -43,7 +46,7 @@ class FastSampler:
         self.burst = GPU_BURST if on_gpu else 1
         self.bucketed = self.graphed = on_gpu and config.cuda_graphs
         self.prefill_tokens = PREFILL_TOKENS["cpu" if device.type == "cpu" else "cuda"]
-        # A graph holds addresses, so it lasts only while the weights stay where they are.
+        # A CUDA graph holds addresses, so it is valid only while the weights stay where they are.
         self.keeps_graphs = self.graphed and self.decoder.cache_type.paged and self._weights_may_stay()
         self._resident: SamplingWeights | None = None
         self._kept: dict[tuple[Any, ...], tuple[Stepper, Step]] = {}
@@ -56,33 +59,34 @@ class FastSampler:
 
     def release(self) -> None:
         self.weights = None
-        # Left in torch's allocator, the cache's block would be split for the optimiser's state, which would pin it.
+        # If the cache's memory stayed with torch's allocator, the optimiser's state could take a piece and pin it all.
         torch.cuda.empty_cache()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
         if not requests:
             return
-        decoder, readers = self.decoder, Counter(request.prompt for request in requests)
+        decoder, group_sizes = self.decoder, Counter(request.prompt for request in requests)
         # Multiples of 8 keep a GPU's products on their aligned kernels.
-        prompt_tokens = _round_up(max(map(len, readers)), 8)
+        prompt_tokens = _round_up(max(map(len, group_sizes)), 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
-        group = max(readers.values())
+        group = max(group_sizes.values())
         number_bytes = decoder.cache_type.number_type(self.hardware.dtype, self.hardware.device).itemsize
         token_bytes = len(self.model.model.layers) * 2 * decoder.kv_heads * decoder.head_size * number_bytes
         row_tokens = tokens * (PAGED_SHARE if decoder.cache_type.paged else 1)
 
         def decode(indices: list[int], rows: int) -> Iterator[Row]:
+            """Sample the requests with these indices, in a cache that has room for `rows` of them at once."""
             lanes = min(group, rows)
-            room = Shape(rows, tokens, min(len(readers), _slots(rows, lanes)))
+            room = Shape(rows, tokens, min(len(group_sizes), _slots(rows, lanes)))
             stepper, step = self._stepper(sampling, room, lanes, prompt_tokens)
-            shared = int(self.budget.cache_bytes(rows) / token_bytes) - room.slots * prompt_tokens
+            drawn_tokens = int(self.budget.cache_bytes(rows) / token_bytes) - room.slots * prompt_tokens
             try:
-                whole = rows * _round_up(tokens, stepper.cache.page_tokens)
-                stepper.cache.open(min(shared, whole), (room.slots, prompt_tokens))
+                at_full_length = rows * _round_up(tokens, stepper.cache.page_tokens)
+                stepper.cache.open(min(drawn_tokens, at_full_length), (room.slots, prompt_tokens))
                 waiting = deque(Row(index, self.budget.left[index]) for index in indices)
                 yield from self._decode(stepper, step, Seating(stepper, room, waiting, self.burst, self.prefill_tokens))
             except RuntimeError:
-                self._kept.clear()  # if memory ran out, the next try needs what their graphs hold
+                self._kept.clear()  # If memory ran out, the next try needs what the kept graphs hold.
                 raise
             finally:
                 stepper.cache.close()
@@ -92,6 +96,7 @@ class FastSampler:
 
     @torch.inference_mode()
     def _decode(self, stepper: Stepper, step: Step, seating: Seating) -> Iterator[Row]:
+        """Run bursts until no row is left, and yield the rows as they finish."""
         finished: list[Row] = []
         size = stepper.size._replace(slots=min(_bucket(seating.room.slots), stepper.size.slots))
         while (seating.waiting or seating.rows) and not stepper.sampling.interrupted():
@@ -99,26 +104,24 @@ class FastSampler:
             stepper.load(rows)
             shape = self._shape(rows, size)
             steps = [step(shape) for _ in range(self.burst)]
-            yield from finished  # the caller reads and grades them while a GPU works through the burst
-            extend(
-                rows, Drawn(*(torch.stack(part, dim=1).cpu() for part in zip(*steps, strict=True))), stepper.sampling
-            )
+            yield from finished  # The caller grades the previous burst's rows while a GPU works through this one.
+            drawn = Drawn(*(torch.stack(part, dim=1).cpu() for part in zip(*steps, strict=True)))
+            extend(rows, drawn, stepper.sampling)
             finished = seating.remove_finished()
             if stepper.sampling.more:
-                if idle := not (seating.waiting or seating.rows):  # the caller must see a turn to answer it
+                if idle := not (seating.waiting or seating.rows):  # The caller must see a turn before it can answer.
                     yield from finished
                     finished = []
                 seating.waiting.extendleft(reversed(self.budget.arrivals(stepper.sampling, idle)))
         yield from finished
 
     def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> tuple[Stepper, Step]:
+        """Return a stepper and the function that runs its step. A kept stepper is reused, with its CUDA graphs."""
         assert self.weights, "refresh() comes before generate()"
-        if self.keeps_graphs:  # only tables grow with the size, so take one that later calls will fit too
+        if self.keeps_graphs:  # A larger size costs only larger tables, so choose one that later calls will fit too.
             rows = min(self.budget.limit, _round_up(size.rows, KEPT_ROWS))
-            size, prompt_tokens = (
-                Shape(rows, size.tokens, _slots(rows, lanes)),
-                _round_up(prompt_tokens, KEPT_PROMPT_TOKENS),
-            )
+            size = Shape(rows, size.tokens, _slots(rows, lanes))
+            prompt_tokens = _round_up(prompt_tokens, KEPT_PROMPT_TOKENS)
         draws = sampling.vocabulary, sampling.temperature, sampling.top_p, sampling.top_k, sampling.support_size
         if (key := (size, lanes, prompt_tokens, *draws)) in self._kept:
             stepper, step = self._kept.pop(key)
@@ -131,7 +134,8 @@ class FastSampler:
         return stepper, step
 
     def _shape(self, rows: list[Row], size: Shape) -> Shape:
-        paged = self.decoder.cache_type.paged  # then attention finds each row's length by itself
+        """Return how much of the cache the next burst reads. It is rounded up when each shape needs a CUDA graph."""
+        paged = self.decoder.cache_type.paged  # Paged attention finds each row's length by itself.
         tokens = size.tokens if paged else max(len(row.ids) for row in rows) + self.burst
         if not self.bucketed:
             return Shape(len(rows), tokens, max(row.slot for row in rows) + 1)
@@ -147,7 +151,7 @@ def _slots(rows: int, lanes: int) -> int:
 
 
 def _bucket(rows: int) -> int:
-    """Few shapes mean few graphs to capture: 8, 16, 32, 64, then every 64 rows."""
+    """Round a number of rows up to 8, 16, 32 or a multiple of 64, so that few graphs need to be captured."""
     return _round_up(rows, 64) if rows > 32 else max(8, 1 << (rows - 1).bit_length())
 
 

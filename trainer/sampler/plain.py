@@ -1,6 +1,4 @@
-"""Sampling for any architecture: transformers' `generate` runs the model, and the draws are ours."""
-
-from __future__ import annotations
+"""Sample from any architecture: transformers' `generate` runs the model, and Tether draws the tokens."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -11,7 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from trainer.config import HardwareConfig
-from trainer.kernels.torch.draw import Drawn, draw
+from trainer.kernels.protocol import Drawn
+from trainer.kernels.torch.draw import draw
 from trainer.model.policy import Policy, trainable
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import Row, RowBudget, extend
@@ -21,7 +20,7 @@ from trainer.types import Completion
 
 class PlainSampler:
     def __init__(self, policy: Policy, config: HardwareConfig, own_copy: bool = False) -> None:
-        """`own_copy` is for a policy that is about to be sharded, as ranks sample at their own pace."""
+        """A policy that is about to be sharded needs `own_copy`, because each rank samples at its own pace."""
         self.source, self.hardware = policy.base, policy.hardware
         self.model = self.source
         if own_copy:
@@ -38,7 +37,7 @@ class PlainSampler:
                 self.model.get_parameter(name).copy_(whole(parameter))
 
     def release(self) -> None:
-        """The cache lives only inside `generate`."""
+        """There is nothing to free, since the cache lives only inside `generate`."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
         def decode(indices: list[int], count: int) -> Iterator[Row]:
@@ -53,7 +52,7 @@ class PlainSampler:
         return self.budget.run(requests, longest * self._token_bytes(), decode)
 
     def _token_bytes(self) -> float:
-        """An estimate of the cache a token: fp32 keys and values in every layer."""
+        """Estimate the cache's bytes for one token, as fp32 keys and values in every layer."""
         config = self.model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
@@ -71,12 +70,12 @@ class PlainSampler:
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
             drawn = draw(logits.float(), seeds, starts + (ids.shape[1] - inputs.shape[1]), sampling)
             extend(rows, Drawn(*(part.cpu() for part in drawn)), sampling)
-            return torch.zeros_like(logits).scatter_(1, drawn.token[:, None], 1.0)  # greedy search then takes it
+            return torch.zeros_like(logits).scatter_(1, drawn.token[:, None], 1.0)  # Greedy search must take it.
 
         def finished(*_: Any, **__: Any) -> Tensor:
             return torch.tensor([row.finished or sampling.interrupted() for row in rows], device=device)
 
-        # `generate` fills what is left unset from the model's own config, whose penalties would change the draw.
+        # `generate` takes unset options from the model's generation config, whose penalties would change the draw.
         own, self.model.generation_config = self.model.generation_config, GenerationConfig()
         try:
             with self.hardware.autocast():
@@ -94,10 +93,10 @@ class PlainSampler:
 
 
 def _batch(waiting: list[Row], count: int, longest: int) -> tuple[list[Row], list[Row]]:
-    """The rows to decode now, and the rest.
+    """Split the waiting rows into those to decode now and the rest.
 
-    A finished row is fed until all are. So the longest input and the most tokens to come must fit together, in the
-    memory that was planned for and in the model's positions.
+    `generate` goes on feeding a finished row until all have finished. So the longest input plus the most tokens to come
+    must not exceed `longest`, for which both the memory and the model's positions suffice.
     """
     given = to_come = 0
     for taken, row in enumerate(waiting[:count]):

@@ -1,49 +1,48 @@
-"""All that the loop knows of a sampler. Another engine can take its place behind these three calls."""
-
-from __future__ import annotations
+"""What the loop needs from a sampler. Any engine that offers these three calls can serve as one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
+from trainer.kernels.protocol import DrawSettings
 from trainer.sampler.stops import StopStrings
 from trainer.types import Completion
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Asks for one completion, or for the next turn of an episode."""
+
     prompt: tuple[int, ...]
-    seed: int  # alone decides the draws, whatever else is in the batch
-    max_new_tokens: int  # `start` counts
-    start: tuple[int, ...] = ()  # an episode's ids so far. The completion holds only those drawn after them
+    seed: int  # The seed alone fixes the random numbers of the draws, whatever else is in the batch.
+    max_new_tokens: int  # This limit includes the ids in `start`.
+    start: tuple[int, ...] = ()  # These are an episode's ids so far. The completion holds only the new ones.
 
 
 @dataclass(frozen=True)
-class Sampling:
-    vocabulary: int  # ids from here up are never drawn: the tokenizer could not decode them
+class Sampling(DrawSettings):
+    """The settings of one call to `generate`: how tokens are drawn, and when a completion or the call ends."""
+
     stop_ids: tuple[int, ...] = ()
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0
-    support_size: int = 0
-    ends: Callable[[list[int]], bool] | None = None  # does the last of these ids complete a stop string?
-    interrupted: Callable[[], bool] = lambda: False  # true makes `generate` return early
-    # Asked between steps for requests that go on, each under its former index. It is told whether the sampler is
-    # idle, and then waits for one. `generate` ends when it is idle and gets none.
+    _: KW_ONLY
+    ends: Callable[[list[int]], bool] | None = None  # It says whether the last of these ids completes a stop string.
+    interrupted: Callable[[], bool] = lambda: False  # When it returns true, `generate` returns early.
+    # The sampler calls `more` between steps to get the next turns of episodes, each under its original index. The
+    # argument says that the sampler is idle, in which case `more` waits. An idle sampler that gets nothing returns.
     more: Callable[[bool], list[tuple[int, Request]]] | None = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        """The strings behind `ends`, for an engine that looks for them itself. Empty if `ends` is another test."""
+        """The strings that `ends` looks for, for an engine that finds them itself. It is empty for any other test."""
         return self.ends.strings if isinstance(self.ends, StopStrings) else ()
 
 
 class Sampler(Protocol):
     def refresh(self) -> None:
-        """Take up the policy's current weights. Every rank must call this."""
+        """Load the policy's current weights. Every rank must call this."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
-        """Yield (index of the request, completion) as each ends. Requests with one prompt should be neighbours."""
+        """Yield (index of the request, completion) as each ends. Requests that share a prompt should be neighbours."""
 
     def release(self) -> None:
-        """Give back memory until the next `refresh`."""
+        """Free as much memory as possible until the next `refresh`."""

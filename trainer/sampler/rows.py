@@ -1,6 +1,4 @@
-"""What both samplers share: a completion in the making, and how many of them fit in memory."""
-
-from __future__ import annotations
+"""What the fast and the plain sampler share: a completion in progress, and how many of those fit in memory."""
 
 import logging
 import math
@@ -20,14 +18,16 @@ from trainer.types import Completion
 
 log = logging.getLogger(__name__)
 
-CPU_CACHE_GB = 2.0  # fixed, so that a CPU run's batches, and so its rounding, are the same on every start
+CPU_CACHE_GB = 2.0  # It is fixed, so that a CPU run has the same batches, and so the same rounding, on every start.
 GPU_CACHE_SHARE = 0.8
-LOGIT_COPIES = 8  # fp32 vocabulary-sized buffers that a row's draw may hold at once
+LOGIT_COPIES = 8  # A row's draw may hold this many fp32 buffers of the vocabulary's size at once.
 NON_FINITE = "the model gave non-finite logits; use a wider hardware.precision, or a lower optim.lr in a new output_dir"
 
 
 @dataclass(eq=False)
 class Row:
+    """A completion that is being sampled. `index` is the position of its request in the call to `generate`."""
+
     index: int
     request: Request
     ids: list[int] = field(default_factory=list)
@@ -35,8 +35,8 @@ class Row:
     entropy: float = 0.0
     support: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     stopped: bool = False
-    slot: int = 0  # where the fast sampler keeps this row's prompt
-    lane: int = 0  # and which of that prompt's readers this row is
+    slot: int = 0  # The fast sampler keeps the row's prompt in this slot.
+    lane: int = 0  # The lane tells the row apart from the others that share its slot.
 
     def __post_init__(self) -> None:
         self.ids = self.ids or list(self.request.start)
@@ -60,7 +60,7 @@ class Row:
 
 
 def extend(rows: Sequence[Row], drawn: Drawn, sampling: Sampling) -> None:
-    """Add draws that are on the CPU: [rows] of one step, or [rows, steps]. Those after a row's end are ignored."""
+    """Append draws, [rows] or [rows, steps] on the CPU, to their rows. Draws after a row's end are ignored."""
     if drawn.token.ndim == 1:
         drawn = Drawn(*(part[:, None] for part in drawn))
     stops, ends = frozenset(sampling.stop_ids), sampling.ends
@@ -86,19 +86,19 @@ def extend(rows: Sequence[Row], drawn: Drawn, sampling: Sampling) -> None:
 
 
 class RowBudget:
-    """How many rows to decode at once. Draws do not depend on the batch, so rows can start again in a smaller one."""
+    """Decides how many rows to decode at once. Draws do not depend on the batch, so a smaller one can start again."""
 
     def __init__(self, config: HardwareConfig, device: torch.device, vocabulary: int) -> None:
         self.config, self.device = config, device
         self.limit = config.sample_rows
         self.logit_bytes = vocabulary * 4 * LOGIT_COPIES
-        self.available, self.usable_share = 0.0, 1.0  # bytes, and a share that halves when memory runs out
-        self.left: dict[int, Request] = {}  # of the call in hand, by index
+        self.available, self.usable_share = 0.0, 1.0  # The share of the available bytes halves when memory runs out.
+        self.left: dict[int, Request] = {}  # These are the unfinished requests of the current call, by index.
 
     def run(
         self, requests: Sequence[Request], row_bytes: float, decode: Callable[[list[int], int], Iterator[Row]]
     ) -> Iterator[tuple[int, Completion]]:
-        """Call `decode(indices of requests, rows)`, and again with half the rows if memory runs out."""
+        """Call `decode(indices of requests, rows)`. If memory runs out, call it again with half as many rows."""
         left = self.left = dict(enumerate(requests))
         while left:
             self.available = self._bytes()
@@ -117,13 +117,13 @@ class RowBudget:
             log.warning("Out of memory: going on with hardware.sample_rows=%d", self.limit)
 
     def arrivals(self, sampling: Sampling, idle: bool) -> list[Row]:
-        """The rows of episodes that go on."""
+        """Return new rows for the episodes whose next turn is ready."""
         arrived = sampling.more(idle) if sampling.more else []
         self.left.update(arrived)
         return [Row(index, request) for index, request in arrived]
 
     def cache_bytes(self, rows: int) -> float:
-        """What the draws of this many rows leave for a cache that takes as much as it is given."""
+        """Return the bytes that a paged cache may take, beside what the draws of this many rows need."""
         return self.usable_share * (self.available - rows * self.logit_bytes)
 
     def _bytes(self) -> float:

@@ -1,9 +1,6 @@
-"""The device's side of sampling: prefill, and a decode step with static shapes that never waits for the host."""
-
-from __future__ import annotations
+"""Run the model for the built-in sampler: the prefill, and a decode step that never waits for the host."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.kernels.packing import Layout, pack
-from trainer.kernels.protocol import Drawn, Kernels, Seats, through_layers
+from trainer.kernels.protocol import Drawn, Kernels, Seats
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights
@@ -20,7 +17,7 @@ from trainer.types import Completion
 
 
 class Shape(NamedTuple):
-    """How much of the cache there is, or how much of it a step reads."""
+    """The size of the cache, or of the part of it that a step reads. `tokens` counts the drawn tokens of one row."""
 
     rows: int
     tokens: int
@@ -28,6 +25,8 @@ class Shape(NamedTuple):
 
 
 class Stepper:
+    """Owns the KV cache, and the tensors on the device that describe each row."""
+
     def __init__(
         self,
         decoder: Kernels,
@@ -42,16 +41,16 @@ class Stepper:
         self.size, self.prompt_tokens = size, prompt_tokens
         device, kind = hardware.device, decoder.cache_type
         self.cache = kind(decoder, len(weights.layers), (size.rows, size.tokens), (size.slots, prompt_tokens), device)
-        # Inputs live at fixed addresses, which is what lets a CUDA graph be replayed.
+        # The inputs stay at fixed addresses, so that a CUDA graph can be replayed. `load` fills them.
         self.state = torch.zeros(5, size.rows, dtype=torch.long, device=device)
         self.readers = torch.zeros(size.slots, lanes, dtype=torch.long, device=device)
         self.prompt_lengths = torch.zeros(size.slots, dtype=torch.long, device=device)
 
     def prefill(self, prompts: dict[int, tuple[int, ...]]) -> None:
-        """Fill slots with all of their prompts but the last token, which is each row's first input."""
+        """Cache each prompt in its slot, except for its last token, which is the first input of each of its rows."""
         for slot, prompt in prompts.items():
             self.prompt_lengths[slot] = len(prompt) - 1
-        # With its last token as the completion, a prompt has all the others as inputs.
+        # `pack` makes inputs of all but a completion's last token, so a prompt's last token poses as the completion.
         stretches = {slot: Completion(p[:-1], [p[-1]]) for slot, p in prompts.items() if len(p) > 1}
         if not stretches:
             return
@@ -61,7 +60,7 @@ class Stepper:
         self._forward(layout, lambda layer, k, v: self.cache.store_prompt(layer, slots, positions, k[keys], v[keys]))
 
     def restore(self, rows: dict[int, Row]) -> None:
-        """Compute the keys of the tokens that rows already hold, by place: they had to wait, or are in a later turn."""
+        """Cache the tokens that rows, given by place, already hold because they had to wait or are in a later turn."""
         layout = pack([Completion(row.request.prompt, row.ids) for row in rows.values()], self.hardware.device)
         ends = list(accumulate(layout.query_sizes))
 
@@ -72,15 +71,17 @@ class Stepper:
         self._forward(layout, store)
 
     def _forward(self, layout: Layout, store: Callable[[int, Tensor, Tensor], None]) -> None:
+        """Run the layers over packed tokens, and hand each layer's keys and values to `store`."""
+
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             store(layer, k, v)
             return self.decoder.attend(layout, q, k, v)
 
         x, rotation = self.weights.embeddings[layout.ids].float(), self.decoder.rotation(layout.positions)
-        through_layers(self.decoder, self.weights.layers, x, rotation, lambda index: partial(attend, index))
+        self.decoder.run_layers(self.weights.layers, x, rotation, attend)
 
     def load(self, rows: Sequence[Row]) -> None:
-        """Tell the device who sits where. Rows past these are padding, and start again from zero."""
+        """Copy each row's input token, count, seed, slot and lane to the device. Any further rows are padding."""
         state = torch.zeros(self.state.shape, dtype=torch.long)
         state[:, : len(rows)] = torch.tensor(
             [((row.ids or row.request.prompt)[-1], len(row.ids), row.request.seed, row.slot, row.lane) for row in rows]
@@ -99,16 +100,15 @@ class Stepper:
         rotation = self.decoder.rotation(self.prompt_lengths[slots] + counts)
         x = self.cache.decode(self.weights.layers, x, rotation, metadata)
         _, hidden = self.decoder.add_norm(x, None, self.weights.norm)
-        drawn = self.decoder.draw(
-            self.weights.products.product_fp32(hidden, self.weights.head), seeds, counts, self.sampling
-        )
+        logits = self.weights.products.product_fp32(hidden, self.weights.head)
+        drawn = self.decoder.draw(logits, seeds, counts, self.sampling)
         tokens.copy_(drawn.token)
         counts.add_(1)
         return drawn
 
 
 class GraphedSteps:
-    """Replays a CUDA graph for each shape of step: one launch a token in place of several hundred."""
+    """Captures a CUDA graph for each shape of step, and replays it: one launch a token in place of several hundred."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
@@ -121,7 +121,7 @@ class GraphedSteps:
             graph, outputs = self.graphs[shape]
             graph.replay()
             return Drawn(*(output.clone() for output in outputs))
-        # The warm-up that capture needs is this call's real step. Capture itself runs nothing.
+        # A capture needs a warm-up, which serves as this call's real step. The capture itself runs nothing.
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             drawn = self.stepper.step(shape)

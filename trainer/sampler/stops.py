@@ -1,12 +1,10 @@
-"""Stop strings: the strings themselves, and the one test of where they end a completion."""
-
-from __future__ import annotations
+"""Find where a stop string ends a completion. Every sampler uses this one test."""
 
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-BROKEN = "\N{REPLACEMENT CHARACTER}"  # what part of a character decodes to
+BROKEN = "\N{REPLACEMENT CHARACTER}"  # An incomplete character decodes to this.
 
 
 class StopStrings:
@@ -17,7 +15,7 @@ class StopStrings:
         self.may_end = cache(self._may_end)
 
     def __call__(self, ids: list[int]) -> bool:
-        """Does the last of these ids complete a stop string? Few tokens can, and only they cost a decode."""
+        """Say whether the last of these ids completes a stop string. Only the few tokens that can are decoded."""
         # The id that leaves the window counts too: a stray byte can hide the bytes after it from the decoder.
         if not (self.may_end(ids[-1]) or (len(ids) > self.window and self.may_end(ids[-self.window - 1]))):
             return False
@@ -25,8 +23,9 @@ class StopStrings:
         return any(stop in tail for stop in self.strings)
 
     def _may_end(self, token: int) -> bool:
-        if self.tokenizer.clean_up_tokenization_spaces:  # a token can then rewrite the text before it
+        """Say whether this token could complete a stop string after some text."""
+        if self.tokenizer.clean_up_tokenization_spaces:  # A token can then rewrite the text before it.
             return True
-        # Twice as well, since some tokenizers drop the space that a text begins with.
+        # The token is also decoded twice in a row, since some tokenizers drop the space that a text begins with.
         text = self.tokenizer.decode([token]) + self.tokenizer.decode([token, token])
         return BROKEN in text or any(stop[-1] in text for stop in self.strings)

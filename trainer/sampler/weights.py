@@ -1,26 +1,24 @@
-"""The sampling copy of the weights: fused, and in the compute type."""
-
-from __future__ import annotations
+"""Copy the policy's weights for the built-in sampler, with projections fused and cast to the compute type."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from trainer.kernels.protocol import Layer, Linear
 from trainer.kernels.torch.matmul import PRODUCTS, Products, stacked
-from trainer.model.fast.lora import base_of, lora_factors, lora_of
+from trainer.model.adapters import base_of, lora_factors, lora_of
 from trainer.system.shards import whole
 
 
 @dataclass(frozen=True)
 class Projection:
     products: Products
-    weight: Any  # as `products` packed it
+    weight: Any  # It comes from `products.prepack`.
     bias: Tensor | None
-    factors: tuple[Any, Any] | None  # LoRA's A and B, packed too
+    factors: tuple[Any, Any] | None  # These are LoRA's A and B, prepacked too.
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.products.affine(x, self.weight, self.bias)
@@ -35,15 +33,15 @@ class SamplingWeights:
         self.dtype, self.products = dtype, products
         body = model.model
         self.embeddings = whole(body.embed_tokens.weight).to(dtype)
-        self.layers = [Layer.of(module, self._projection, _vector) for module in body.layers]
-        self.norm = _vector(body.norm.weight)
+        self.layers = [Layer.of(module, self._projection, lambda gain: whole(gain).float()) for module in body.layers]
+        self.norm = whole(body.norm.weight).float()
         tied = model.lm_head.weight is body.embed_tokens.weight
         self.head = products.prepack([self.embeddings if tied else whole(model.lm_head.weight)], dtype)
 
-    def take(self, fresh: SamplingWeights) -> SamplingWeights:
-        """Copy the values of `fresh`, and stay at the addresses that CUDA graphs have captured."""
+    def take(self, fresh: Self) -> Self:
+        """Copy in the values of `fresh`, so that the weights stay at the addresses that CUDA graphs have captured."""
         for own, new in zip(self._tensors(), fresh._tensors(), strict=True):
-            if own is not None and not own.is_set_to(new):  # one that needed no cast is the model's own
+            if own is not None and not own.is_set_to(new):  # A weight that needed no cast is the model's own tensor.
                 own.copy_(new)
         return self
 
@@ -62,7 +60,3 @@ class SamplingWeights:
             downs, up = lora_factors(modules, whole)
             factors = prepack(downs, self.dtype), prepack([up], self.dtype)
         return Projection(self.products, weight, bias, factors)
-
-
-def _vector(weight: Tensor) -> Tensor:
-    return whole(weight).float()

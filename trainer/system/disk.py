@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def numbered(parent: Path) -> dict[int, Path]:
-    """The `step-N` folders in `parent`, oldest first."""
+    """Return the `step-N` folders in `parent` by N, oldest first."""
     found = (path for path in parent.glob("step-*") if path.name[5:].isdecimal())
     return dict(sorted((int(path.name[5:]), path) for path in found))
 
@@ -17,7 +17,7 @@ def file_sha256(path: Path) -> str:
 
 
 def sync(*paths: Path) -> None:
-    """Wait until these files, or these folders' lists of files, would outlast a power cut."""
+    """Wait until these files, or the entries of these folders, would survive a power cut."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""Hub downloads that outlast a passing fault, and fail at once, with the remedy, on a lasting one."""
+"""Retry a download from the Hub after a passing fault. After a lasting fault, fail at once with the remedy."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ LONGEST_WAIT = 900  # The Hub's rate limits reset within five minutes, so a wait
 
 
 def download(call: Callable[[], T], key: str, name: str) -> T:
-    """Run `call`, which fetches the repository `name`. `key` is the config group that names it."""
+    """Run `call`, which fetches the repository `name`. `key` is the config section that names the repository."""
     try:
         return outlast(call, name, gives_up=lambda error: lasting_fault(error, key) is not None)
     except Exception as error:
@@ -50,7 +50,7 @@ def outlast(call: Callable[[], T], name: str, gives_up: Callable[[Exception], bo
 
 
 def asked_wait(error: BaseException) -> int:
-    """Return the seconds until the Hub will serve again by its headers, with one to spare, or else 0."""
+    """Return how many seconds the Hub's headers ask us to wait, plus one to spare, or 0 if they do not ask."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
     for cause in filter(status, causes(error)):
@@ -63,12 +63,13 @@ def asked_wait(error: BaseException) -> int:
 
 
 def lasting_fault(error: BaseException, key: str) -> str | None:
+    """Describe a fault that no retry would mend, with its remedy. Return None for any other error."""
     from huggingface_hub import constants, errors
 
     if constants.HF_HUB_OFFLINE and passing_fault(error):
         return "it is not in the cache and the Hub is switched off; unset HF_HUB_OFFLINE, or use a local copy"
     for cause in causes(error):
-        no_set = type(cause).__name__ == "DatasetNotFoundError"  # `datasets` drops the client's error behind this one
+        no_set = type(cause).__name__ == "DatasetNotFoundError"  # `datasets` hides the client's error behind this one.
         if isinstance(cause, errors.GatedRepoError) or (no_set and "is a gated" in str(cause)):
             return "it is gated; accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN"
         if isinstance(cause, errors.RevisionNotFoundError):
@@ -76,11 +77,8 @@ def lasting_fault(error: BaseException, key: str) -> str | None:
         if isinstance(cause, errors.HFValidationError):
             return "it is neither on this disk nor a Hub id such as owner/name; correct the name"
         # The Hub answers 401 for a missing repository too, so as not to reveal private ones.
-        if (
-            isinstance(cause, errors.RepositoryNotFoundError)
-            or status(cause) == 404
-            or (no_set and not cause.__cause__)
-        ):
+        missing = isinstance(cause, errors.RepositoryNotFoundError) or status(cause) == 404
+        if missing or (no_set and not cause.__cause__):
             return "not found here or on the Hub; check the name, or if it is private run `hf auth login`"
         if status(cause) in (401, 403):
             return f"the Hub refused access ({status(cause)}); run `hf auth login`, or set a valid HF_TOKEN"
@@ -88,12 +86,13 @@ def lasting_fault(error: BaseException, key: str) -> str | None:
 
 
 def passing_fault(error: BaseException) -> str | None:
+    """Describe a fault that a retry may mend. Return None for any other error."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     for cause in causes(error):
         if status(cause) in (408, 429, 500, 502, 503, 504):
             return f"status {status(cause)}"
-        # By name, since the HTTP library under the client changes between its versions.
+        # The class is matched by name, since the client's HTTP library changes between its versions.
         if isinstance(cause, ConnectionError) or any(c.__name__ == "TransportError" for c in type(cause).__mro__):
             return "no answer"
     # `datasets` reports a file that could not be fetched as missing, and keeps only the text of the reason.
@@ -105,7 +104,7 @@ def status(error: BaseException) -> int | None:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those behind it, since libraries wrap the client's errors in their own."""
+    """Yield the error and those that caused it, since libraries wrap the client's errors in their own."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -114,5 +113,5 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def one_line(error: BaseException) -> str:
-    """A library's message, short enough to quote in ours."""
+    """Shorten a library's message, so that one of ours can quote it."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -1,25 +1,22 @@
-"""The machine's NVIDIA GPUs as their driver reports them, and the build of torch that suits them.
+"""Ask the NVIDIA driver which GPUs the machine has, and find the build of torch that suits them.
 
 `make install` runs this module to install that build, so it imports only the standard library.
 """
 
-from __future__ import annotations
-
 import glob
 import subprocess
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 DEVICE_FILES = "/dev/nvidia[0-9]*"
 TORCH, TRITON = "2.13.0", "3.7.1"  # The CUDA builds of this torch require exactly this Triton.
 INDEX = "https://download.pytorch.org/whl"
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     tag: str
-    driver: int  # the oldest driver that runs it
-    capabilities: range  # the compute capabilities that it has code for, where 90 stands for 9.0
+    driver: int  # This is the oldest driver that runs the build.
+    capabilities: range  # The build has code for these compute capabilities, where 90 stands for 9.0.
 
 
 # The first build that fits is taken. PyPI has the first one.

@@ -1,6 +1,4 @@
-"""Turn `hardware.*` and the machine at hand into concrete choices."""
-
-from __future__ import annotations
+"""Resolve the `hardware.*` keys to a device, a precision and an attention kernel that this machine has."""
 
 import importlib.util
 import logging
@@ -22,8 +20,9 @@ from trainer.system.hub_kernels import Unavailable, load_build
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PAGED_NEEDS_BITSANDBYTES = "hardware.optimizer=paged_8bit needs `pip install bitsandbytes`; run that, or use fused"
 ON_THE_CPU = "To run on the CPU, use hardware=cpu"
-# Best first: the module of a local build, the extra that brings a prebuilt one, and the GPU generations.
+# Best first, each version has the module of a local build, the extra that fetches one, and the GPU generations it fits.
 FLASH = {
     "flash_attention_3": ("flash_attn_interface", "flash-attn-3", range(9, 10)),
     "flash_attention_2": ("flash_attn", "flash-attn-2", range(8, 100)),
@@ -38,11 +37,11 @@ class Hardware:
     optimizer: str = "fused"
     gradient_checkpointing: bool = False
     compile: bool = False
-    # The back end, which `trainer.kernels.choice` alone sets and reads: the C++ one, Triton's, or else torch's.
-    native: bool = False
+    # Only `trainer.kernels.choice` sets and reads the next three. If neither flag is set, the back end is torch's.
+    native: bool = False  # The back end is the C++ one.
     triton: bool = False
-    replaced: tuple[str, ...] = ()  # kernels that failed their check
-    sharded: bool = False  # the weights are, so no whole copy of them may be kept through a pass
+    replaced: tuple[str, ...] = ()  # These kernels failed their check, and torch's run in their place.
+    sharded: bool = False  # If the weights are sharded, no whole copy of them may be kept for a backward pass.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,7 +72,7 @@ def wants_gpu(config: HardwareConfig) -> bool:
 
 def refuse_unseen_gpu() -> None:
     """Call this when torch sees no GPU. It is an error if the driver has one that the user did not hide."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")  # the last is Slurm's
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")  # Slurm sets NoDevFiles.
     if not hidden and (remedy := _gpu_remedy()):
         raise UserError(f"this machine has a GPU that torch {torch.__version__} cannot use: {remedy}. {ON_THE_CPU}")
 
@@ -109,10 +108,8 @@ def resolve_hardware(config: HardwareConfig, device: torch.device, fp16_safe: bo
     precision = _precision(config.precision, device, fp16_safe)
     optimizer = "fused" if config.optimizer == "auto" else config.optimizer
     if optimizer == "paged_8bit" and importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError(
-            "hardware.optimizer=paged_8bit needs bitsandbytes; pip install it, or set hardware.optimizer=fused"
-        )
-    # 0 stands for "no flash kernel can run": they all need a GPU and half precision.
+        raise UserError(PAGED_NEEDS_BITSANDBYTES)
+    # Generation 0 rules out every flash kernel, as they all need a GPU and half precision.
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and precision != "fp32" else 0
     on_cpu = device.type == "cpu" and config.attention == "auto"
     attention = "blocked" if on_cpu else choose_attention(config.attention, generation)
@@ -139,7 +136,7 @@ def _precision(asked: str, device: torch.device, fp16_safe: bool) -> str:
 
 
 def choose_attention(asked: str, generation: int) -> str:
-    """FlashAttention 3, then 2, then PyTorch's own, starting from the one asked for."""
+    """Take the first that works of FlashAttention 3, 2 and PyTorch's own, starting from the one that was asked for."""
     if asked == "sdpa":
         return "sdpa"
     names = list(FLASH)
@@ -165,12 +162,13 @@ def choose_attention(asked: str, generation: int) -> str:
 
 @cache
 def flash_function(name: str) -> Callable[..., Any]:
-    """`flash_attn_varlen_func`, of a local build if there is one, else of the Hub's."""
+    """Return `flash_attn_varlen_func` from a local build if there is one, and else from the Hub's."""
     module = FLASH[name][0]
     return (importlib.import_module(module) if _imports(module) else load_build(name)).flash_attn_varlen_func
 
 
 def _require_flash(name: str) -> None:
+    """Raise `Unavailable` unless a local build, or else the Hub's, loads."""
     module, extra, _ = FLASH[name]
     if _imports(module):
         return
@@ -185,10 +183,10 @@ def _require_flash(name: str) -> None:
 
 
 def _imports(module: str) -> bool:
-    """With what is called in it: FlashAttention 4 installs a `flash_attn` that holds nothing of version 2."""
+    """Say whether the module imports and has what we call. FlashAttention 4 installs a `flash_attn` that has not."""
     try:
         loaded = importlib.import_module(module)
-    except (ImportError, OSError, RuntimeError):  # the last two: a build for another torch
+    except (ImportError, OSError, RuntimeError):  # A build for another torch raises the last two.
         return False
     return hasattr(loaded, "install_kernel" if module == "kernels" else "flash_attn_varlen_func")
 

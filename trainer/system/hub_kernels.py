@@ -1,6 +1,4 @@
-"""Prebuilt FlashAttention from the Hub, through the `kernels` package. Run as a program, this module fetches it."""
-
-from __future__ import annotations
+"""Load a prebuilt FlashAttention from the Hub, through `kernels`. Run as a program, this module only fetches it."""
 
 import logging
 import sys
@@ -14,34 +12,34 @@ from trainer.system.downloads import one_line
 
 log = logging.getLogger(__name__)
 
-# The repository, and the versions of its interface that serve, best first.
+# Each version has its repository, and the revisions of its interface that Tether can call, best first.
 BUILDS = {
     "flash_attention_3": ("kernels-community/flash-attn3", (2, 1)),
     "flash_attention_2": ("kernels-community/flash-attn2", (4, 3)),
 }
-PATIENCE = 5.0  # seconds for the Hub to answer
+PATIENCE = 5.0  # The Hub has this many seconds to answer.
 FETCH = "`python -m trainer.system.hub_kernels`"
 
 
 class Unavailable(Exception):
-    """Its message says why, and what to do."""
+    """A build of FlashAttention cannot be had. The message says why, and what to do."""
 
 
 @cache
 def load_build(name: str) -> Any:
-    """The module for this torch and GPU. The cache comes first, so a machine asks the Hub once and keeps its build."""
+    """Import the build for this torch and GPU. The cache is tried first, so a machine asks the Hub only once."""
     from kernels import get_local_kernel, install_kernel
 
     repository, versions = BUILDS[name]
     for version in versions:
-        with suppress(Exception):  # not in the cache, or only in part
+        with suppress(Exception):  # The build is not in the cache, or only in part.
             # Its publisher was checked when it was downloaded.
             path = install_kernel(repository, version=version, local_files_only=True, trust_remote_code=[repository])
             return get_local_kernel(path)
     path = fetch_build(name)
     try:
         return get_local_kernel(path)
-    except Exception as error:  # a damaged file, another GPU's build, or whatever its import raises
+    except Exception as error:  # The file may be damaged, or built for another GPU.
         cached = path.parents[3]
         raise Unavailable(
             f"{repository} did not load: {one_line(error)}. Delete {cached} to fetch it afresh, or build it yourself"
@@ -62,18 +60,18 @@ def fetch_build(name: str) -> Path:
     for version in versions:
         try:
             return install_kernel(repository, version=version)
-        except Exception as error:  # the HTTP library under the client has errors of its own
+        except Exception as error:  # The client's HTTP library has errors of its own.
             errors.append(error)
     if any("Cannot find a build variant" in str(error) for error in errors):
         raise Unavailable(f"{repository} has no build for this torch and CUDA; change torch, or build it yourself")
-    # The Hub's own answer lies behind a failed check of the publisher, whose advice is for callers of `kernels`.
+    # `kernels` wraps the Hub's answer in a failed check of the publisher, with advice that does not apply to our users.
     cause = one_line(errors[0].__cause__ or errors[0]).partition(". Set trust_remote_code")[0]
     raise Unavailable(f"{repository} could not be fetched: {cause}. Check your access, then run {FETCH}")
 
 
 @cache
 def _answers(endpoint: str) -> bool:
-    """The calls that `kernels` makes have no time limit, and nor has the look-up of a name, hence the thread."""
+    """Say whether the Hub answers in time. A thread asks, since neither `kernels` nor DNS has a time limit."""
     from huggingface_hub import get_session
 
     answered = threading.Event()
@@ -90,7 +88,7 @@ def _answers(endpoint: str) -> bool:
 
 
 def main() -> int:
-    """It needs no GPU, only the CUDA build of torch that will run."""
+    """Fetch every version. That needs no GPU, only the CUDA build of torch that will later run."""
     failed = False
     for name in BUILDS:
         try:

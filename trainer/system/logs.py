@@ -4,7 +4,7 @@ import logging
 
 
 class PlainFormatter(logging.Formatter):
-    """The message alone, after "warning: " or "error: " where it is one."""
+    """Shows the bare message, with "warning: " or "error: " before it at those levels."""
 
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""

@@ -1,4 +1,4 @@
-"""The process itself: settings that must be in place before torch is imported, and a sure way out."""
+"""Tune the process before torch is imported, and make sure that it can exit."""
 
 import ctypes
 import multiprocessing
@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any, NoReturn
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # These come from glibc's malloc.h.
 EXIT_SECONDS = 3.0
 
 
@@ -20,10 +20,10 @@ def shorten_spinning() -> None:
 
 
 def tune_process() -> None:
-    """For the command line alone, since the allocator's settings cannot be put back."""
+    """Only the command line calls this, since the allocator's settings cannot be undone."""
     shorten_spinning()
     if platform.libc_ver()[0] == "glibc":
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages.
         # By default each large tensor is mapped anew and faulted in page by page. Keep freed ones for reuse.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
@@ -40,7 +40,7 @@ def leave(status: int) -> NoReturn:
 
 
 def outlive(threads: set[threading.Thread], status: int) -> None:
-    """At its exit Python waits for every thread and child, which a user's hung one would make for ever."""
+    """Bound the time that Python waits at its exit for these threads and for children, in case a user's one hangs."""
     workers: list[Any] = [*threads, *multiprocessing.active_children()]
     awaited = [worker for worker in workers if not worker.daemon]
     exiting = threading.Event()
@@ -53,4 +53,5 @@ def outlive(threads: set[threading.Thread], status: int) -> None:
 
     if awaited:
         threading.Thread(target=bound_the_wait, daemon=True).start()
-        threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # `atexit` runs only after that wait
+        # A function registered with `atexit` would run only after that wait.
+        threading._register_atexit(exiting.set)  # type: ignore[attr-defined]

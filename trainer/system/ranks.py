@@ -1,11 +1,9 @@
-"""The processes of one job, and all that passes between them. With one process every call is trivial."""
-
-from __future__ import annotations
+"""The processes of one job, called ranks, and what they exchange. With one process, every call is trivial."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,20 +15,16 @@ from rewards.errors import UserError
 from trainer.config import HardwareConfig
 from trainer.system.hardware import wants_gpu
 
-if TYPE_CHECKING:
-    from trainer.model.policy import Policy
-
 T = TypeVar("T")
-PATIENCE = timedelta(hours=1)  # a rank may wait this long for another to finish its share of an evaluation
+PATIENCE = timedelta(hours=1)  # A rank may wait this long for another to finish its share of an evaluation.
 
 
 class Ranks:
     def __init__(self, config: HardwareConfig) -> None:
-        gpu = wants_gpu(config)
-        self._config = config
+        self._gpu = gpu = wants_gpu(config)
         # One process does without Accelerate, whose state is global and would clash with a caller's own.
         self.device, self.rank, self.size = torch.device("cuda" if gpu else "cpu"), 0, 1
-        if get_cpu_distributed_information().world_size > 1:  # it reads the variables of torchrun and of MPI
+        if get_cpu_distributed_information().world_size > 1:  # It reads the variables of torchrun and of MPI.
             self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
             if gpu:
                 self.device = self.accelerator.device
@@ -40,12 +34,9 @@ class Ranks:
     @cached_property
     def accelerator(self) -> Accelerator:
         group = InitProcessGroupKwargs(timeout=PATIENCE)
-        # Precision is the policy's business: Accelerate would fix one for the life of the process.
+        # The policy sets its own precision, since Accelerate would fix one for the life of the process.
         accelerator = Accelerator(
-            cpu=not wants_gpu(self._config),
-            mixed_precision="no",
-            gradient_accumulation_steps=1,
-            kwargs_handlers=[group],
+            cpu=not self._gpu, mixed_precision="no", gradient_accumulation_steps=1, kwargs_handlers=[group]
         )
         if accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
             raise UserError(
@@ -55,14 +46,18 @@ class Ranks:
         return accelerator
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Give every rank the values of all the ranks, in rank order."""
         return gather_object([value]) if self.size > 1 else [value]
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
 
+    def first(self, fault: str | None) -> str | None:
+        """Give every rank the fault of the first rank that has one."""
+        return next(filter(None, self.gather(fault)), None)
+
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run on rank 0 alone. All ranks get its result, or its `UserError` or `OSError`."""
+        """Run `action` on rank 0 alone. Every rank gets its result, or raises its `UserError` or `OSError`."""
         outcome: Any = None
         if self.main:
             try:
@@ -75,13 +70,13 @@ class Ranks:
         return outcome
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's slice of `items`. Neighbours stay together, so that they can share a prompt."""
+        """Return this rank's slice of `items`. Neighbours stay together, so that they can share a prompt."""
         start = len(items) * self.rank // self.size
         end = len(items) * (self.rank + 1) // self.size
         return items[start:end]
 
-    def shard(self, policy: Policy) -> None:
-        """Spread the weights over the ranks, and with them the gradients and the optimiser state."""
+    def shard(self, policy: Any) -> None:
+        """Spread a `Policy`'s weights over the ranks, and with them the gradients and the optimiser's state."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
@@ -89,15 +84,15 @@ class Ranks:
         # The embeddings and the head both stay in the root, so that tied ones stay tied.
         for module in [*policy.layers, policy]:
             unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True)
-            # Token weights already count the whole update, so the ranks' gradients add up.
+            # Each token's weight already accounts for the whole update, so gradients are summed and not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            for method in ("packed", "paired", "change_since", "exact_logp"):  # each reads weights as `forward` does
+            for method in ("packed", "paired", "change_since", "exact_logp"):  # These read weights, as `forward` does.
                 if hasattr(module, method):
                     register_fsdp_forward_method(module, method)
 
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Data parallelism's one exchange an update. Passes need none, so ranks may run unequal numbers."""
+        """Sum the ranks' gradients once an update, so that ranks may run unequal numbers of micro-batches."""
         if self.size == 1 or self.sharded:
             return
         has_gradient = self.gather([parameter.grad is not None for parameter in parameters])

@@ -4,5 +4,5 @@ import hashlib
 
 
 def derive_seed(*parts: int | str) -> int:
-    """63 well-mixed bits, which fit an int64 tensor."""
+    """Hash the parts into 63 bits, which fit an int64 tensor."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

@@ -1,10 +1,8 @@
-"""End a run that a tool or an environment has frozen, and say where.
+"""Kill a run that a tool or an environment has frozen, and say which call did it.
 
 A call into C that keeps the GIL, such as a regular expression that backtracks, stops every other thread and every
-signal handler. Only another process can notice, so this file is also run as a script, which listens for a heartbeat.
+signal handler. Only another process can notice that, so this file is also run as a script that listens for a heartbeat.
 """
-
-from __future__ import annotations
 
 import itertools
 import json
@@ -22,12 +20,12 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-BEAT = 0.25  # seconds
-GRACE = 5.0  # seconds of silence beyond a call's time limit, or after SIGTERM or Ctrl-C
+BEAT = 0.25  # A heartbeat is sent at intervals of this many seconds.
+GRACE = 5.0  # The trainer may be silent for this many seconds beyond a call's time limit, or after SIGTERM or Ctrl-C.
 
 
 class Sentinel:
-    """Its process starts with the first call that it watches, and ends with this object."""
+    """Reports calls to the listening process, which starts with the first call and ends with this object."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -71,6 +69,7 @@ def _beat(owner: weakref.ref[Sentinel], line: socket.socket, process: subprocess
 
 
 def _listen(trainer: psutil.Process, seconds: float, grace: float, signals: socket.socket | None) -> None:
+    """Kill the trainer if its heartbeat stops during a call. Its notes say which calls have begun and ended."""
     calls: dict[int, str] = {}
     unread, silence = b"", 0.0
     while os.getppid() == trainer.pid:
@@ -97,6 +96,7 @@ def _listen(trainer: psutil.Process, seconds: float, grace: float, signals: sock
 
 
 def _told_to_stop(signals: socket.socket | None) -> bool:
+    """Say whether SIGTERM or SIGINT waits unread on the trainer's signal socket."""
     with suppress(BlockingIOError):
         waiting = signals.recv(4096, socket.MSG_PEEK | socket.MSG_DONTWAIT) if signals else b""
         return signal.SIGTERM in waiting or signal.SIGINT in waiting

@@ -1,9 +1,8 @@
 """Break off a user's code that goes on after the run was told to stop.
 
-That code runs in the main thread, since `signal.alarm` works nowhere else, so only a signal can reach it.
+That code runs in the main thread, because it may use `signal.alarm`, which works nowhere else. Only a signal can
+interrupt the main thread, so the watchdog raises `BrokenOff` from a handler of SIGVTALRM.
 """
-
-from __future__ import annotations
 
 import os
 import signal
@@ -12,35 +11,35 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
-GRACE = 2.0  # seconds that a call may go on once it should stop
-PATIENCE = 4.0  # and then to let itself be broken off
+GRACE = 2.0  # A call may go on for this many seconds after it should stop.
+PATIENCE = 4.0  # If it then ignores `BrokenOff` for this many more, the watchdog gives up on it.
 TICK = 0.25
 STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
 class BrokenOff(KeyboardInterrupt):
-    """Raised inside the user's code. `except Exception` lets it pass, and so does asyncio."""
+    """Is raised inside the user's code. Neither `except Exception` nor asyncio swallows it."""
 
 
 class Watchdog:
-    """It acts while entered in the main thread, and only during `call`."""
+    """Interrupts `call` once `due()` is true or a stop signal has come. It must be entered in the main thread."""
 
     def __init__(self, due: Callable[[], bool] = bool) -> None:
         self.due = due
         self.active = self.broke_off = False
-        self.signals: int | None = None  # the socket on which signals wait to be read
+        self.signals: int | None = None  # Signals wait on this socket until they are read.
         self._heard = self._watching = False
         self._due_at: float | None = None
         self._next_try = 0.0
         self._give_up: Callable[[], object] | None = None
-        self._turn = threading.Lock()  # whichever thread holds it goes on with the run
+        self._turn = threading.Lock()  # Whichever thread holds this lock goes on with the run.
         self._undo = ExitStack()
 
-    def __enter__(self) -> Watchdog:
+    def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             # Python writes each signal here at once, even while C code keeps its handlers from running.
             reader, writer = socket.socketpair()
@@ -65,7 +64,7 @@ class Watchdog:
         self.active = False
 
     def call(self, action: Callable[[], T], give_up: Callable[[], object] | None = None) -> T:
-        """Afterwards `broke_off` says whether the result is void.
+        """Run `action` under watch. Afterwards, `broke_off` says whether it was interrupted, which voids its result.
 
         If `action` cannot be broken off, another thread calls `give_up`, which must end the process.
         """
@@ -84,16 +83,16 @@ class Watchdog:
                 self._watching = False
         finally:
             with self._turn:
-                self._watching = False  # again, since BrokenOff may have come just before the first
+                self._watching = False  # BrokenOff may have come just before the first reset.
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            if not alarm:  # one that the code left behind would go off in the middle of an update or a save
+            if not alarm:  # An alarm that the code left behind would go off in the middle of an update or a save.
                 signal.setitimer(signal.ITIMER_REAL, 0)
             for number, handler in handlers.items():
                 if signal.getsignal(number) is not handler:
                     signal.signal(number, handler)
 
     def _overdue(self) -> float:
-        """Seconds since the call in hand should have ended. Negative while it may go on."""
+        """Return the seconds since the current call should have ended, or a negative number while it may go on."""
         if not (self._watching and (self._heard or self.due())):
             return -1.0
         due_at = self._due_at = self._due_at or time.monotonic()
@@ -111,7 +110,7 @@ class Watchdog:
                     if not (numbers := signals.recv(256)):
                         return
                     if not any(number in STOPS for number in numbers):
-                        time.sleep(TICK / 5)  # our own signal comes back this way
+                        time.sleep(TICK / 5)  # Our own SIGVTALRM arrives here too, so avoid a busy loop.
                     else:
                         self._heard = True
                 with self._turn:
@@ -125,17 +124,17 @@ _entered: list[Watchdog] = []
 
 
 def signal_socket() -> int | None:
-    """The file descriptor on which another process can see the signals that this one has not yet read."""
+    """Return the file descriptor on which another process can see the signals that this one has not yet read."""
     return _entered[-1].signals if _entered else None
 
 
 def _before_fork() -> None:
     if _entered:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)  # until the child is ready for them
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)  # They stay blocked until the child has reset its handlers.
 
 
 def _after_fork(child: bool) -> None:
-    """A reward function that terminates its worker process must end that one, and not the run."""
+    """Reset a child's signals, so that a reward function that terminates its worker does not stop the run too."""
     if _entered:
         if child:
             _entered.clear()

@@ -1,9 +1,9 @@
-// Causal attention over a packed layout. A worker gathers a stretch's keys once, for all of its tiles there.
+// Causal attention over packed completions. A thread gathers a stretch's keys once, for all of its tiles there.
 #include <vector>
 
 #include "tile.h"
 
-struct Span {  // neighbouring tokens of a stretch, and the inputs that the last of them attends to
+struct Span {  // A span is a run of tokens in one stretch, with the inputs that its last token attends to.
     Size first, tokens, total;
     const Size* keys;
     Size visible(Size token) const { return total - tokens + token + 1; }
@@ -14,7 +14,7 @@ struct Span {  // neighbouring tokens of a stretch, and the inputs that the last
     }
 };
 
-struct Strided {  // [tokens, heads, HEAD], with any distance between tokens
+struct Strided {  // The numbers are [tokens, heads, HEAD], with any distance between tokens.
     const Real* numbers;
     Size stride;
     const Real* at(Size token, Size head) const { return numbers + token * stride + head * HEAD; }
@@ -25,7 +25,7 @@ struct Strided {  // [tokens, heads, HEAD], with any distance between tokens
     }
 };
 
-// Cuts the tiles into `parts` runs of like work, and calls work(head, part, span) for each stretch of each run.
+// Divide the tiles into `parts` runs of about equal work, and call work(head, part, span) for each stretch of a run.
 template <class Work>
 static void each_span(const Size* keys, const int32_t* query_starts, const int32_t* key_starts, Size stretches,
                       Size parts, Work work) {
@@ -77,15 +77,16 @@ struct Backward {
     const float* log_mass;
     Real* grad_q;
 
-    // Writes the queries' gradient, and adds to the keys' and the values', which are [token][PADDED].
+    // Write the queries' gradient, and add to the gradients of the keys and values, which are [token][PADDED].
     void tile(Size head, Span span, const Real* keys, const Real* values, float* grad_keys, float* grad_values) const {
-        Tile tile;  // its output collects the queries' gradient
+        Tile tile;  // The tile's output collects the queries' gradient.
         Size used = span.tokens * SHARE, depth = divide_up(used, PAIR);
         auto place = [&](Size i) { return span.place(head, i); };
         auto query = [&](Size i) { return q.at(span.first + i / SHARE, head * SHARE + i % SHARE); };
         auto gradient = [&](Size i) { return grad_output + place(i) * HEAD; };
 
-        alignas(64) Word gradients[HEAD_WORDS][WIDTH] = {}, rows[2][WIDTH / PAIR][PADDED] = {};  // queries, gradients
+        // `rows` holds the queries, and then the gradients of the output.
+        alignas(64) Word gradients[HEAD_WORDS][WIDTH] = {}, rows[2][WIDTH / PAIR][PADDED] = {};
         alignas(64) Lanes normaliser, mean_gradient = {};
         EACH(t, span.tokens) tile.seat(t, query(t * SHARE), span.visible(t));
         EACH(i, WIDTH) normaliser[i] = i < used ? log_mass[place(i)] : -HIDDEN;
@@ -97,7 +98,7 @@ struct Backward {
             EACH(n, HEAD_WORDS) gradients[n][i] = head_word(to, n);
             mean_gradient[i] = mean;
         }
-        EACH(side, 2) EACH(n, depth) {  // a lane past the last has weights of 0, so any numbers will do for it
+        EACH(side, 2) EACH(n, depth) {  // A lane past the last has weights of 0, so any numbers will do for it.
             Size i = n * PAIR, next = smaller(i + PAIR, used) - 1;
             const Real *one = side ? gradient(i) : query(i), *other = side ? gradient(next) : query(next);
             SIMD EACH(d, HEAD) rows[side][n][d] = word(one[d], other[d]);
@@ -125,7 +126,7 @@ struct Backward {
     }
 };
 
-// `grad_kv` is zeros of [parts, tokens, keys or values, KEY_HEADS, HEAD]: no two workers add to the same numbers.
+// `grad_kv` starts as zeros, [parts, tokens, keys or values, KEY_HEADS, HEAD]. No two threads add to the same number.
 extern "C" void attend_backward(const Real* q, Size q_stride, const Real* k_, Size k_stride, const Real* v_,
                                 Size v_stride, const Size* keys, const int32_t* query_starts, const int32_t* key_starts,
                                 Size stretches, Size parts, const Real* output, const float* log_mass,

@@ -1,8 +1,8 @@
-// One decode step's attention. The rows of a slot read its prompt as a tile, and then each reads its own tokens.
+// The attention of one decode step. The rows of a slot read their prompt together, and then each reads its own tokens.
 #include "kernels.h"
 #include "tile.h"
 
-// A head is read as whole vectors, its pieces. 32 bits of bf16 give two of them, the even and the odd numbers.
+// A head is read as whole vectors, called pieces. A vector of bf16 gives two pieces: its even and its odd numbers.
 constexpr int SPLIT = 4 / sizeof(Real), WORDS = HEAD / SPLIT;
 constexpr int PIECE = WORDS % LANES ? WORDS & -WORDS : LANES, PIECES = HEAD / PIECE;
 typedef VectorOf<float, PIECE>::Type Piece;
@@ -24,8 +24,8 @@ template <int COUNT> INLINE float add_lanes(const void* lanes) {
     }
 }
 
-// Takes the softmax of the tile's `token` on over `total` more keys, and writes its output. A row's cache is
-// too short for the hardware to learn to fetch ahead, so this does: the values, then the keys that come next.
+// Continue the softmax of the tile's `token` over `total` more keys, and write its output. A row's cache is too short
+// for the hardware's prefetcher, so this function prefetches the values, and then the keys that come next.
 static void finish(const Tile& tile, Size token, const Real* group, const Real* keys, const Real* values, Size total,
                    const Real* next_keys, Real* output) {
     Piece queries[SHARE][PIECES], sums[SHARE][PIECES];
@@ -75,7 +75,7 @@ static void finish(const Tile& tile, Size token, const Real* group, const Real* 
     }
 }
 
-// `own` is [keys or values, row_count, KEY_HEADS, row_tokens, HEAD], and `prompts` likewise with slots for rows.
+// `own` is [keys or values, row_count, KEY_HEADS, row_tokens, HEAD]. `prompts` is the same with slots in place of rows.
 extern "C" void decode(const Real* q, Size q_stride, const Real* k, Size k_stride, const Real* v, Size v_stride,
                        Real* own, Size row_count, Size row_tokens, const Real* prompts, Size slot_count,
                        Size slot_tokens, const Size* prompt_lengths, const Size* slots, const Size* counts, Size rows,

@@ -1,6 +1,4 @@
-"""The decode step's layers in C++, over a cache in the compute type that is read only up to each row's length."""
-
-from __future__ import annotations
+"""Run a decode step's layers in C++. The cache is in the compute type, and is read only up to each row's length."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +13,8 @@ from trainer.kernels.torch.cache import Cache, DecodeMetadata
 
 
 class NativeCache(Cache):
-    decoder: Any  # a `NativeDecoder`
-    table: bytes | None = None  # a cache serves one copy of the weights, so their addresses are read once
+    decoder: Any  # It is a `NativeDecoder`, whose module imports this one.
+    table: bytes | None = None  # The addresses of the weights are read once, since a cache serves one copy of them.
 
     @classmethod
     def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -33,13 +31,12 @@ class NativeCache(Cache):
         return output
 
     def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, metadata: DecodeMetadata) -> Tensor:
-        if not isinstance(getattr(layers[0].qkv, "weight", None), Packed):  # torch's products are faster on this CPU
+        if not isinstance(getattr(layers[0].qkv, "weight", None), Packed):  # This CPU uses torch's products.
             return super().decode(layers, x, rotation, metadata)
         if self.table is None:
             self.table = structs(map(_describe, layers, self.own, self.prompts))
-            projections = [projection for layer in layers for projection in _projections(layer)]
-            packs = [part for one in projections for part in (one.weight, *(one.factors or ()))]
-            self.widest = max(max(pack.columns, pack.depth) for pack in packs) + 1  # an odd rank is padded
+            packs = [pack for layer in layers for one in _projections(layer) for pack in _packs(one) if pack]
+            self.widest = max(max(pack.columns, pack.depth) for pack in packs) + 1  # An odd LoRA rank is padded by one.
         library = self.decoder.library
         scratch = x.new_empty(len(x), self.widest), *torch.empty(3, len(x), self.widest, dtype=self.dtype)
         x, cos, signed_sin = (library.dense(part, torch.float32) for part in (x.clone(), *rotation))
@@ -52,32 +49,32 @@ class NativeCache(Cache):
 
 
 def _places(metadata: DecodeMetadata) -> tuple[Tensor, Tensor, Tensor]:
-    """Each slot's prompt length, and each row's slot and count."""
+    """Return each slot's prompt length, and each row's slot and count."""
     lengths = (metadata.prompt_bias == 0).sum((1, 2, 3))
     return lengths, metadata.slots.contiguous(), metadata.counts.contiguous()
 
 
 def _room(store: Tensor) -> tuple[int, int]:
-    """How many rows or slots a store has, and how many tokens in each."""
+    """Return how many rows or slots a store has, and how many tokens each of them holds."""
     return store.shape[2], store.shape[4]
+
+
+def _describe(layer: Layer, own: Tensor, prompts: Tensor) -> list[int]:
+    """List the fields of the struct `Layer` in layers.cpp."""
+    fields = list(map(_address, (layer.attention_norm, layer.q_norm, layer.k_norm, layer.mlp_norm)))
+    for projection in _projections(layer):
+        for pack in _packs(projection):
+            fields += (_address(pack.panels), pack.columns, pack.panels.shape[1]) if pack else (0, 0, 0)
+        fields.append(_address(projection.bias))
+    return [*fields, _address(own), _address(prompts)]
 
 
 def _projections(layer: Layer) -> tuple[Any, ...]:
     return layer.qkv, layer.out, layer.gate_up, layer.down
 
 
-def _describe(layer: Layer, own: Tensor, prompts: Tensor) -> list[int]:
-    """The fields of `Layer` in layers.cpp."""
-    fields = list(map(_address, (layer.attention_norm, layer.q_norm, layer.k_norm, layer.mlp_norm)))
-    for projection in _projections(layer):
-        for pack in (projection.weight, *(projection.factors or (None, None))):
-            fields += _panels(pack)
-        fields.append(_address(projection.bias))
-    return [*fields, _address(own), _address(prompts)]
-
-
-def _panels(pack: Packed | None) -> tuple[int, int, int]:
-    return (_address(pack.panels), pack.columns, pack.panels.shape[1]) if pack else (0, 0, 0)
+def _packs(projection: Any) -> tuple[Packed | None, ...]:
+    return projection.weight, *(projection.factors or (None, None))
 
 
 def _address(x: Tensor | None) -> int:

@@ -1,4 +1,4 @@
-// The norm, the rotation, the gate and the residual sum, each in one pass over memory.
+// The norm, the rotation, the gate and the residual sum, each of which goes over memory once.
 #include "kernels.h"
 
 template <class Number> INLINE void norm_row(const Number* x, const float* weight, Real* y, Size width, float eps) {
@@ -6,7 +6,7 @@ template <class Number> INLINE void norm_row(const Number* x, const float* weigh
     SIMD EACH(i, width) y[i] = narrow(widen(x[i]) * scale * weight[i]);
 }
 
-// `rounded`, if given, gets a copy of x: all that the backward pass keeps of it.
+// `rounded`, if given, gets a copy of x in the compute type. The backward pass keeps nothing else of x.
 extern "C" void norm(const float* x, const float* weight, Real* y, Real* rounded, Size rows, Size width, float eps) {
 #pragma omp parallel for
     EACH(row, rows) {

@@ -1,7 +1,6 @@
-"""The decoder with C++ in place of torch's kernels."""
+"""Call the C++ kernels in place of torch's, and give autograd their backward passes."""
 
-from __future__ import annotations
-
+import math
 from functools import partial
 from typing import Any
 
@@ -9,35 +8,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.kernels.cpu.attention import NativeAttention
 from trainer.kernels.cpu.cache import NativeCache
-from trainer.kernels.cpu.library import Library, load_library
-from trainer.kernels.cpu.memory import empty
-from trainer.kernels.cpu.pairs import NativePairs
+from trainer.kernels.cpu.library import Library, empty, load_library
 from trainer.kernels.cpu.products import NativeProducts, with_recipe
-from trainer.kernels.cpu.softmax import NativeSoftmax
 from trainer.kernels.packing import Layout
 from trainer.kernels.torch.decoder import Decoder
+from trainer.kernels.torch.matmul import Products
+from trainer.kernels.torch.pairs import Pair, Pairs
+from trainer.kernels.torch.softmax import Softmax
 from trainer.system.hardware import Hardware
 
-NORM_PARTS = 16  # partial sums of the gain's gradient
+NORM_PARTS = 16  # The gradient of a norm's gain is summed in this many parts, in a fixed order.
+MOST_PARTS = 8  # At most this many threads share a key head. Each needs its own copy of the gradients.
 
 
 class NativeDecoder(Decoder):
-    native = True
     cache_type = NativeCache
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
         super().__init__(model, hardware)
         self.library = load_library(self.dtype, self.heads, self.kv_heads, self.head_size)
         self.softmax = NativeSoftmax(self.library)
-        paired = model.config.hidden_size % 2 == model.config.intermediate_size % 2 == 0  # a word holds two numbers
+        paired = model.config.hidden_size % 2 == model.config.intermediate_size % 2 == 0  # Numbers are packed in twos.
         if paired and self.library.functions.has_products():
             self.products = NativeProducts(self.library)
         self.pairs = NativePairs(self.library, self.eps, self.products)
 
     def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
-        # A sparse gradient is added into the head's dense one, which spares a second table of that size.
+        # A sparse gradient is added into the head's dense one, which saves a second table of that size.
         return F.embedding(ids, table.weight, table.padding_idx, sparse=True) if tied else table(ids)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -55,7 +53,7 @@ class NativeDecoder(Decoder):
         return with_recipe(y, partial(_norm_again, self.library, eps=self.eps), rounded, weight)
 
     def rotate(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-        if x.dtype != self.dtype:  # Qwen3's normed queries and keys stay fp32 until they are turned
+        if x.dtype != self.dtype:  # Qwen3's normed queries and keys stay in fp32 until they are rotated.
             return super().rotate(x, cos, signed_sin)
         return (_Rotate.apply if torch.is_grad_enabled() else _rotate)(self.library, x, cos, signed_sin)
 
@@ -93,7 +91,7 @@ def _gate(library: Library, gate_up: Tensor) -> Tensor:
 
 
 class _Add(torch.autograd.Function):
-    """torch would first copy y to fp32."""
+    """Adds to the residual stream. torch would first copy `y` to fp32."""
 
     @staticmethod
     def forward(ctx: Any, library: Library, x: Tensor, y: Tensor) -> Tensor:
@@ -108,7 +106,7 @@ class _Add(torch.autograd.Function):
 
 
 class _Norm(torch.autograd.Function):
-    """Also gives its input in the compute type, which is all that it keeps."""
+    """Returns the norm, and also its input rounded to the compute type, which is all that the backward pass needs."""
 
     @staticmethod
     def forward(ctx: Any, library: Library, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -153,3 +151,99 @@ class _Gate(torch.autograd.Function):
         result = empty(gate_up.shape, gate_up.dtype)
         ctx.library("gate_backward", gate_up, ctx.library.dense(gradient), result, *gradient.shape)
         return None, result
+
+
+class NativeSoftmax(Softmax):
+    def __init__(self, library: Library) -> None:
+        self.library = library
+
+    def distribution(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.library.dense(logits, torch.float32)
+        logp, probabilities, entropy = map(logits.new_empty, (logits.shape, logits.shape, len(logits)))
+        self.library("distribution", logits, logp, probabilities, entropy, *logits.shape, float(temperature))
+        return logp, probabilities, entropy
+
+    def summary(self, logits: Tensor, temperature: float) -> Tensor:
+        return self._summarise(logits, temperature, None, None)
+
+    def unnormalised(self, logits: Tensor, temperature: float, floor: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = torch.empty(logits.shape, dtype=self.library.dtype)
+        summary = self._summarise(logits, temperature, self.library.dense(floor, torch.float32), probabilities)
+        return summary, probabilities
+
+    def _summarise(
+        self, logits: Tensor, temperature: float, floor: Tensor | None, probabilities: Tensor | None
+    ) -> Tensor:
+        logits, summaries = self.library.dense(logits, torch.float32), logits.new_empty(len(logits), 3)
+        self.library("summarise", logits, floor, summaries, probabilities, *logits.shape, float(temperature))
+        return summaries.T
+
+    def gradient(
+        self, logits: Tensor, temperature: float, normaliser: Tensor, scale: Tensor, columns: Tensor, extra: Tensor
+    ) -> Tensor:
+        dense, result = self.library.dense, torch.empty(logits.shape, dtype=self.library.dtype)
+        rows = dense(normaliser, torch.float32), dense(scale, torch.float32)
+        picks = dense(columns, torch.long), dense(extra, torch.float32)
+        sizes = *logits.shape, columns.shape[1]
+        self.library("logit_gradient", dense(logits, torch.float32), *rows, *picks, result, *sizes, float(temperature))
+        return result
+
+
+class NativePairs(Pairs):
+    def __init__(self, library: Library, eps: float, products: Products) -> None:
+        super().__init__(library.dtype, eps, products)
+        self.library = library
+
+    def add_norm(self, x: Pair, pending: Pair | None, gain: Tensor, earlier_gain: Tensor) -> Pair:
+        assert all(part.is_contiguous() and part.dtype == torch.float32 for part in x)
+        added = [self.library.dense(part) for part in pending] if pending else [None, None]
+        gains = [self.library.dense(one, torch.float32) for one in (gain, earlier_gain)]
+        y = self._empty(*x.value.shape)
+        self.library("pair_add_norm", *x, *added, *gains, *y, *x.value.shape, float(self.eps))
+        return y
+
+    def gate(self, gate_up: Pair) -> Pair:
+        rows, both = gate_up.value.shape
+        y = self._empty(rows, both // 2)
+        self.library("pair_gate", *map(self.library.dense, gate_up), *y, rows, both // 2)
+        return y
+
+    def _subtract(self, now: Tensor, then: Tensor, out: Tensor) -> None:
+        weights = [self.library.dense(weight.float(), torch.float32) for weight in (now, then)]
+        self.library("subtract", *weights, out, out.numel())
+
+    def _attend_fp32(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return NativeAttention.apply(load_library(torch.float32, q.shape[1], *k.shape[1:]), layout, q, k, v)
+
+    def _empty(self, rows: int, width: int) -> Pair:
+        return Pair(empty((rows, width), self.dtype), empty((rows, width), self.dtype))
+
+
+class NativeAttention(torch.autograd.Function):
+    """Attention over packed completions. The backward pass recomputes the scores."""
+
+    @staticmethod
+    def forward(ctx: Any, library: Library, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        output, log_mass = empty(q.shape, q.dtype), empty(q.shape[:2], torch.float32)
+        library("attend", *_inputs(library, layout, q, k, v), _parts(k), output, log_mass)
+        ctx.library, ctx.layout = library, layout
+        ctx.save_for_backward(q, k, v.contiguous(), output, log_mass)  # As a view, v would keep all of qkv.
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        library, (q, k, v, output, log_mass) = ctx.library, ctx.saved_tensors
+        grad_q, grad_kv = empty(q.shape, q.dtype), log_mass.new_zeros(_parts(k), len(k), 2, *k.shape[1:])
+        inputs = _inputs(library, ctx.layout, q, k, v)
+        library("attend_backward", *inputs, len(grad_kv), output, log_mass, library.dense(gradient), grad_q, grad_kv)
+        return None, None, grad_q, *grad_kv.sum(0).to(k.dtype).unbind(1)
+
+
+def _inputs(library: Library, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor | int, ...]:
+    stretches = layout.keys, layout.cu_seqlens_q, layout.cu_seqlens_k, len(layout.query_sizes)
+    return *library.strided(q), *library.strided(k), *library.strided(v), *stretches
+
+
+def _parts(k: Tensor) -> int:
+    """Count the parts into which a key head's work is split, so that each thread gets about two of them."""
+    return min(math.ceil(2 * torch.get_num_threads() / k.shape[1]), MOST_PARTS)

@@ -1,8 +1,8 @@
-// The kernels that a decode step calls too.
+// These kernels and helpers are shared, since a decode step in layers.cpp calls them too.
 #pragma once
 #include "strip.h"
 
-enum Output : Size { AS_REAL, AS_FP32, ADDED };  // the last adds to fp32
+enum Output : Size { AS_REAL, AS_FP32, ADDED };  // ADDED adds the product to an fp32 result.
 
 extern "C" {
 void multiply(const Word* a, Size a_packed, const Word* panels, void* c, Output output, Size rows, Size columns,
@@ -20,7 +20,7 @@ template <class Number> INLINE float inverse_rms(const Number* x, Size width, fl
     return 1 / sqrtf(squares / width + eps);
 }
 
-// `direction` is 1, or -1 to turn back, which is the backward pass.
+// `direction` is 1, or -1 to rotate back, which is the backward pass.
 template <class Number>
 INLINE void rotate_head(const Number* from, const float* cos, const float* signed_sin, float direction, Real* to) {
     SIMD EACH(i, HEAD / 2) {

@@ -1,4 +1,4 @@
-// All the layers of a decode step in one call: `Decoder.layer`, without the cost of a dozen Python calls for each.
+// Run all the layers of a decode step in one call. This is `Kernels.run_layers` without a dozen Python calls a layer.
 #include "kernels.h"
 #include "tile.h"
 
@@ -8,7 +8,7 @@ struct Panels {
 };
 
 struct Projection {
-    Panels weight, lora_down, lora_up;  // without an adapter, the last two have no words
+    Panels weight, lora_down, lora_up;  // Without an adapter, the last two have null words.
     const Real* bias;
 };
 
@@ -26,13 +26,14 @@ static void project(const Projection& projection, const Real* x, Size rows, floa
     Size width = projection.weight.columns;
     apply(x, projection.weight, y, output, width);
     if (projection.lora_down.words) {
-        apply(x, projection.lora_down, low_rank, AS_REAL, projection.lora_up.depth * PAIR);  // in whole words
+        apply(x, projection.lora_down, low_rank, AS_REAL, projection.lora_up.depth * PAIR);  // It fills whole words.
         apply(low_rank, projection.lora_up, y, ADDED, width);
     }
     if (projection.bias) EACH(row, rows) SIMD EACH(i, width) y[row * width + i] += widen(projection.bias[i]);
 }
 
-// `x` is the residual stream, changed in place. `wide` and the three after it have room for any projection's output.
+// `x` is the residual stream, which is changed in place. `wide`, `input`, `qkv` and `low_rank` are scratch buffers,
+// each with room for any projection's output.
 extern "C" void decode_layers(const Layer* layers, Size count, float* x, Size rows, Size width, float eps,
                               const float* cos, const float* signed_sin, float* wide, Real* input, Real* qkv,
                               Real* low_rank, Size row_count, Size row_tokens, Size slot_count, Size slot_tokens,

@@ -1,20 +1,20 @@
-"""Compile the kernels for this CPU and this shape of model, keep the result, and call into it."""
-
-from __future__ import annotations
+"""Compile the C++ kernels for this CPU and this shape of model, cache the library, and call into it."""
 
 import ctypes
 import hashlib
 import logging
+import math
 import os
 import shlex
 import subprocess
 import tempfile
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,16 +26,17 @@ FOLDER = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
 LINK = ("-shared", "-fPIC", "-fno-semantic-interposition")
 Argument = Tensor | int | float | bytes | None
+LINE = 64  # A cache line has this many bytes.
 
 
 class Library:
-    """Kernels take bare addresses, so what goes into one passes through `dense` or `strided` first."""
+    """Calls kernels by name. They take bare addresses, so an input must first go through `dense` or `strided`."""
 
     def __init__(self, path: Path, dtype: torch.dtype) -> None:
         self.path, self.dtype, self.functions = path, dtype, ctypes.CDLL(str(path))
 
-    def __reduce__(self) -> tuple[type[Library], tuple[Path, torch.dtype]]:
-        return Library, (self.path, self.dtype)  # so that a model can be copied
+    def __reduce__(self) -> tuple[type, tuple[Path, torch.dtype]]:
+        return Library, (self.path, self.dtype)  # This lets a model be copied.
 
     def __call__(self, name: str, *arguments: Argument) -> None:
         getattr(self.functions, name)(*map(_as_c, arguments))
@@ -45,15 +46,29 @@ class Library:
         return x.contiguous()
 
     def strided(self, x: Tensor) -> tuple[Tensor, int]:
-        """[tokens, heads, head size] and the distance between tokens, so that a part of a projection needs no copy."""
+        """Return `x` [tokens, heads, head size] and its stride between tokens, so that a slice needs no copy."""
         between, *within = x.stride()
         if x.is_cpu and x.dtype == self.dtype and within == [x.shape[2], 1]:
             return x, between
         return self.dense(x), x.shape[1] * x.shape[2]
 
 
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocate as `torch.empty` does, but with plain malloc.
+
+    torch asks for aligned blocks, and glibc cannot fit one into the hole that another of the same size has left. Among
+    the activations that a micro-batch keeps, such holes would add up to hundreds of MB.
+    """
+    count = math.prod(shape)
+    try:
+        block = np.empty(count * dtype.itemsize + LINE, np.uint8)
+    except MemoryError as error:
+        raise torch.OutOfMemoryError(str(error)) from error
+    return torch.frombuffer(block, dtype=dtype, count=count, offset=-block.ctypes.data % LINE).resize_(tuple(shape))
+
+
 def structs(rows: Iterable[Iterable[int]]) -> bytes:
-    """An array of C structs whose fields are all sizes or addresses."""
+    """Lay out an array of C structs whose fields are all sizes or addresses."""
     return array("q", chain.from_iterable(rows)).tobytes()
 
 
@@ -67,11 +82,11 @@ def _as_c(argument: Argument) -> object:
 
 @cache
 def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int) -> Library:
-    """Raises OSError, with the compiler's complaint, when the kernels cannot be built."""
+    """Load the kernels, and build them first if need be. Raise OSError with the compiler's message if that fails."""
     bf16 = {torch.float32: 0, torch.bfloat16: 1}[dtype]
     shape = {"BF16": bf16, "KEY_HEADS": key_heads, "SHARE": heads // key_heads, "HEAD": head_size}
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *(f"-D{k}={v}" for k, v in shape.items())]
-    # The macros name the compiler, the shape and the CPU's instructions, so machines can share a home folder.
+    # The macros identify the compiler, the shape and the CPU, so different machines can share one cache folder.
     macros = "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c++", "-"]).splitlines()))
     digest = hashlib.sha256(f"{command}{macros}with a checksum".encode())
     for source in sorted([*FOLDER.glob("*.cpp"), *FOLDER.glob("*.h")]):
@@ -80,11 +95,11 @@ def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int)
     if not _is_whole(path):
         log.info("Building the CPU kernels into %s, once for each shape of model", path.parent)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # ranks may build at the same time
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # Several ranks may build at the same time.
             built = Path(scratch, path.name)
             together = [word for source in sorted(FOLDER.glob("*.cpp")) for word in ("-include", str(source))]
             _run([*command, *LINK, *together, "-x", "c++", "-", "-o", str(built)])
-            with built.open("ab") as file:  # the loader ignores what follows the library
+            with built.open("ab") as file:  # The loader ignores bytes after the library.
                 file.write(hashlib.sha256(built.read_bytes()).digest())
             sync(built)
             built.replace(path)
@@ -92,7 +107,7 @@ def load_library(dtype: torch.dtype, heads: int, key_heads: int, head_size: int)
 
 
 def _is_whole(path: Path) -> bool:
-    """A library ends with its own checksum, since loading a damaged one would crash the process."""
+    """Check the checksum at the end of a library, since loading a damaged one would crash the process."""
     if not path.exists():
         return False
     content, size = path.read_bytes(), hashlib.sha256().digest_size

@@ -29,7 +29,7 @@ INLINE float widen(float x) { return x; }
 using Real = uint16_t;
 INLINE Real narrow(float x) {
     uint32_t bits = reinterpret<uint32_t>(x);
-    return (x != x ? 0x7FC00000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+    return (x != x ? 0x7FC00000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // Round to nearest, with ties to even.
 }
 #else
 using Real = float;
@@ -39,11 +39,11 @@ INLINE Real narrow(float x) { return x; }
 INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
 INLINE float at_least(float x, float floor) { return x < floor ? floor : x; }
 
-constexpr float NEGLIGIBLE = -60;  // exp gives 0 below this, which keeps slow subnormal numbers out of products
+constexpr float NEGLIGIBLE = -60;  // Below this, exp gives 0, which keeps slow subnormal numbers out of products.
 
-// exp as 2^n e^r with |r| <= ln(2) / 2, good to 3e-7. Unlike the C library's, the compiler can vectorise it.
+// Compute exp as 2^n e^r with |r| <= ln(2) / 2, to within 3e-7. The compiler can vectorise this, but not libm's exp.
 INLINE float exponential(float x) {
-    const float ROUNDER = 12582912.f + 127;  // a sum with it holds n + 127, the exponent field, in its low bits
+    const float ROUNDER = 12582912.f + 127;  // Adding this leaves n + 127, the exponent field, in the sum's low bits.
     float bounded = x > 88 ? 88 : x;
     float shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     float r = bounded - n * 0.693359375f + n * 2.12194440e-4f;

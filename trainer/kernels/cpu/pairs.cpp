@@ -1,4 +1,4 @@
-// The norm and the gate of a value and its change, each in one pass over memory.
+// The norm and the gate of a value and its change, each of which goes over memory once.
 #include "kernels.h"
 
 // This adds the pending pair, if there is one, to the fp32 pair in place, and takes the norm of the sums.

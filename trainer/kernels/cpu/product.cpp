@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 
-// False where torch's libraries have instructions that this file does not use, or where it has not been tuned.
+// This is false where torch's libraries use instructions that this file does not, or where this file was not tuned.
 extern "C" int has_products() {
 #if defined(__AVX2__) && !(BF16 && defined(__AMX_BF16__))
     return REALS_ARE_WORDS;
@@ -19,7 +19,7 @@ struct Matrix {
     Size rows;
 };
 
-// Matrices of one width, read as if they stood one above the other.
+// A stack reads matrices of one width as if they stood one above the other.
 template <class Number> struct Stack {
     const Matrix* matrices;
     Size rows, width;
@@ -31,7 +31,7 @@ template <class Number> struct Stack {
     }
 };
 
-// For a @ stack.T
+// Pack the stack for the product a @ stack.T.
 template <class Number> static void pack_transposed(Stack<Number> stack, Word* panels) {
     const Size RUN = 128, depth = divide_up(stack.width, PAIR);
 #pragma omp parallel for
@@ -51,7 +51,7 @@ template <class Number> static void pack_transposed(Stack<Number> stack, Word* p
     }
 }
 
-// For a @ stack
+// Pack the stack for the product a @ stack.
 template <class Number> static void pack_upright(Stack<Number> stack, Word* panels) {
     const Size RUN = 4, depth = divide_up(stack.rows, PAIR);
 #pragma omp parallel for
@@ -76,8 +76,8 @@ extern "C" void pack(const Matrix* matrices, Size rows, Size width, Size from_fp
     from_fp32 ? run(Stack<float>{matrices, rows, width}) : run(Stack<Real>{matrices, rows, width});
 }
 
-// Calls work(item). A thread goes through its own stretch in order, so it knows what to fetch ahead, and then helps
-// the others, so a core that is slowed by a neighbour holds nobody up.
+// Call work(item) for every item. A thread first goes through its own items in order, so it knows what to prefetch. It
+// then helps the other threads, so a core that is slowed by a neighbour holds nobody up.
 template <class Work> static void share_out(Size items, Work work) {
     struct alignas(64) Stretch {
         Size next, end;
@@ -94,8 +94,9 @@ template <class Work> static void share_out(Size items, Work work) {
     delete[] stretches;
 }
 
-// `a` is row-major, or with `a_packed` the panels of its transpose. A block of its rows stays in the L2 cache while
-// the panels stream past, each fetched during the work on the one before. That is what speeds up decoding's few rows.
+// `a` is row-major or, with `a_packed`, holds the panels of its transpose. A block of its rows stays in the L2 cache
+// while the panels stream past. Each panel is prefetched during the work on the one before, which is what speeds up the
+// few rows of a decode step.
 extern "C" void multiply(const Word* a, Size a_packed, const Word* panels, void* c, Output output, Size rows,
                          Size columns, Size depth) {
     const Size BLOCK_BYTES = 1 << 18, panel_count = divide_up(columns, STRIP);

@@ -1,6 +1,4 @@
-"""Matrix products by Tether's own kernel. It packs weights straight from fp32, and sums their gradients in fp32."""
-
-from __future__ import annotations
+"""Multiply with Tether's own C++ kernel. It packs weights straight from fp32, and sums their gradients in fp32."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.kernels.cpu.library import Library, structs
-from trainer.kernels.cpu.memory import empty
+from trainer.kernels.cpu.library import Library, empty, structs
 from trainer.kernels.torch.matmul import Products
 
-AS_REAL, AS_FP32, ADDED = range(3)  # `Output` in kernels.h
+AS_REAL, AS_FP32, ADDED = range(3)  # These mirror `Output` in kernels.h.
 
 
 class Packed(NamedTuple):
-    """The right operand of a product."""
+    """The right operand of a product, [depth, columns], rearranged into the panels that product.cpp reads."""
 
     panels: Tensor
     depth: int
@@ -27,7 +24,7 @@ class Packed(NamedTuple):
 class NativeProducts(Products):
     def __init__(self, library: Library) -> None:
         self.library, self.panel_width = library, library.functions.panel_width()
-        self.pair = 4 // library.dtype.itemsize  # numbers to a word
+        self.pair = 4 // library.dtype.itemsize  # A 32-bit word holds this many numbers.
 
     def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Packed:
         return self.pack(weights, transposed=True)
@@ -53,7 +50,7 @@ class NativeProducts(Products):
         return _Linear.apply(self, x, *weights)
 
     def pack(self, matrices: Sequence[Tensor], transposed: bool = False) -> Packed:
-        """The matrices one above the other, for x @ them or, if `transposed`, for x @ themᵀ."""
+        """Stack the matrices into one matrix M, and pack it for x @ M or, if `transposed`, for x @ Mᵀ."""
         fp32 = matrices[0].dtype == torch.float32
         matrices = [self.library.dense(matrix, torch.float32 if fp32 else None) for matrix in matrices]
         rows, (width,) = sum(matrix.shape[0] for matrix in matrices), {matrix.shape[1] for matrix in matrices}
@@ -78,7 +75,7 @@ class NativeProducts(Products):
 
 
 def with_recipe(x: Tensor, remake: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """Let a projection of `x` keep `sources`, which autograd holds anyway, and make `x` again when it needs it."""
+    """Tell `_Linear` not to keep `x`, but to recompute it as `remake(*sources)`. Autograd holds those anyway."""
     vars(x)["recipe"] = remake, *sources
     return x
 

@@ -1,14 +1,14 @@
-// The passes over rows of logits, which are read as logit / temperature.
+// Turn rows of logits into summaries, probabilities or gradients. Every logit is read as logit / temperature.
 #include "numbers.h"
 
 struct Summary {
-    float peak, mass, moment;  // with d = logit - peak: the sums of exp(d) and of d exp(d)
+    float peak, mass, moment;  // With d = logit - peak, the mass sums exp(d) and the moment sums d exp(d).
 };
 
-// The peak is at least `top`, and both are as the logits are given. keep(i, exp(d)) sees each term of the mass.
+// The peak is raised to at least `top`. Neither is divided by the temperature. keep(i, exp(d)) is called for each term.
 template <class Keep>
 static Summary summarise_row(const float* logits, Size width, float temperature, float top, Keep keep) {
-    const Size RUN = 1024;  // a longer fp32 sum would drop the tail
+    const Size RUN = 1024;  // A longer fp32 sum would drop the tail.
     float inverse = 1 / temperature;
 #pragma omp simd reduction(max : top)
     EACH(i, width) top = logits[i] > top ? logits[i] : top;
@@ -62,7 +62,7 @@ extern "C" void distribution(const float* logits, float* logp, float* probabilit
     }
 }
 
-// scale * p, plus `extra` at `columns`. The two nearly cancel at a likely token, so they are added before rounding.
+// Compute scale * p, plus `extra` at `columns`. The two nearly cancel at a likely token, so rounding comes last.
 extern "C" void logit_gradient(const float* logits, const float* normaliser, const float* scale, const Size* columns,
                                const float* extra, Real* gradient, Size rows, Size width, Size picks,
                                float temperature) {

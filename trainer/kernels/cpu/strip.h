@@ -24,13 +24,14 @@ constexpr int PAIR = 2;
 using Word = uint32_t;
 INLINE Word word(Real first, Real second) { return first | Word(second) << 16; }
 INLINE Word word(float first, float second) { return word(narrow(first), narrow(second)); }
-// Cheaper, for numbers that are used once: ties round away from zero.
+// This rounding is cheaper, and serves for numbers that are used once. Its ties round away from zero.
 INLINE Word rough_word(float first, float second) {
     return (reinterpret<Word>(first) + 0x8000) >> 16 | ((reinterpret<Word>(second) + 0x8000) & 0xFFFF0000);
 }
 INLINE Vector add_product(Vector sum, Word a, const Word* b) {
     typedef VectorOf<Word, LANES>::Type Words;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + a), "v"(*(const Words*)b));  // <immintrin.h> builds slowly
+    // This is assembly because <immintrin.h> is slow to compile.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + a), "v"(*(const Words*)b));
     return sum;
 }
 INLINE void narrow_strip(const float* from, Real* to) {
@@ -48,9 +49,9 @@ INLINE Vector add_product(Vector sum, Word a, const Word* b) { return sum + a * 
 INLINE void narrow_strip(const float* from, Real* to) { SIMD EACH(i, STRIP) to[i] = narrow(from[i]); }
 #endif
 
-constexpr bool REALS_ARE_WORDS = sizeof(Word) == PAIR * sizeof(Real);  // so a row needs no conversion
+constexpr bool REALS_ARE_WORDS = sizeof(Word) == PAIR * sizeof(Real);  // If so, a row needs no conversion.
 
-// Whole strips of fp32 as words: in place where they are words already, or else rounded into `room`.
+// Return whole strips of fp32 as words: in place if they are words already, or else rounded into `room`.
 INLINE const Word* as_words(const float* numbers, Size count, Word* room) {
     if (PAIR == 1) return (const Word*)numbers;
     for (Size at = 0; at < count; at += STRIP) narrow_strip(numbers + at, (Real*)room + at);
@@ -60,18 +61,18 @@ INLINE const Word* as_words(const float* numbers, Size count, Word* room) {
 constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
 
 struct Strip {
-    const Word* a;  // element (row, k) is at row * down + k * across
+    const Word* a;  // Element (row, k) is at row * down + k * across.
     Size down, across;
     const Word* b;  // [depth][b_stride]
     Size b_stride, depth;
     float* c;  // [rows][c_stride]
     Size c_stride;
-    bool add = false;  // to what c holds
-    const void* ahead = nullptr;  // memory that a later strip needs, fetched `pace` bytes for each k
+    bool add = false;  // If true, the product is added to what c holds.
+    const void* ahead = nullptr;  // A later strip needs this memory, of which `pace` bytes are prefetched for each k.
     Size pace = 0;
 };
 
-// c = a b, for up to ROWS rows, STRIP columns and a depth of at least 1.
+// Compute c = a b, for up to ROWS rows, STRIP columns and a depth of at least 1.
 template <int COUNT = ROWS> void multiply_strip(const Strip& strip, Size rows) {
     if constexpr (COUNT > 1)
         if (rows < COUNT) return multiply_strip<COUNT - 1>(strip, rows);

@@ -1,4 +1,4 @@
-// Attention for a tile: a few tokens' queries of one key head, one query to a vector lane.
+// Attention for a tile, which holds a few tokens' queries of one key head, with one query in each vector lane.
 //
 // Scores are held as [key][query], so a softmax runs down the lanes and never across them. Keys come a chunk at a
 // time, and the softmax is rescaled whenever a chunk raises its peak. Keys and values are [token][HEAD].
@@ -10,8 +10,8 @@ constexpr int GROUP = SHARE * HEAD, HEADS = KEY_HEADS * SHARE, HEAD_WORDS = HEAD
 constexpr float HIDDEN = -1e30f;
 static const float SCALE = 1 / sqrtf(HEAD);
 
-// c = a b, or += with `add`. b and c have COLUMNS columns, a multiple of STRIP. Strides that the compiler knows
-// matter here, as the sums are short.
+// Compute c = a b, or c += a b with `add`. b and c have COLUMNS columns, a multiple of STRIP. The strides are template
+// arguments because the sums are short, so the compiler gains much from knowing them.
 template <Size DOWN, Size ACROSS, Size COLUMNS>
 __attribute__((flatten, noinline)) static void multiply_small(float* c, const Word* a, const Word* b, Size rows,
                                                               Size depth, bool add) {
@@ -30,7 +30,7 @@ INLINE void fetch_head(const Real* head) {
 
 using Lanes = float[WIDTH];
 
-// dots[j][lane] = chunk[j] . that lane's column of `heads`
+// Set dots[j][lane] to the dot product of chunk[j] with that lane's column of `heads`.
 static void dot_chunk(Lanes* dots, const Real* chunk, Size count, const Word (*heads)[WIDTH]) {
     alignas(64) Word widened[CHUNK * HEAD_WORDS];
     if (!REALS_ARE_WORDS) SIMD EACH(k, count * HEAD_WORDS) widened[k] = head_word(chunk, k);
@@ -38,7 +38,7 @@ static void dot_chunk(Lanes* dots, const Real* chunk, Size count, const Word (*h
     multiply_small<HEAD_WORDS, 1, WIDTH>(*dots, words, *heads, count, HEAD_WORDS, false);
 }
 
-// sums[d][lane] += the sum over j of weights[j][lane] chunk[j][d]
+// Add to sums[d][lane] the sum over j of weights[j][lane] * chunk[j][d].
 static void mix_chunk(Lanes* sums, const Real* chunk, Size count, Lanes* weights) {
     const auto multiply = multiply_small<1, HEAD, WIDTH>;
     if (!BF16) return multiply(*sums, (const Word*)chunk, (const Word*)weights, HEAD, count, true);
@@ -56,9 +56,9 @@ static void mix_chunk(Lanes* sums, const Real* chunk, Size count, Lanes* weights
 
 struct alignas(64) Tile {
     Word queries[HEAD_WORDS][WIDTH] = {};
-    Lanes output[HEAD] = {};  // not yet divided by the mass
+    Lanes output[HEAD] = {};  // The output is not yet divided by the mass.
     Lanes peak, mass = {};
-    int32_t visible[WIDTH];  // how many keys each query sees: the first the fewest, and an empty lane all
+    int32_t visible[WIDTH];  // Each query sees this many keys. The first sees the fewest, and an empty lane sees all.
 
     Tile() { EACH(i, WIDTH) peak[i] = HIDDEN, visible[i] = INT32_MAX; }
 
@@ -69,7 +69,7 @@ struct alignas(64) Tile {
         }
     }
 
-    // Rounds the output across the lanes, where that is vector work, and then sends each lane to `row(lane)`.
+    // Round the output while it still lies across the lanes, as vectors, and then write each lane to `row(lane)`.
     template <class Row> void write(Row row, Size lanes) const {
         alignas(64) Real rounded[HEAD][WIDTH];
         EACH(d, HEAD) SIMD EACH(i, WIDTH) rounded[d][i] = narrow(output[d][i]);
@@ -79,7 +79,7 @@ struct alignas(64) Tile {
         }
     }
 
-    // Scaled here: fused with the subtraction of the peak, the largest score would not cancel exactly.
+    // Scores are scaled here. If that were fused with subtracting the peak, the largest score would not cancel exactly.
     void score(Lanes* scores, const Real* keys, Size first, Size count) const {
         dot_chunk(scores, keys + first * HEAD, count, queries);
         EACH(j, count) SIMD EACH(i, WIDTH) scores[j][i] *= SCALE;

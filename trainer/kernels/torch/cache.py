@@ -1,56 +1,47 @@
 """A preallocated KV cache that holds each prompt once, and the decode attention that reads it.
 
-A row attends in two parts, merged by their log-sum-exps: to its own tokens, and to its prompt's *slot*. The rows
-of a slot take one *lane* each and query it together, so the prompt's keys are read once for all of them.
+A row attends to its own tokens and to its prompt separately, and the two results are merged by their log-sum-exps. All
+the rows of a prompt query it together, so the prompt's keys are read once for the whole group.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainer.kernels.protocol import Kernels, Layer, Rotation, Seats, through_layers
+from trainer.kernels.protocol import Kernels, KVCache, Room, Seats
 
-HIDDEN = -1e30  # finite, so that an empty prompt slot gets weight 0 and not NaN
+HIDDEN = -1e30  # The mask is finite, so that an empty prompt gets a weight of 0 and not NaN.
 
 
 class DecodeMetadata(NamedTuple):
-    """Where one decode step writes and what it may read; the same for every layer."""
+    """Where one decode step writes, and what it may read. The biases are masks, and `Seats` explains the rest."""
 
     rows: Tensor  # 0, 1, 2, ...
-    counts: Tensor  # [rows] where each row's new key goes
+    counts: Tensor
     own_bias: Tensor  # [rows, 1, 1, tokens]
     prompt_bias: Tensor  # [slots, 1, 1, prompt tokens]
-    readers: Tensor  # [slots, lanes] the row in each lane; any row will do for an empty lane
-    slots: Tensor  # [rows]
-    lanes: Tensor  # [rows]
-
-
-def cache_dtype(dtype: torch.dtype, device: torch.device, native: bool = False) -> torch.dtype:
-    """Scores need fp32 (Qwen2's overflow fp16), which torch gives from half-precision keys only on a GPU."""
-    return dtype if device.type != "cpu" or native else torch.float32
+    readers: Tensor
+    slots: Tensor
+    lanes: Tensor
 
 
 def bias(lengths: Tensor, width: int) -> Tensor:
+    """Make an additive mask that hides every position from each length up to `width`."""
     return torch.where(torch.arange(width, device=lengths.device) < lengths[:, None, None, None], 0.0, HIDDEN)
 
 
-class Cache:
-    """A `KVCache` with room for every row at its full length, taken when it is made."""
+class Cache(KVCache):
+    """A cache that allocates room for every row at its full length as soon as it is made."""
 
-    paged: ClassVar[bool] = False
+    paged = False
 
-    def __init__(
-        self, decoder: Kernels, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
-    ) -> None:
-        """`own` is (rows, tokens a row), and `prompts` is (slots, tokens a slot)."""
+    def __init__(self, decoder: Kernels, layers: int, own: Room, prompts: Room, device: torch.device) -> None:
         self.decoder, self.dtype = decoder, self.number_type(decoder.dtype, device)
         self.pages, self.page_tokens = own
-        # [layer, keys or values, row or slot, head, token, head size]. Zeros, as a hidden NaN would still spread.
+        # The axes are [layer, keys or values, row or slot, head, token, head size]. The cache starts as zeros, because
+        # a NaN would spread even from a masked position.
         self.own, self.prompts = (
             torch.zeros(layers, 2, count, decoder.kv_heads, tokens, decoder.head_size, dtype=self.dtype, device=device)
             for count, tokens in (own, prompts)
@@ -58,16 +49,17 @@ class Cache:
 
     @classmethod
     def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-        return cache_dtype(dtype, device)
+        """Qwen2's scores overflow fp16, and only on a GPU can torch get fp32 scores from half-precision keys."""
+        return torch.float32 if device.type == "cpu" else dtype
 
-    def open(self, tokens: int, prompts: tuple[int, int]) -> None:
-        """It has its memory already."""
+    def open(self, tokens: int, prompts: Room) -> None:
+        """The constructor has already allocated the memory."""
 
     def close(self) -> None:
         del self.own, self.prompts
 
     def reserve(self, lengths: Sequence[int]) -> None:
-        """Every row has its room already."""
+        """Every row already has room for its full length."""
 
     def store_prompt(self, layer: int, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
         for store, new in zip(self.prompts[layer], (k, v), strict=True):
@@ -84,16 +76,13 @@ class Cache:
         biases = bias(seats.counts + 1, tokens), bias(seats.prompt_lengths, self.prompts.shape[4])
         return DecodeMetadata(rows, seats.counts, *biases, seats.readers, seats.slots, seats.lanes)
 
-    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, metadata: DecodeMetadata) -> Tensor:
-        return through_layers(self.decoder, layers, x, rotation, lambda index: partial(self.attend, index, metadata))
-
     def attend(self, layer: int, metadata: DecodeMetadata, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, kv_heads, size = k.shape
         slots, lanes = metadata.readers.shape
         own = self.own[layer, :, :rows, :, : metadata.own_bias.shape[-1]]
         own[0][metadata.rows, :, metadata.counts] = k.to(self.dtype)
         own[1][metadata.rows, :, metadata.counts] = v.to(self.dtype)
-        queries = q.to(self.dtype).unflatten(1, (kv_heads, -1))  # the heads that share a key query it together
+        queries = q.to(self.dtype).unflatten(1, (kv_heads, -1))  # The heads that share a key head query it together.
         output, mass = _attend(queries, own, metadata.own_bias)
 
         together = queries[metadata.readers].transpose(1, 2).reshape(slots, kv_heads, -1, size)
@@ -105,12 +94,12 @@ class Cache:
 
 
 def _attend(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over part of the keys, and the log of that part's softmax mass, both in fp32."""
+    """Attend to some of the keys. Return the output, and the log of those keys' softmax mass, both in fp32."""
     return (_attend_fused if queries.is_cpu else _attend_by_products)(queries, keys_values, mask)
 
 
 def _attend_fused(queries: Tensor, keys_values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """One call in place of eight, for the CPU, where no graph hides their overhead."""
+    """Make one call in place of eight. That matters on a CPU, where no CUDA graph hides the cost of a call."""
     keys, values = keys_values
     output, mass = torch._scaled_dot_product_flash_attention_for_cpu(queries, keys, values, attn_mask=mask)
     return output, mass[..., None]

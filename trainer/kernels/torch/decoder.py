@@ -1,30 +1,24 @@
-"""The decoder layer of Llama, Qwen2 and Qwen3 over flat tokens. The caller supplies the weights and the attention."""
+"""The decoder layer's operations in plain torch, and the models that this layer describes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.kernels.packing import Layout
-from trainer.kernels.protocol import Attend, Drawn, KVCache, Layer, Rotation
+from trainer.kernels.protocol import Drawn, DrawSettings, Kernels, KVCache, Rotation
 from trainer.kernels.torch.attention import packed_attention
 from trainer.kernels.torch.cache import Cache
 from trainer.kernels.torch.draw import draw
-from trainer.kernels.torch.lean import LeanGate, LeanNorm
 from trainer.kernels.torch.matmul import PRODUCTS
 from trainer.kernels.torch.pairs import Pairs
 from trainer.kernels.torch.softmax import SOFTMAX
 from trainer.system.hardware import Hardware
 
-if TYPE_CHECKING:
-    from trainer.sampler.protocol import Sampling
-
 
 def unsupported(config: Any) -> str | None:
-    """Why a model with this transformers config cannot take the fast path, or None when it can."""
+    """Say why a model with this transformers config cannot take the fast path, or return None if it can."""
     if config.model_type not in ("llama", "qwen2", "qwen3"):
         return f"it covers dense Llama, Qwen2 and Qwen3 models, not {config.model_type}"
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
@@ -39,49 +33,29 @@ def unsupported(config: Any) -> str | None:
 
 
 def attention_shape(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads, and the size of a head."""
+    """Return the number of query heads, the number of key heads, and the size of a head."""
     heads = config.num_attention_heads
     return heads, config.num_key_value_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
-class Decoder:
-    """`Kernels` in plain torch. The layer is written here alone: other back ends replace the operations under it."""
+class Decoder(Kernels):
+    """The reference back end. The other two inherit from it, and override what they can do faster."""
 
-    native = False
     cache_type: type[KVCache] = Cache
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
         config = model.config
         self.heads, self.kv_heads, self.head_size = attention_shape(config)
-        self.eps: float = config.rms_norm_eps
+        self.eps = config.rms_norm_eps
         self.dtype, self.attention = hardware.dtype, hardware.attention
         self.products, self.softmax = PRODUCTS, SOFTMAX
         self.pairs = Pairs(self.dtype, self.eps, self.products)
         self.frequencies = model.model.rotary_emb.inv_freq.float()
         self.amplitude: float = model.model.rotary_emb.attention_scaling
-        self.lean = not hardware.compile  # the compiler makes its own choice of what to keep
+        self.lean = not hardware.compile  # torch's compiler decides for itself what a backward pass keeps.
         if hardware.compile:
             for name in ("norm", "rotate", "gate"):
                 setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
-
-    def block(
-        self, layer: Layer, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
-    ) -> tuple[Tensor, Tensor]:
-        x, hidden = self.add_norm(x, pending, layer.attention_norm)
-        qkv = layer.qkv(hidden).view(len(x), -1, self.head_size)
-        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
-        if layer.q_norm is not None and layer.k_norm is not None:
-            scales = torch.cat([layer.q_norm.expand(self.heads, -1), layer.k_norm.expand(self.kv_heads, -1)])
-            qk = F.rms_norm(qk.float(), [self.head_size], eps=self.eps) * scales
-        q, k = self.rotate_pair(qk, rotation)
-        x, hidden = self.add_norm(x, layer.out(attend(q, k, v).flatten(1)), layer.mlp_norm)
-        return x, layer.down(self.gate(layer.gate_up(hidden)))
-
-    def layer(self, layer: Layer, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        return self.add(*self.block(layer, x, None, rotation, attend))
-
-    def embed(self, table: nn.Embedding, ids: Tensor, tied: bool) -> Tensor:
-        return table(ids)
 
     def add_norm(self, x: Tensor, pending: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
         x = x if pending is None else self.add(x, pending)
@@ -91,11 +65,8 @@ class Decoder:
         q, k = self.rotate(qk, *rotation).split([self.heads, self.kv_heads], dim=1)
         return q, k
 
-    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
-        return draw(logits, seeds, counts, sampling, self.softmax)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, settings: DrawSettings) -> Drawn:
+        return draw(logits, seeds, counts, settings, self.softmax)
 
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return packed_attention(self.attention, layout, q, k, v)
@@ -109,7 +80,7 @@ class Decoder:
         return torch.addcmul(x * cos, x.roll(self.head_size // 2, dims=-1), signed_sin).to(self.dtype)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.lean and torch.is_grad_enabled() and x.is_cpu:  # a GPU has a fused kernel
+        if self.lean and torch.is_grad_enabled() and x.is_cpu:  # On a GPU, torch has a fused kernel.
             return LeanNorm.apply(x, weight, self.eps, self.dtype)
         return F.rms_norm(x, weight.shape, weight, self.eps).to(self.dtype)
 
@@ -118,3 +89,41 @@ class Decoder:
             return LeanGate.apply(gate_up)
         gate, up = gate_up.chunk(2, dim=1)
         return F.silu(gate) * up
+
+
+class LeanNorm(torch.autograd.Function):
+    """RMSNorm of fp32 rows, rounded to `dtype`. It keeps only its input and one scale a row for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        scale = (x * x).mean(1, keepdim=True).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        gradient, unit = gradient.float(), x * scale
+        both = gradient * unit
+        along = (both @ weight)[:, None] / len(weight)
+        grad_input = (gradient * weight).addcmul_(unit, along, value=-1).mul_(scale)
+        return grad_input, both.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+class LeanGate(torch.autograd.Function):
+    """silu(gate) · up. It keeps only its input for the backward pass, where autograd would keep silu(gate) too."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        result = torch.empty_like(gate_up)
+        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=1), result.chunk(2, dim=1)
+        torch.mul(F.silu(gate), gradient, out=grad_up)
+        torch.ops.aten.silu_backward(gradient * up, gate, grad_input=grad_gate)
+        return result

@@ -1,10 +1,8 @@
-"""The decoder's operations on pairs: an activation under earlier weights, and how much it has changed since.
+"""The decoder's operations on *pairs*. A pair is an activation under earlier weights, and its change since then.
 
-No change is the difference of two half-precision numbers. Its rounding error is therefore a share of the change, and
-not of the value, however small or large the change is. Nothing here has a gradient.
+A change is never computed as the difference of two half-precision numbers. Its rounding error is therefore in
+proportion to the change, however small that is, and not to the value. Nothing here has a gradient.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.kernels.packing import Layout
-from trainer.kernels.protocol import Rotation
 from trainer.kernels.torch.attention import packed_attention
 from trainer.kernels.torch.matmul import Products, stacked
 
@@ -27,12 +24,12 @@ class Pair(NamedTuple):
 class Pairs:
     def __init__(self, dtype: torch.dtype, eps: float, products: Products) -> None:
         self.eps, self.products = eps, products
-        # A change is often too small for the range of fp16, so only the products then use that type.
+        # A change is often too small for the range of fp16. Such a run keeps pairs in fp32, and scales their products.
         self.scaled = dtype == torch.float16
         self.dtype = torch.float32 if self.scaled else dtype
 
     def linear(self, x: Pair, weights: Sequence[Tensor], earlier: Sequence[Tensor] | None) -> Pair:
-        """The change is W dx + (W - W') x, where `earlier` holds W'. It is None if the weights are frozen."""
+        """Project a pair. The change is W dx + (W - W') x, where `earlier` holds W', or is None if W is frozen."""
         product = self._scaled_product if self.scaled else self.products.product
         now = stacked(weights, self.dtype)
         change = product(x.change, now)
@@ -48,14 +45,14 @@ class Pairs:
         return Pair(product(x.value, stacked(earlier, self.dtype)), change)
 
     def add_norm(self, x: Pair, pending: Pair | None, gain: Tensor, earlier_gain: Tensor) -> Pair:
-        """Add `pending` to the fp32 pair `x` in place, and give the RMSNorm of its rows."""
+        """Add `pending` to the fp32 pair `x` in place, and return the RMSNorm of its rows."""
         if pending is not None:
             x.value.add_(pending.value)
             x.change.add_(pending.change)
         then = F.rms_norm(x.value, gain.shape, earlier_gain, self.eps)
         return self._pair(then, F.rms_norm(x.value + x.change, gain.shape, gain, self.eps))
 
-    def rotate(self, x: Pair, rotation: Rotation) -> Pair:
+    def rotate(self, x: Pair, rotation: tuple[Tensor, Tensor]) -> Pair:
         """The rotation is linear, so it turns a change as it turns a value."""
         (cos, signed_sin), half = rotation, x.value.shape[2] // 2
         return Pair(*(torch.addcmul(part * cos, part.roll(half, -1), signed_sin).to(self.dtype) for part in x))
@@ -79,7 +76,7 @@ class Pairs:
         return Pair(then.to(self.dtype), now.sub_(then).to(self.dtype))
 
     def _scaled_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """x @ weightᵀ in fp16, with each row of both first scaled by the power of two that brings its peak near 1."""
+        """Return x @ weightᵀ by an fp16 product. Powers of two first bring the peak of every row near 1."""
         rows, columns = (
             torch.exp2(m.abs().amax(1, keepdim=True).log2_().ceil_().clamp_(min=-100)) for m in (x, weight)
         )

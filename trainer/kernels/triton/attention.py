@@ -1,10 +1,11 @@
-"""Decode attention over pages, read only up to each real length.
+"""Decode attention over a paged cache, which reads only the keys that each row really has.
 
-One kernel attends to a chunk of keys: a row's own, or a prompt's for all the rows that share it. A second merges a
-row's chunks by their softmax masses, adds its new token, and caches that. Chunks have a fixed size, so a row's
-result does not depend on the batch. FlashAttention's paged decoding would read the prompt again for every row.
+One kernel attends to a chunk of keys: either a row's own, or a prompt's on behalf of all the rows that share it. A
+second kernel merges a row's chunks by their softmax masses, adds the row's new token, and caches that token. Chunks
+have a fixed size, so a row's result does not depend on the batch. FlashAttention's paged decoding is not used, because
+it would read the prompt again for every row.
 
-The pages' address is read from device memory, so that they may move between two replays of a CUDA graph.
+The kernels read the address of the pages from device memory, so the pages may move between replays of a CUDA graph.
 """
 
 from typing import NamedTuple
@@ -16,13 +17,13 @@ from torch import Tensor
 
 from trainer.kernels.protocol import Seats
 
-PAGE = 64  # tokens
-CHUNK = 512  # tokens that one program reads
-MOST_QUERIES = 128  # that read a prompt together
+PAGE = 64  # A page holds this many tokens.
+CHUNK = 512  # One program reads this many tokens.
+MOST_QUERIES = 128  # At most this many queries read a prompt together.
 
 
 class Pages(NamedTuple):
-    """A pool of [page, layer, keys or values, head, token, head size], and who holds which page."""
+    """Locates a pool of [page, layer, keys or values, head, token, head size], and lists each owner's pages."""
 
     address: Tensor  # [1]
     layers: int
@@ -34,14 +35,14 @@ class Pages(NamedTuple):
 def _head_in_page(
     address: tl.tensor, like: tl.tensor, layer: int, head: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
-    """Where a head's keys, of `SIZE` numbers, start in page 0. Its values are `KV_HEADS * SIZE` further on."""
+    """Point at a head's keys, which are `SIZE` numbers, in page 0. Its values lie `KV_HEADS * SIZE` further on."""
     pool = tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
     return pool + (layer * 2 * KV_HEADS + head) * SIZE
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # the interpreter would multiply the bits of bf16 as integers
+    if INTERPRETED:  # Triton's interpreter would multiply the bits of bf16 as integers.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee")
 
@@ -145,6 +146,7 @@ def _merge_and_store(
     HEAD: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """The grid is (row, key head). The softmax starts from the row's new token, and takes in one chunk at a time."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     numbers, live = tl.arange(0, PADDED), tl.arange(0, QUERIES) < SHARE
     query_head, wanted = head * SHARE + tl.arange(0, QUERIES), live[:, None] & (numbers < HEAD)[None, :]
@@ -160,7 +162,7 @@ def _merge_and_store(
     peak = tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], 1) * HEAD**-0.5
     mass = tl.full([QUERIES], 1.0, tl.float32)
     total = tl.zeros([QUERIES, PADDED], tl.float32) + value.to(tl.float32)[None, :]
-    seated = tl.load(readers + slot * lane_count + tl.load(lanes + row)) == row  # a padding row has no prompt
+    seated = tl.load(readers + slot * lane_count + tl.load(lanes + row)) == row  # A padding row has no prompt.
     prompt_length = tl.where(seated, tl.load(prompt_lengths + slot).to(tl.int32), 0)
     own = (count + CHUNK - 1) // CHUNK
     for index in range(own + (prompt_length + CHUNK - 1) // CHUNK):
@@ -184,10 +186,8 @@ def attend(pages: Pages, layer: int, seats: Seats, q: Tensor, k: Tensor, v: Tens
     parts = own_parts + prompt_parts
     outputs, masses = (q.new_empty(rows, parts, heads, *last, dtype=torch.float32) for last in ([size], []))
 
-    def chunks(
-        table: Tensor, lengths: Tensor, who: tuple[Tensor | None, ...], lanes: int, first: int, count: int
-    ) -> None:
-        wide = q.itemsize * padded > 256  # then fewer queries and one page at a time fit in shared memory
+    def chunks(table: Tensor, lengths: Tensor, who: tuple, lanes: int, first: int, count: int) -> None:
+        wide = q.itemsize * padded > 256  # Shared memory then fits fewer queries, and one page at a time.
         queries = min(MOST_QUERIES // (4 if wide else 1), max(16, triton.next_power_of_2(lanes * share)))
         _attend_chunk[len(lengths), triton.cdiv(lanes * share, queries) * kv_heads, count](
             *(q, pages.address, table, lengths, *who, outputs, masses, q.stride(0), layer, rows, lanes),

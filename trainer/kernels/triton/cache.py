@@ -1,30 +1,24 @@
 """A paged KV cache. A row holds only the pages that it has filled, so far more rows fit than at full length."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from functools import partial
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from trainer.kernels.protocol import Kernels, Layer, Rotation, Seats, through_layers
+from trainer.kernels.protocol import Kernels, KVCache, Room, Seats
 from trainer.kernels.triton.attention import PAGE, Pages, attend
 
 
-class PagedCache:
-    """A `KVCache`. Page 0 is no one's, and padding rows write to it. The prompts' pages follow, and then the rows'."""
+class PagedCache(KVCache):
+    """Page 0 belongs to no one, and padding rows write to it. The prompts' pages come next, and then the rows'."""
 
-    paged: ClassVar[bool] = True
+    paged = True
 
-    def __init__(
-        self, decoder: Kernels, layers: int, own: tuple[int, int], prompts: tuple[int, int], device: torch.device
-    ) -> None:
+    def __init__(self, decoder: Kernels, layers: int, own: Room, prompts: Room, device: torch.device) -> None:
         self.decoder, self.pages, self.page_tokens = decoder, 0, PAGE
-        self.table = np.zeros((own[0], cdiv(own[1], PAGE)), np.int32)  # the host's copy of `tables.own`
+        self.table = np.zeros((own[0], cdiv(own[1], PAGE)), np.int32)  # This is the host's copy of `tables.own`.
         self.tables = Pages(
             torch.zeros(1, dtype=torch.long, device=device),
             layers,
@@ -32,11 +26,7 @@ class PagedCache:
             torch.zeros(prompts[0], cdiv(prompts[1], PAGE), dtype=torch.int32, device=device),
         )
 
-    @classmethod
-    def number_type(cls, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-        return dtype
-
-    def open(self, tokens: int, prompts: tuple[int, int]) -> None:
+    def open(self, tokens: int, prompts: Room) -> None:
         decoder, address = self.decoder, self.tables.address
         slots, width = prompts[0], cdiv(prompts[1], PAGE)
         first = 1 + slots * width
@@ -69,16 +59,13 @@ class PagedCache:
         self._store(layer, self.tables.own[row, positions // PAGE], positions, k, v)
 
     def move_row(self, source: int, target: int, tokens: int) -> None:
-        self.table[[source, target]] = self.table[[target, source]]  # no key moves
+        self.table[[source, target]] = self.table[[target, source]]  # The rows swap pages, so no key is copied.
 
     def locate(self, seats: Seats, tokens: int) -> Seats:
         return seats
 
     def attend(self, layer: int, metadata: Seats, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(self.tables, layer, metadata, q, k, v)
-
-    def decode(self, layers: Sequence[Layer], x: Tensor, rotation: Rotation, metadata: Seats) -> Tensor:
-        return through_layers(self.decoder, layers, x, rotation, lambda index: partial(self.attend, index, metadata))
 
     def _store(self, layer: int, pages: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
         self.pool[:, layer][pages, :, :, positions % PAGE] = torch.stack([k, v], dim=1)

@@ -1,12 +1,10 @@
-"""The decoder with fused kernels: Liger's where they fit, and Tether's own for the rest."""
+"""Run the decoder layer with fused kernels: Liger's where they fit, and Tether's own for the rest."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.kernels.protocol import Drawn, Rotation
+from trainer.kernels.protocol import Drawn, DrawSettings, Rotation
 from trainer.kernels.torch.decoder import Decoder
 from trainer.kernels.triton.cache import PagedCache
 from trainer.kernels.triton.draw import draw
@@ -16,12 +14,9 @@ from trainer.kernels.triton.products import InPlaceEmbedding, InPlaceProducts
 from trainer.kernels.triton.softmax import TritonSoftmax
 from trainer.system.hardware import Hardware
 
-if TYPE_CHECKING:
-    from trainer.sampler.protocol import Sampling
-
 
 class TritonDecoder(Decoder):
-    """Liger is imported inside each kernel, so that without it only those two are replaced."""
+    """Liger is imported inside the two kernels that use it, so that without Liger only those two fail their check."""
 
     cache_type = PagedCache
 
@@ -41,7 +36,7 @@ class TritonDecoder(Decoder):
     def rotate_pair(self, qk: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         from liger_kernel.ops.rope import LigerStridedRopeFunction
 
-        cos, sin = (table[:, 0, self.head_size // 2 :] for table in rotation)  # the halves without a minus sign
+        cos, sin = (table[:, 0, self.head_size // 2 :] for table in rotation)  # Liger takes the unsigned halves.
         q, k = LigerStridedRopeFunction.apply(*qk[:, None].split([self.heads, self.kv_heads], dim=2), cos, sin)
         return q.squeeze(1).to(self.dtype), k.squeeze(1).to(self.dtype)
 
@@ -50,5 +45,5 @@ class TritonDecoder(Decoder):
 
         return LigerFusedGateUpSiLUMulFunction.apply(gate_up, False)
 
-    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> Drawn:
-        return draw(logits.float().contiguous(), seeds.contiguous(), counts.contiguous(), sampling)
+    def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, settings: DrawSettings) -> Drawn:
+        return draw(logits.float().contiguous(), seeds.contiguous(), counts.contiguous(), settings)

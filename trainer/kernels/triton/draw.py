@@ -1,18 +1,13 @@
-"""The reference's draw, with its noise, from one reading of the logits. Top-k and top-p each add a search."""
-
-from typing import TYPE_CHECKING
+"""Draw the same token as `torch/draw.py` from one reading of the logits. Top-k and top-p each add a search."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainer.kernels.protocol import Drawn
+from trainer.kernels.protocol import Drawn, DrawSettings
 from trainer.kernels.torch.draw import BLOCK
 from trainer.kernels.triton.softmax import LOWEST
-
-if TYPE_CHECKING:
-    from trainer.sampler.protocol import Sampling
 
 BLOCKS_A_PROGRAM = 16
 SEARCH_BLOCK = 2048
@@ -20,7 +15,7 @@ SEARCH_BLOCK = 2048
 
 @triton.jit
 def _rank(x: tl.tensor) -> tl.tensor:
-    """Unsigned integers that order as the floats do, with -0 as 0."""
+    """Map floats to their *ranks*: unsigned integers that have the same order. -0 has the rank of 0."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)
 
@@ -36,9 +31,10 @@ def _raise_floor(
     BY_COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Raise a row's floor to the rank of its `keep`-th largest logit, or of the last in its nucleus of share `keep`.
+    """Raise a row's floor, the lowest rank that may be drawn, for top-k (`BY_COUNT`) or top-p. `keep` is k or p.
 
-    That is the highest rank with no more than the spare weight below it. Each reading settles 4 of its 32 bits.
+    The new floor is the highest rank that has no more than the `spare` count or mass below it. Each reading of the
+    logits settles 4 of its 32 bits.
     """
     row = tl.program_id(0)
     logits += row.to(tl.int64) * width
@@ -65,7 +61,7 @@ def _raise_floor(
                 weights = tl.where(ranks >= lowest, tl.exp((x - peak) / temperature), 0.0)
             below += tl.where(ranks[None, :] < candidates[:, None], weights[None, :], 0.0)
         floor = tl.max(tl.where(tl.sum(below, 1) <= spare, candidates, floor))
-    top = _rank(peak)  # rounding must never leave the row without its likeliest token
+    top = _rank(peak)  # Rounding must never leave the row without its likeliest token.
     tl.store(floors + row, tl.maximum(lowest, tl.minimum(floor, top)).to(tl.int32, bitcast=True))
 
 
@@ -89,7 +85,7 @@ def _sum_blocks(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """For each block of ids: its peak, its mass and moment about that, and its drawable mass or best logit."""
+    """Store four numbers a block of ids: its peak, mass and moment, and its drawable mass or best drawable logit."""
     row, count = tl.program_id(0).to(tl.int64), (width + BLOCK - 1) // BLOCK
     blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     ids = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -107,7 +103,7 @@ def _sum_blocks(
 
 @triton.jit
 def _exponential(seed: tl.tensor, counter: tl.tensor) -> tl.tensor:
-    """SplitMix64, as in the reference."""
+    """Make the same SplitMix64 noise as `torch/draw.py`."""
     state = seed.to(tl.uint64, bitcast=True) + counter.to(tl.uint64, bitcast=True) * 0x9E3779B97F4A7C15
     state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
     state = (state ^ (state >> 27)) * 0x94D049BB133111EB
@@ -116,7 +112,7 @@ def _exponential(seed: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _winner(scores: tl.tensor, allowed: tl.tensor) -> tl.tensor:
-    """The first of the best. Among NaNs that is 0, so even a broken row gives a valid id."""
+    """Return the index of the first best score. That is 0 if all are NaN, so even a broken row gives a valid id."""
     return tl.argmax(tl.where(allowed & (scores == scores), scores, -float("inf")), 0)
 
 
@@ -136,7 +132,7 @@ def _race(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Choose a block and then an id in it. `results` gets the id's log p, the entropy, and the log of the mass."""
+    """Choose a block, and then an id in it. `results` gets the id's log p, the entropy, and the log-sum-exp."""
     row, rows, count = tl.program_id(0).to(tl.int64), tl.num_programs(0), (width + BLOCK - 1) // BLOCK
     blocks, offsets = tl.arange(0, BLOCKS), tl.arange(0, BLOCK)
     logits += row * width
@@ -166,14 +162,13 @@ def _race(
     tl.store(results + 2 * rows + row, peak / temperature + tl.log(mass))
 
 
-def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: "Sampling") -> Drawn:
-    (rows, width), greedy = logits.shape, sampling.temperature == 0
-    vocabulary, blocks = min(sampling.vocabulary, width), triton.cdiv(width, BLOCK)
-    temperature = float(sampling.temperature or 1)
+def draw(logits: Tensor, seeds: Tensor, counts: Tensor, settings: DrawSettings) -> Drawn:
+    (rows, width), greedy = logits.shape, settings.temperature == 0
+    vocabulary, blocks = min(settings.vocabulary, width), triton.cdiv(width, BLOCK)
+    temperature = float(settings.temperature or 1)
     sizes = width, vocabulary, temperature
-    cuts = [(sampling.top_k, True)] * (0 < sampling.top_k < vocabulary) + [(sampling.top_p, False)] * (
-        sampling.top_p < 1
-    )
+    cuts: list[tuple[float, bool]] = [(settings.top_k, True)] if 0 < settings.top_k < vocabulary else []
+    cuts += [(settings.top_p, False)] if settings.top_p < 1 else []
     floors = None
     if cuts and not greedy:
         floors = logits.new_zeros(rows, dtype=torch.int32)
@@ -185,7 +180,7 @@ def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: "Sampling") ->
     padded = triton.next_power_of_2(blocks)
     _race[(rows,)](logits, floors, sums, seeds, counts, tokens, results, *sizes, greedy, BLOCK, padded, num_warps=8)
     logp, entropy, normaliser = results
-    if not sampling.support_size:
+    if not settings.support_size:
         return Drawn(tokens, logp, entropy, tokens.new_empty(rows, 0), logits.new_empty(rows, 0))
-    likeliest, support_ids = logits.topk(min(sampling.support_size, width))
+    likeliest, support_ids = logits.topk(min(settings.support_size, width))
     return Drawn(tokens, logp, entropy, support_ids, likeliest / temperature - normaliser[:, None])

@@ -1,4 +1,4 @@
-"""Add a layer's output to the residual stream and take the RMSNorm, in one pass each way.
+"""Add a layer's output to the residual stream and take the RMSNorm, in one kernel forwards and one backwards.
 
 Liger's kernel for this keeps the stream in the compute type. Here it stays fp32, as in the reference.
 """
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-PARTS = 512  # programs of the backward pass, each with its own sum of the gain's gradient
+PARTS = 512  # The backward pass runs this many programs, and each sums its own part of the gain's gradient.
 
 
 @triton.jit
@@ -48,6 +48,7 @@ def _add_norm_backward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """An argument named `to_y` holds the gradient with respect to y."""
     part, columns = tl.program_id(0), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain, to_gain = tl.load(weight + columns, inside, 0.0), tl.zeros([BLOCK], tl.float32)
@@ -74,7 +75,7 @@ def row_settings(width: int) -> dict[str, int]:
 
 
 class AddNorm(torch.autograd.Function):
-    """(x in fp32, pending in `dtype` or None, fp32 gain, eps, dtype) → x + pending, and its norm in `dtype`."""
+    """Returns `x + pending` in fp32, and its norm in `dtype`. `x` and the gain are fp32, and `pending` may be None."""
 
     @staticmethod
     def forward(

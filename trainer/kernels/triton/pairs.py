@@ -1,4 +1,4 @@
-"""The norm, the gate and attention of a value and its change, each in one kernel."""
+"""Compute the norm, the gate and the attention of a value and its change, each in one kernel."""
 
 import torch
 import triton
@@ -11,7 +11,7 @@ from trainer.kernels.triton.attention import dot
 from trainer.kernels.triton.norm import row_settings
 
 GATE_BLOCK = 1024
-QUERIES, KEYS = 64, 32  # tokens in a tile of attention
+QUERIES, KEYS = 64, 32  # A tile of attention has this many of each.
 
 
 @triton.jit
@@ -78,9 +78,11 @@ def _pair_attend(
     KEYS: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> None:
-    """The grid is (tile of queries, head, stretch). Two online softmaxes run side by side, one for the earlier scores
-    and one for the present scores. The second keeps only what its sum has beyond the first's, and the weights are
-    subtracted in fp32 before they are rounded for a product."""
+    """Run two online softmaxes side by side: one over the earlier scores, and one over the present scores.
+
+    The second keeps in `extra` only what its weighted sum has beyond the first one's. The two sets of weights are
+    subtracted in fp32 before they are rounded for a product. The grid is (tile of queries, head, stretch).
+    """
     tile, head, stretch = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_query, first_key = tl.load(query_starts + stretch), tl.load(key_starts + stretch)
     query_count = tl.load(query_starts + stretch + 1) - first_query
@@ -92,7 +94,7 @@ def _pair_attend(
     at = ((first_query + rows).to(tl.int64) * HEADS + head)[:, None] * HEAD + numbers[None, :]
     query, d_query = tl.load(q + at, wanted, 0.0), tl.load(dq + at, wanted, 0.0)
     new_query = (query.to(tl.float32) + d_query.to(tl.float32)).to(query.dtype)
-    shared = key_count - query_count  # keys that come before the stretch's first query
+    shared = key_count - query_count  # This many keys come before the stretch's first query.
 
     peak, mass = tl.full([QUERIES], -float("inf"), tl.float32), tl.zeros([QUERIES], tl.float32)
     new_peak, new_mass = tl.full([QUERIES], -float("inf"), tl.float32), tl.zeros([QUERIES], tl.float32)

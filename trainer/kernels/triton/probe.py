@@ -1,4 +1,4 @@
-"""Whether Triton can build and launch anything here. That takes a C compiler and a driver that is new enough."""
+"""Find out whether Triton can build and launch a kernel here, which takes a C compiler and a recent driver."""
 
 import torch
 import triton

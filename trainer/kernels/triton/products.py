@@ -1,10 +1,8 @@
-"""cuBLAS's products, called so that each addition happens inside one: biases, LoRA, and the gradients of passes.
+"""Call cuBLAS so that a bias, a LoRA term or an earlier gradient is added inside the product itself.
 
-From an update's second pass on, a weight's gradient is added to its `.grad` here, and autograd is given none. So
+From an update's second micro-batch on, a weight's gradient is added to its `.grad` here, and autograd is given none.
 `backward` works as usual, but a hook on a weight is then called with None, and `torch.autograd.grad` gets nothing.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +16,7 @@ from trainer.kernels.torch.matmul import Products, stacked
 
 class InPlaceProducts(Products):
     def __init__(self, sharded: bool) -> None:
-        self.sharded = sharded  # FSDP2 frees a layer's weights and gradients as soon as it can
+        self.sharded = sharded  # FSDP2 frees a layer's weights and gradients early, so none may be kept.
 
     def prepack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         return stacked(weights, dtype)
@@ -43,20 +41,20 @@ class InPlaceProducts(Products):
         return _TrainedLinear.apply(self, x, None, *weights) if self._keeps(weights) else super().linear(x, *weights)
 
     def biased_linear(self, x: Tensor, bias: Tensor, *weights: Tensor) -> Tensor:
-        return (
-            _TrainedLinear.apply(self, x, bias, *weights) if self._keeps(weights) else self.linear(x, *weights) + bias
-        )
+        if self._keeps(weights):
+            return _TrainedLinear.apply(self, x, bias, *weights)
+        return self.linear(x, *weights) + bias
 
-    def for_pass(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def kept_weight(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype) if self._keeps([weight]) else weight
 
     def _keeps(self, weights: Sequence[Tensor]) -> bool:
-        """Whether to keep a cast copy for the backward pass, which spares reading the fp32 weights again."""
+        """Say whether to keep a cast copy for the backward pass, which saves reading the fp32 weights again."""
         return not self.sharded and any(weight.requires_grad for weight in weights)
 
 
 def _add_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype == torch.float32 or a.is_cpu:  # only a GPU has products of mixed types
+    if a.dtype == torch.float32 or a.is_cpu:  # Only a GPU has products of mixed types.
         total.addmm_(a.float(), b.float())
     else:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
@@ -65,7 +63,7 @@ def _add_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
 class _TrainedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: InPlaceProducts, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
-        ctx.products, ctx.weights = products, weights  # the parameters themselves, also under checkpointing
+        ctx.products, ctx.weights = products, weights  # Checkpointing would hand back saved tensors without `.grad`.
         cast = stacked(weights, x.dtype)
         ctx.save_for_backward(x, cast)
         return products.affine(x, cast, bias)
@@ -84,7 +82,7 @@ class _TrainedLinear(torch.autograd.Function):
 
 
 class InPlaceEmbedding(torch.autograd.Function):
-    """Adds to the rows that were read, where autograd would make a whole table and add that."""
+    """Adds the gradient to the rows that were read, where autograd would make a whole table and add that."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
@@ -95,7 +93,7 @@ class InPlaceEmbedding(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.padding is not None:
             gradient = gradient * (ctx.ids != ctx.padding)[:, None]
-        if ctx.weight.grad is None:  # cleared since the forward pass
+        if ctx.weight.grad is None:  # The gradient was cleared after the forward pass.
             ctx.weight.grad = torch.zeros_like(ctx.weight)
-        ctx.weight.grad.index_put_((ctx.ids,), gradient, accumulate=True)  # sums in a fixed order, unlike index_add_
+        ctx.weight.grad.index_put_((ctx.ids,), gradient, accumulate=True)  # Unlike index_add_, its order is fixed.
         return None, None, None

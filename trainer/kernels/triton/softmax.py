@@ -1,4 +1,4 @@
-"""The head's passes over a slice of logits, each of which reads it once.
+"""Summarise a slice of logits, or compute its gradient, in one kernel each.
 
 Liger's fused heads compute a loss, and give neither the top-k log-probabilities nor a gradient for any other loss.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.kernels.torch.softmax import Softmax
 
 BLOCK = 4096
-LOWEST = tl.constexpr(-1e30)  # a peak before any logit is seen; finite, so that differences are never NaN
+LOWEST = tl.constexpr(-1e30)  # A running peak starts here. It is finite, so that no difference is NaN.
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _logit_gradient(
 
 
 class TritonSoftmax(Softmax):
-    """What goes on into a product comes out in `dtype`."""
+    """Probabilities and gradients come out in `dtype`, because their next use is in a product."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -95,7 +95,6 @@ class TritonSoftmax(Softmax):
 
 def _summary(logits: Tensor, temperature: float, floor: Tensor | None, probabilities: Tensor | None) -> Tensor:
     (rows, width), summary = logits.shape, logits.new_empty(3, len(logits))
-    _summarise[(rows,)](
-        logits.contiguous(), floor, summary, probabilities, width, float(temperature), BLOCK, num_warps=8
-    )
+    launch = _summarise[(rows,)]
+    launch(logits.contiguous(), floor, summary, probabilities, width, float(temperature), BLOCK, num_warps=8)
     return summary

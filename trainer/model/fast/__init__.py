@@ -1,1 +1,1 @@
-"""The fast path of the update: a packed forward pass and a sliced head, for dense Llama and Qwen models."""
+"""The fast path of the update, for dense Llama and Qwen models: a packed forward pass, and a head in slices."""

@@ -1,13 +1,12 @@
-"""How far each token's log-probability has moved since earlier weights, computed as a change and never as two values.
+"""Compute how far each token's log-probability has moved since earlier weights, without subtracting two of them.
 
-Two half-precision passes round differently as soon as any weight moves, and over a completion that noise is many
-times the true log ratio. This pass runs the earlier weights instead, and carries each activation's change beside it.
+Two forward passes in half precision round differently as soon as any weight moves. Summed over a completion, that noise
+is many times the true log ratio. So this forward pass runs the earlier weights, and carries each activation's change
+beside its value.
 
-The training pass cannot supply the values. Weights often start exactly on bf16's grid, so that a small step rounds
-away in it, and the change would then be taken on the wrong side of the earlier weights.
+The values cannot be taken from the training forward pass. Weights often start as exact bf16 numbers, so a small step
+rounds away there, and its values would belong to the earlier weights when they are taken for the present ones.
 """
-
-from __future__ import annotations
 
 from functools import partial
 from typing import Any
@@ -18,27 +17,27 @@ from torch import Tensor
 from trainer.kernels.packing import Layout
 from trainer.kernels.protocol import Kernels, Rotation
 from trainer.kernels.torch.pairs import Pair
+from trainer.model.adapters import base_of, lora_factors, lora_of
 from trainer.model.fast.head import combine, vocabulary_slices
-from trainer.model.fast.lora import base_of, lora_factors, lora_of
 from trainer.model.fast.snapshot import Snapshot
 
-Earlier = dict[Tensor, Tensor]  # each trainable weight's earlier value
+Earlier = dict[Tensor, Tensor]  # This maps each trainable weight to its earlier value.
 
 
 class ChangeForward:
     def __init__(self, model: Any, decoder: Kernels) -> None:
         self.model, self.decoder = model, decoder
         for module in model.model.layers:
-            # An attribute of the layer, so that FSDP2 can gather the layer's weights around the call.
+            # FSDP2 gathers a layer's weights only around the layer's own methods, so this becomes one of them.
             module.paired = partial(self._layer, module)
 
     @torch.no_grad()
     def __call__(self, layout: Layout, tokens: Tensor, temperature: float, snapshot: Snapshot) -> Tensor:
-        """Give log p of `tokens` [T, 1] under the present weights, less log p under the snapshot's."""
+        """Return log p of `tokens` [T, 1] under the present weights, minus log p under the snapshot's."""
         body, head = self.model.model, self.model.lm_head
         table = body.embed_tokens.weight
         then = snapshot.of(body.embed_tokens).get(table, table)[layout.ids].float()
-        x, pending = Pair(then, table[layout.ids] - then), None  # the residual stream, which is updated in place
+        x, pending = Pair(then, table[layout.ids] - then), None  # `x` is the residual stream, updated in place.
         rotation = self.decoder.rotation(layout.positions)
         for module in body.layers:
             pending = module.paired(x, pending, rotation, layout, snapshot)
@@ -49,7 +48,7 @@ class ChangeForward:
     def _layer(
         self, module: Any, x: Pair, pending: Pair | None, rotation: Rotation, layout: Layout, snapshot: Snapshot
     ) -> Pair:
-        """This mirrors `Decoder.block`."""
+        """Do for pairs what `Kernels.run_layer` does for values."""
         decoder, attention, mlp, earlier = self.decoder, module.self_attn, module.mlp, snapshot.of(module)
         project, sizes = partial(self._project, earlier), [decoder.heads, decoder.kv_heads, decoder.kv_heads]
 
@@ -87,6 +86,7 @@ class ChangeForward:
         return y
 
     def _head(self, hidden: Pair, weight: Tensor, earlier: Tensor | None, tokens: Tensor, temperature: float) -> Tensor:
+        """Return the change of each token's logit, minus the change of its row's log-sum-exp."""
         picked, then, now = tokens.new_zeros(tokens.shape, dtype=torch.float32), [], []
         for part in vocabulary_slices(hidden.value, weight):
             logits = self.decoder.pairs.linear(hidden, [weight[part]], None if earlier is None else [earlier[part]])

@@ -1,6 +1,4 @@
-"""The training forward of the fast path, on the live weights of a transformers model, with or without LoRA."""
-
-from __future__ import annotations
+"""The fast path's forward pass. It reads the weights of a transformers model, and runs its own layers on them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,28 +10,27 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.kernels.choice import build_decoder
 from trainer.kernels.packing import Layout
-from trainer.kernels.protocol import Attend, Kernels, Layer, Linear, Rotation
-from trainer.kernels.torch.attention import check_kernel
+from trainer.kernels.protocol import Attend, Kernels, Layer, Rotation
 from trainer.kernels.torch.matmul import Products
+from trainer.model.adapters import base_of, lora_factors, lora_of
 from trainer.model.fast.head import choose_head
-from trainer.model.fast.lora import base_of, lora_factors, lora_of
 from trainer.system.hardware import Hardware
 
 
 class PackedForward:
     def __init__(self, model: Any, hardware: Hardware) -> None:
-        check_kernel(hardware)
         self.model, self.hardware = model, hardware
         self.decoder: Kernels = build_decoder(model, hardware)
         for module in model.model.layers:
-            # An attribute of the layer, so that FSDP2 can gather the layer's weights around the call.
+            # FSDP2 gathers a layer's weights only around the layer's own methods, so this becomes one of them.
             module.packed = partial(self._layer, module)
 
     def __call__(self, layout: Layout, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Return log p of `ids` [T, K] at each of the T scored positions, and each position's entropy [T]."""
         body, head, decoder = self.model.model, self.model.lm_head.weight, self.decoder
         x = decoder.embed(body.embed_tokens, layout.ids, tied=body.embed_tokens.weight is head).float()
         rotation, attend = decoder.rotation(layout.positions), partial(decoder.attend, layout)
-        pending = None  # a layer's output, which the next norm adds to the residual stream
+        pending = None  # This is a layer's output, which the next norm adds to the residual stream `x`.
         for module in body.layers:
             x, pending = module.packed(x, pending, rotation, attend)
         x = x if pending is None else decoder.add(x, pending)
@@ -43,32 +40,30 @@ class PackedForward:
     def _layer(
         self, module: Any, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
     ) -> tuple[Tensor, Tensor | None]:
-        layer = partial(Layer.of, module, partial(_live_projection, self.decoder.products), Tensor.float)
-        if self.hardware.gradient_checkpointing and torch.is_grad_enabled():
-            # With nothing left pending, only one tensor is kept for each layer.
-            return checkpoint(lambda x: self.decoder.layer(layer(), x, rotation, attend), x, use_reentrant=False), None
-        return self.decoder.block(layer(), x, pending, rotation, attend)
+        def layer() -> Layer:  # A checkpoint must read the weights again when it recomputes.
+            return Layer.of(module, lambda *parts: partial(_project, self.decoder.products, parts), Tensor.float)
+
+        if not (self.hardware.gradient_checkpointing and torch.is_grad_enabled()):
+            return self.decoder.run_layer(layer(), x, pending, rotation, attend)
+
+        def whole_layer(x: Tensor) -> Tensor:  # It leaves nothing pending, so a checkpoint keeps only one tensor.
+            return self.decoder.add(*self.decoder.run_layer(layer(), x, None, rotation, attend))
+
+        return checkpoint(whole_layer, x, use_reentrant=False), None
 
 
-def _live_projection(products: Products, *modules: Any) -> Linear:
+def _project(products: Products, modules: Sequence[Any], x: Tensor) -> Tensor:
+    """Apply linear modules that share an input as one product, and add the output of their LoRA adapters."""
     bases = [base_of(module) for module in modules]
-
-    def project(x: Tensor) -> Tensor:
-        weights = [base.weight for base in bases]
-        if bases[0].bias is None:
-            y = products.linear(x, *weights)
-        else:
-            y = products.biased_linear(x, torch.cat([base.bias for base in bases]).to(x.dtype), *weights)
-        if any(map(lora_of, modules)):
-            y = y + _lora_output(products, modules, x)
+    weights = [base.weight for base in bases]
+    if bases[0].bias is None:
+        y = products.linear(x, *weights)
+    else:
+        y = products.biased_linear(x, torch.cat([base.bias for base in bases]).to(x.dtype), *weights)
+    if not any(map(lora_of, modules)):
         return y
-
-    return project
-
-
-def _lora_output(products: Products, modules: Sequence[Any], x: Tensor) -> Tensor:
     downs, up = lora_factors(modules)
     inputs = [module.lora_dropout[module.active_adapters[0]](x) for module in modules if lora_of(module)]
-    if all(dropped is x for dropped in inputs):
-        return products.linear(products.linear(x, *downs), up)
-    return products.linear(torch.cat(list(map(products.linear, inputs, downs)), dim=1), up)
+    if all(dropped is x for dropped in inputs):  # Without dropout, the adapters share one product too.
+        return y + products.linear(products.linear(x, *downs), up)
+    return y + products.linear(torch.cat(list(map(products.linear, inputs, downs)), dim=1), up)

@@ -1,10 +1,9 @@
-"""Log-probabilities and entropy from hidden states, one slice of the vocabulary at a time.
+"""The output head: from hidden states to log-probabilities and entropy, one slice of the vocabulary at a time.
 
-No tokens × vocabulary tensor exists in either direction: a backward pass that needs logits computes them again.
-Slicing the vocabulary, not the tokens, writes each row of the weight's gradient once.
+The full [tokens, vocabulary] logits never exist. The forward pass keeps a small summary of each slice, and a backward
+pass that needs the logits recomputes them. Slicing the vocabulary, and not the tokens, means that each row of the
+weight's gradient is written only once.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.kernels.torch.matmul import PRODUCTS, Products
-from trainer.kernels.torch.softmax import SOFTMAX, Softmax
+from trainer.kernels.torch.matmul import Products
+from trainer.kernels.torch.softmax import Softmax
 
-SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # what stays in a CPU's cache, and what keeps a GPU busy
+SLICE_LOGITS = {"cpu": 2**21, "cuda": 2**26}  # This many logits fit a CPU's cache, or keep a GPU busy.
 
 
 def vocabulary_slices(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -26,7 +25,7 @@ def vocabulary_slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 def _each_slice(
     hidden: Tensor, weight: Tensor, ids: Tensor, products: Products
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
-    """A slice, its rows of the weight, its logits, each id's column in it, and whether the id is there at all."""
+    """Yield each slice, its rows of the weight, its logits, each id's column in it, and whether the id is in it."""
     for part in vocabulary_slices(hidden, weight):
         rows = weight[part].to(hidden.dtype)
         columns, inside = ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
@@ -34,7 +33,7 @@ def _each_slice(
 
 
 def combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The log of each row's total mass [T, 1], and its entropy [T]."""
+    """Combine the slices' `Softmax.summary` into each row's log-sum-exp [T, 1] and entropy [T]."""
     peaks, masses, moments = torch.stack(summaries, dim=2)
     normaliser = (peaks + masses.log()).logsumexp(1, keepdim=True)
     shifts = peaks - normaliser
@@ -48,20 +47,14 @@ def choose_head(hidden: Tensor, weight: Tensor, ids: Tensor) -> type[torch.autog
 
 
 class ChunkedHead(torch.autograd.Function):
-    """(hidden [T, H], weight [V, H], ids [T, K], temperature) → log p of the ids [T, K], entropy [T]."""
+    """Maps hidden [T, H], weight [V, H] and ids [T, K] to log p of those ids [T, K], and the entropy [T]."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        ids: Tensor,
-        temperature: float,
-        softmax: Softmax = SOFTMAX,
-        products: Products = PRODUCTS,
+        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax, products: Products
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
-        summaries, kept = [], products.for_pass(weight, hidden.dtype)
+        summaries, kept = [], products.kept_weight(weight, hidden.dtype)
         for _, _, logits, columns, inside in _each_slice(hidden, kept, ids, products):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
@@ -75,7 +68,7 @@ class ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, kept, ids, normaliser = ctx.saved_tensors
         gradient = gradient / ctx.temperature
-        scale = -gradient.sum(1, keepdim=True)  # the normaliser's gradient, which each logit shares by its p
+        scale = -gradient.sum(1, keepdim=True)  # Each logit takes a share p of the normaliser's gradient.
         grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         running = ctx.products.running_gradient(weight) if ctx.needs_input_grad[1] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and running is None else None
@@ -91,24 +84,19 @@ class ChunkedHead(torch.autograd.Function):
 
 
 class FrozenHead(torch.autograd.Function):
-    """The same for one id a token and a weight that is not trained, as under LoRA, in two products and not three.
+    """A cheaper head for one id a token and a frozen weight, as under LoRA. It makes two products and not three.
 
-    The gradient of log p(id) is the sum over the other ids v of p(v) (weight[id] - weight[v]) / temperature, which the
-    forward pass can add up. Leaving the id itself out spares a cancellation when it is nearly certain.
+    The gradient of log p(id) with respect to the hidden state is Σ p(v) (weight[id] - weight[v]) / temperature, over
+    the other ids v. The forward pass adds that up, so the backward pass needs no logits. Leaving the id itself out of
+    the sum avoids a cancellation when the id is nearly certain.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        ids: Tensor,
-        temperature: float,
-        softmax: Softmax = SOFTMAX,
-        products: Products = PRODUCTS,
+        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax, products: Products
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
-        others = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # their rows, each times exp(logit - peak)
+        others = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # It is Σ exp(logit - peak) weight[v].
         peak, summaries = torch.full_like(picked[:, 0], -torch.inf), []
         for _, rows, logits, columns, inside in _each_slice(hidden, weight, ids, products):
             picked = torch.where(inside, logits.gather(1, columns), picked)

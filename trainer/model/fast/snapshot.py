@@ -1,6 +1,4 @@
-"""A copy of the trainable weights, against which a later pass measures how far the policy has moved."""
-
-from __future__ import annotations
+"""A copy of the trainable weights, against which a later forward pass measures how far the policy has moved."""
 
 from collections.abc import Iterator
 

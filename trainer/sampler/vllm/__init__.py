@@ -1,7 +1,4 @@
-"""vLLM as a sampler. It runs the model and keeps the cache; the draws and the weights are ours.
-
-Importing this package does not import vLLM.
-"""
+"""Sample with vLLM, which runs the model on Tether's weights while Tether draws. vLLM is imported only on use."""
 
 from trainer.sampler.vllm.engine import Engine
 from trainer.sampler.vllm.limits import cache_bytes, find_obstacle, longest_sequence

@@ -1,10 +1,8 @@
-"""Tether's draw, made on vLLM's logits.
+"""Draw tokens from vLLM's logits, in the same way as the built-in sampler.
 
-vLLM's own sampler has other random numbers, no entropy, and log-probabilities that either ignore the temperature or
-are renormalised by top-p. So it is asked for the likeliest token, from logits that allow only the token drawn here.
+vLLM's own sampler has other random numbers, gives no entropy, and reports log-probabilities that either ignore the
+temperature or are renormalised by top-p. So vLLM decodes greedily, from logits that allow only the token drawn here.
 """
-
-from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
@@ -23,17 +21,17 @@ from trainer.types import Completion
 
 
 class Draws:
-    """What was drawn for the requests in flight. Each has a seat, which is its row in the tables."""
+    """Records what was drawn for the running requests. Each request has a *seat*, which is its row in the tables."""
 
     def __init__(self, sampling: Sampling, draw: Callable[..., Drawn], seats: int, tokens: int) -> None:
         self.sampling, self.draw, self.shape = sampling, draw, (seats, tokens)
         self.seeds = np.zeros(seats, np.int64)
-        self.starts = np.zeros(seats, np.int64)  # an episode's tokens before this turn
-        self.tables: list[np.ndarray] = []  # one for each part of `Drawn`
+        self.starts = np.zeros(seats, np.int64)  # These count each episode's tokens before its current turn.
+        self.tables: list[np.ndarray] = []  # Each field of `Drawn` has one table.
         self.pending: deque[tuple[Any, np.ndarray, np.ndarray, list[Tensor]]] = deque()
 
     def choose(self, logits: Tensor, seats: np.ndarray, counts: np.ndarray) -> Tensor:
-        """`counts` is how many tokens each row has drawn. A row with a negative one is still reading its prompt."""
+        """Draw, and return logits that force those tokens. A row that is still in its prefill has a negative count."""
         on_gpu = logits.is_cuda
         inputs = torch.from_numpy(np.stack([self.seeds[seats], self.starts[seats] + counts.clip(0)]))
         seeds, positions = (inputs.pin_memory() if on_gpu else inputs).to(logits.device, non_blocking=True)
@@ -44,7 +42,7 @@ class Draws:
         return logits.zero_().scatter_(1, drawn.token[:, None], 1.0)
 
     def collect(self) -> None:
-        """Enter the steps that have reached the host, in order: a position that is drawn again keeps its last draw."""
+        """Record the steps that have reached the host, in order, so that a position drawn twice keeps its last draw."""
         while self.pending and (self.pending[0][0] is None or self.pending[0][0].query()):
             _, seats, counts, parts = self.pending.popleft()
             arrays = [part.numpy() for part in parts]

@@ -1,6 +1,4 @@
-"""Every call into vLLM: one engine in this process, which reads no checkpoint and has no tokenizer."""
-
-from __future__ import annotations
+"""Make every call into vLLM. The engine runs in this process, reads no checkpoint and has no tokenizer."""
 
 import importlib.util
 import logging
@@ -18,24 +16,26 @@ from trainer.model.policy import Policy
 from trainer.sampler.protocol import Request
 from trainer.sampler.vllm.draws import Draws
 from trainer.sampler.vllm.limits import LORA_RANKS
-from trainer.sampler.vllm.model import (
+from trainer.sampler.vllm.process import contained, process_group_kept
+from trainer.sampler.vllm.weights import (
     LOAD_FORMAT,
+    Factors,
     config_folder,
     convolutions_unpacked,
+    missing_factors,
     register_loader,
+    replace_weights,
     unpack_products,
 )
-from trainer.sampler.vllm.process import contained, process_group_kept
-from trainer.sampler.vllm.weights import Factors, missing_factors, replace_weights
 from trainer.system.downloads import one_line
 from trainer.system.hardware import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
-STEP_TOKENS = {"cpu": 2048, "cuda": 8192}  # prefill and decode together
+STEP_TOKENS = {"cpu": 2048, "cuda": 8192}  # One step of vLLM takes this many tokens, prefill included.
 ADAPTER_ID = 1
 SMALLER = "lower hardware.cache_gb or hardware.sample_rows"
-LEFT_ASLEEP: list[Engine] = []  # These must not be collected, which would free their memory too.
+LEFT_ASLEEP: list["Engine"] = []  # Engines that could not wake stay here, since collecting one would free its memory.
 
 
 def engine_arguments(policy: Policy, config: HardwareConfig, ranks: int, length: int, cache: int) -> dict[str, Any]:
@@ -44,14 +44,14 @@ def engine_arguments(policy: Policy, config: HardwareConfig, ranks: int, length:
         "dtype": str(policy.hardware.dtype).removeprefix("torch."),
         "load_format": LOAD_FORMAT,
         "skip_tokenizer_init": True,
-        "generation_config": "vllm",  # and not the model's own
+        "generation_config": "vllm",  # The model's own generation config is ignored.
         # With tensor parallelism 1, each rank of an external launcher is an engine that steps at its own pace.
         "distributed_executor_backend": "external_launcher" if ranks > 1 else "uni",
         "max_model_len": length,
         "max_num_seqs": config.sample_rows,
         "max_num_batched_tokens": max(STEP_TOKENS[device], config.sample_rows),
         "kv_cache_memory_bytes": cache,
-        "gpu_memory_utilization": 0.01,  # beside a cache size, only the share that must be free at the start
+        "gpu_memory_utilization": 0.01,  # Given a cache size, this is only the share that must be free at the start.
         "enable_sleep_mode": device == "cuda",
         "enforce_eager": not (device == "cuda" and config.cuda_graphs),
         "disable_log_stats": True,
@@ -69,7 +69,7 @@ class Engine:
         self.adapter: Any = None
         self.asleep = False
         if self.device.type == "cuda":
-            torch.cuda.synchronize()  # vLLM moves the process to a stream of its own
+            torch.cuda.synchronize()  # vLLM moves the process to a stream of its own.
         with contained(self.device):
             from vllm import EngineArgs, LLMEngine
             from vllm.distributed import cleanup_dist_env_and_memory
@@ -97,11 +97,11 @@ class Engine:
         unpack_products(self.model)
 
     def sleep(self) -> int:
-        """Free the cache and move the weights to the host. Returns how many bytes that gave back."""
+        """Free the cache, move the weights to the host, and return how many bytes that freed."""
         torch.cuda.empty_cache()
         before = torch.cuda.mem_get_info(self.device)[0]
         try:
-            self.llm.sleep(level=1)  # level 2 would spare the trip, but may drop constants that no load restores
+            self.llm.sleep(level=1)  # Level 2 would save the copy, but may drop constants that no load restores.
         except AssertionError as error:
             # Only the worker knows that the memory is unmapped, so it must map it again before the engine closes.
             self.llm.model_executor.driver_worker.wake_up()
@@ -113,7 +113,7 @@ class Engine:
         return torch.cuda.mem_get_info(self.device)[0] - before
 
     def wake(self) -> None:
-        torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot take what torch keeps from the update
+        torch.cuda.empty_cache()  # vLLM maps its own memory, and cannot use what torch keeps from the update.
         try:
             self.llm.wake_up()
         except RuntimeError as error:
@@ -123,7 +123,7 @@ class Engine:
         self.asleep = False
 
     def load(self, weights: Iterator[tuple[str, Tensor]], factors: Factors) -> str | None:
-        """Replace all weights and forget what the old ones computed. Returns what went wrong, if anything."""
+        """Replace all the weights and forget what the old ones computed. Say what went wrong, if anything."""
         with convolutions_unpacked(self.model):
             fault = replace_weights(self.model, weights)
         if factors:
@@ -132,7 +132,7 @@ class Engine:
         return fault if self.llm.reset_prefix_cache() else "its prefix cache could not be emptied"
 
     def _load_adapter(self, factors: Factors) -> None:
-        """vLLM's public way reads an adapter from a folder. It finds this one in its cache, and so never looks."""
+        """Put the adapter straight into vLLM's cache of adapters, because its public way reads one from a folder."""
         from vllm.lora.lora_model import LoRAModel
         from vllm.lora.peft_helper import PEFTHelper
         from vllm.lora.request import LoRARequest
@@ -147,7 +147,7 @@ class Engine:
         adapter = LoRAModel.from_lora_tensors(
             ADAPTER_ID,
             tensors,
-            PEFTHelper(r=rank, lora_alpha=rank, target_modules=[*factors]),  # B is already scaled
+            PEFTHelper(r=rank, lora_alpha=rank, target_modules=[*factors]),  # B is already scaled.
             device=str(self.device),
             weights_mapper=mapper and mapper.get_rename_mapper(),
         )
@@ -162,7 +162,7 @@ class Engine:
 
         sampling = draws.sampling
         parameters = SamplingParams(
-            temperature=0,  # takes the one token that `Draws` leaves
+            temperature=0,  # Greedy decoding takes the one token that `Draws` allows.
             max_tokens=request.max_new_tokens,
             stop_token_ids=list(sampling.stop_ids),
             ignore_eos=True,
@@ -175,7 +175,7 @@ class Engine:
         self.llm.add_request(name, prompt, parameters, lora_request=self.adapter)
 
     def step(self) -> list[tuple[str, list[int], bool]]:
-        """Name, new ids so far, and whether they are all: of requests that ended, or with stop strings of all."""
+        """Return (name, ids so far, finished) for each request that ended or, with stop strings, for every one."""
         try:
             outputs = self.llm.step()
         except RuntimeError as error:
@@ -188,7 +188,7 @@ class Engine:
         self.llm.abort_request(list(names))
 
     def settle(self) -> None:
-        """vLLM runs a step ahead. Let that end, so that no request holds any of the cache."""
+        """Finish the step that vLLM runs ahead, so that no request holds any of the cache."""
         while self.core.batch_queue or self.core.scheduler.has_requests():
             self.llm.step()
 
@@ -209,6 +209,7 @@ class Engine:
 
 
 def _hook() -> str:
+    """Choose vLLM's model runner, and return the import path of the logits processor that suits it."""
     from vllm.triton_utils import HAS_TRITON
 
     v2 = HAS_TRITON or importlib.util.find_spec("vllm.v1.worker.gpu_model_runner") is None

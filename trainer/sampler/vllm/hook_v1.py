@@ -1,7 +1,5 @@
 """The logits processor that hands a step to `Draws`, for vLLM's V1 model runner, which needs no Triton."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 class Hook(LogitsProcessor):
     def __init__(self, *_: Any) -> None:
-        self.rows: dict[int, tuple[dict[str, Any], list[int]]] = {}  # our arguments, and vLLM's live list of new ids
+        self.rows: dict[int, tuple[dict[str, Any], list[int]]] = {}  # Each has our arguments and vLLM's list of ids.
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -23,9 +21,9 @@ class Hook(LogitsProcessor):
         )
 
     def apply(self, logits: Tensor) -> Tensor:
-        if not self.rows:  # vLLM is warming up
+        if not self.rows:  # vLLM is warming up.
             return logits
-        # A row that is still in its prefill draws too, for the position that its first real draw then takes.
+        # A row that is still in its prefill draws too, but its first real draw then overwrites the result.
         rows = [self.rows[place] for place in range(len(logits))]
         seats, counts = np.array([(ours["seat"], len(ids)) for ours, ids in rows]).T
         return rows[0][0]["draws"].choose(logits, seats, counts)

@@ -1,7 +1,5 @@
 """The logits processor that hands a step to `Draws`, for vLLM's V2 model runner, which GPUs use. vLLM imports it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,11 @@ from trainer.sampler.vllm.draws import Draws
 class Hook(LogitsProcessor):
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self.states = req_states
-        self.seats = np.zeros(req_states.max_num_reqs, np.int64)  # by vLLM's slot
+        self.seats = np.zeros(req_states.max_num_reqs, np.int64)  # This maps vLLM's slots to our seats.
         self.draws: Draws | None = None
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        ours = sampling_params.extra_args  # vLLM's warm-up requests have none
+        ours = sampling_params.extra_args  # vLLM's warm-up requests have none.
         if ours:
             self.draws, self.seats[req_idx] = ours["draws"], ours["seat"]
         return bool(ours)

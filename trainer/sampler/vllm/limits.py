@@ -1,6 +1,4 @@
-"""What vLLM can serve, and how much it is given."""
-
-from __future__ import annotations
+"""Decide whether vLLM can serve a run, and how long a sequence and how large a cache it gets."""
 
 import importlib.util
 from typing import Any
@@ -12,7 +10,6 @@ from packaging.version import Version
 from rewards.errors import UserError
 from trainer.config import Config, HardwareConfig, Stage
 from trainer.model.policy import Policy
-from trainer.sampler.agreement import NEW_TOKENS
 from trainer.sampler.rows import CPU_CACHE_GB, GPU_CACHE_SHARE, LOGIT_COPIES
 from trainer.sampler.vllm.process import contained
 from trainer.sampler.vllm.weights import trained_shards
@@ -25,17 +22,18 @@ MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_5_text", "gemma3n_text", "gpt2"
 HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 OLDEST_GPU = (7, 5)
-ENGINE_BYTES = 2 * 2**30  # vLLM's activations, CUDA graphs and workspaces
+ENGINE_BYTES = 2 * 2**30  # This much is set aside for vLLM's activations, CUDA graphs and workspaces.
+PROBE_TOKENS = 4  # The check after each refresh draws this many tokens a prompt.
 
 
 def find_obstacle(config: Config, model: Any, hardware: Hardware) -> str | None:
-    """Why vLLM cannot serve this run, and the remedy. `model` is the text config."""
+    """Say why vLLM cannot serve this run, with the remedy, or return None. `model` is the text config."""
     return _in_options(config, model, hardware) or _in_installation(hardware.device)
 
 
 def _in_options(config: Config, model: Any, hardware: Hardware) -> str | None:
     name, kind, adapter = f"model.name={config.model.name}", model.model_type, config.adapter
-    lora = adapter.name == "lora" and config.command != "evaluate"  # an evaluation adds no adapter
+    lora = adapter.name == "lora" and config.command != "evaluate"  # An evaluation adds no adapter.
     if kind not in MODEL_TYPES:
         return f"{name} is of type {kind}, whose weights Tether cannot send to vLLM; use {', '.join(MODEL_TYPES)}"
     head_size = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
@@ -68,7 +66,7 @@ def _in_installation(device: torch.device) -> str | None:
             from vllm.platforms import current_platform
 
             built_for = current_platform.device_type
-    except Exception as error:  # a build for another torch or CUDA fails in many ways
+    except Exception as error:  # A build for another torch or CUDA fails in many ways.
         return f"vLLM does not import ({one_line(error)}); install it again"
     if built_for != device.type:
         return f"the installed vLLM does not run on hardware.device={device.type}; install a build that does"
@@ -76,7 +74,7 @@ def _in_installation(device: torch.device) -> str | None:
 
 
 def longest_sequence(config: Config, positions: int | None) -> int:
-    """The most tokens that a prompt and its completion have together, in any stage or evaluation."""
+    """Return the most tokens that a prompt and its completion have together, in any stage or evaluation."""
     lengths = [
         (stage.max_prompt_tokens or config.prompt.max_tokens) + (stage.max_new_tokens or config.rollout.max_new_tokens)
         for stage in config.curriculum.stages or [Stage()]
@@ -84,19 +82,19 @@ def longest_sequence(config: Config, positions: int | None) -> int:
     ]
     if config.eval.name or config.eval.path:
         lengths += [one.prompt_limit(config.prompt) + one.max_new_tokens for one in config.eval.every_set().values()]
-    longest = max(*lengths, 2 * NEW_TOKENS)  # the check after a refresh needs a few
+    longest = max(*lengths, 2 * PROBE_TOKENS)  # The check after a refresh needs this many.
     return min(longest, positions or longest)
 
 
 def cache_bytes(config: HardwareConfig, policy: Policy) -> int:
-    """The KV cache's size. It is fixed before the first update, so it leaves room for the optimiser's state."""
+    """Size the KV cache. The size is fixed before the first update, so it leaves room for the optimiser's state."""
     hardware = policy.hardware
     if config.cache_gb is not None or hardware.device.type == "cpu":
         return int((config.cache_gb or CPU_CACHE_GB) * 2**30)
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(hardware.device)[0]
     weights = sum(parameter.numel() for parameter in policy.parameters()) * hardware.dtype.itemsize
-    # AdamW's two moments. The other optimisers keep less.
+    # AdamW keeps two moments, and the other optimisers keep less.
     moments = (2 if hardware.optimizer == "paged_8bit" else 8) * sum(shard.numel() for shard in trained_shards(policy))
     logits = config.sample_rows * policy.base.config.vocab_size * 4 * LOGIT_COPIES
     needed = weights + moments + logits + ENGINE_BYTES

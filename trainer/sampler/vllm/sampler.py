@@ -1,10 +1,8 @@
-"""The sampler's three calls, on a vLLM engine."""
+"""Offer a sampler's three calls on a vLLM engine, and check after each refresh that it agrees with the trainer."""
 
-from __future__ import annotations
-
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count, cycle, islice
 from typing import Any
 
 import torch
@@ -12,37 +10,36 @@ import torch
 from rewards.errors import UserError
 from trainer.errors import Diverged, StepFailed
 from trainer.kernels.torch.draw import draw
+from trainer.model.collate import collate
 from trainer.model.policy import Policy
-from trainer.sampler import agreement
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import NON_FINITE
 from trainer.sampler.vllm.draws import Draws
 from trainer.sampler.vllm.engine import Engine
+from trainer.sampler.vllm.limits import PROBE_TOKENS
 from trainer.sampler.vllm.weights import base_weights, lora_weights, trained_shards
+from trainer.system.ranks import Ranks
 from trainer.types import Completion
 
-LONG_PROBE = 2048
+GAP_LIMITS = {"fp32": 5e-3, "fp16": 0.05, "bf16": 0.25}  # Rounding explains a mean gap of up to this many nats.
+PROBE_TEXT = (
+    "A train leaves the station at 9:40 and covers 126 km in an hour and a half. Let v be its speed. Then "
+    "1.5 v = 126, so v = 84. A second train, which is slower by a quarter, follows it ten minutes later. "
+)
+SHORT_PROBES, LONG_PROBE = (5, 12, 21, 32), 2048  # The prompts of the check repeat that text up to these lengths.
 
 
 class VllmSampler:
-    def __init__(
-        self,
-        engine: Engine,
-        policy: Policy,
-        tokenizer: Any,
-        gather: Callable[[Any], list[Any]],
-        rows: int,
-        length: int,
-    ) -> None:
-        """`gather` gives every rank's value. `rows` and `length` are those that the engine was started with."""
-        self.engine, self.policy, self.gather, self.rows, self.length = engine, policy, gather, rows, length
-        self.vocabulary, self.probe_ids = len(tokenizer), tokenizer.encode(agreement.TEXT)
+    def __init__(self, engine: Engine, policy: Policy, tokenizer: Any, ranks: Ranks, rows: int, length: int) -> None:
+        """`rows` and `length` are the limits that the engine was started with."""
+        self.engine, self.policy, self.ranks, self.rows, self.length = engine, policy, ranks, rows, length
+        self.vocabulary, self.probe_ids = len(tokenizer), tokenizer.encode(PROBE_TEXT)
         self.draw = policy.packed_forward.decoder.draw if policy.packed_forward else draw
-        self.gap: float | None = None  # from the trainer, at the last refresh
+        self.gap: float | None = None  # This is the gap from the trainer's log-probabilities at the last refresh.
         self.fresh = self.asleep = False
-        self.freed = 0  # bytes that the last sleep gave back, which torch still counts as allocated
-        self.names = map(str, itertools.count())
-        self.running: dict[str, tuple[int, int]] = {}  # name → index of the request, seat
+        self.freed = 0  # The last sleep freed this many bytes, which torch still counts as allocated.
+        self.names = map(str, count())
+        self.running: dict[str, tuple[int, int]] = {}  # This maps a request's name to its index and its seat.
         self.release()
 
     def refresh(self) -> None:
@@ -69,7 +66,7 @@ class VllmSampler:
         assert self.fresh, "refresh() comes before generate()"
         if (longest := max(len(request.prompt) + request.max_new_tokens for request in requests)) > self.length:
             raise UserError(f"a sequence of {longest} tokens is over vLLM's {self.length}; raise prompt.max_tokens")
-        self._idle()  # an earlier caller may have stopped reading
+        self._idle()  # An earlier caller may have stopped reading.
         requests = list(requests)
         waiting, free = deque(enumerate(requests)), list(range(min(self.rows, len(requests))))
         draws = Draws(sampling, self.draw, len(free), max(request.max_new_tokens for request in requests))
@@ -94,7 +91,7 @@ class VllmSampler:
                 requests[index] = request
                 waiting.append((index, request))
         self._idle()
-        draws.tables.clear()  # vLLM keeps `draws` until the next request
+        draws.tables.clear()  # vLLM keeps `draws` until the next request.
 
     def _idle(self) -> None:
         self.engine.abort(list(self.running))
@@ -102,27 +99,35 @@ class VllmSampler:
         self.engine.settle()
 
     def _disagreement(self) -> str | None:
-        """Weights that all arrived may still be used wrongly, so compare what comes of them."""
-        room = self.length - agreement.NEW_TOKENS
-        probes = [[min(length, room) for length in agreement.SHORT_PROMPTS]]
-        if self.gap is None:  # once, for what shows only far into a sequence: sliding windows and scaled rotations
+        """Compare vLLM's log-probabilities with the trainer's, since weights that arrived may be used wrongly."""
+        room = self.length - PROBE_TOKENS
+        probes = [[min(length, room) for length in SHORT_PROBES]]
+        if self.gap is None:  # Faults in sliding windows and scaled rotations show only far into a sequence.
             probes.append([min(LONG_PROBE, room) - back for back in (0, 1)])
-        gaps = [
-            agreement.measure_gap(self, self.policy, agreement.probe_prompts(self.probe_ids, lengths), self.vocabulary)
-            for lengths in probes
-        ]
         precision = self.policy.hardware.precision
-        self.gap, limit = torch.tensor(gaps).max().item(), agreement.LIMITS[precision]
+        self.gap, limit = torch.tensor(list(map(self._measure_gap, probes))).max().item(), GAP_LIMITS[precision]
         if self.gap <= limit:
             return None
         return f"its log-probabilities are {self.gap:.2g} off, where rounding in {precision} explains {limit:g}"
 
+    @torch.no_grad()
+    def _measure_gap(self, lengths: list[int]) -> float:
+        """Draw a few tokens after prompts of these lengths, and score them. Every rank must call this."""
+        policy, prompts = self.policy, [tuple(islice(cycle(self.probe_ids), length)) for length in lengths]
+        requests = [Request(prompt, seed, PROBE_TOKENS) for seed, prompt in enumerate(prompts)]
+        sampling = Sampling(self.vocabulary, temperature=policy.temperature, support_size=8)
+        completions = [completion for _, completion in self.generate(requests, sampling)]
+        batch = collate(completions, policy.hardware.device)
+        gaps = policy.score(completions, batch).support_logp - batch.support_logp
+        # A low temperature magnifies rounding errors too, so the gap is scaled back to a temperature of 1.
+        return gaps.abs().mean().item() * policy.temperature
+
     def _stop_on(self, fault: str | None) -> None:
-        """One rank's fault stops them all, at a point where the weights can still be saved."""
-        if not (fault := next(filter(None, self.gather(fault)), None)):
+        """Stop every rank if any of them has a fault, at a point where the weights can still be saved."""
+        if not (fault := self.ranks.first(fault)):
             return
         self.release()
-        if any(self.gather(any(shard.isnan().any() for shard in trained_shards(self.policy)))):
+        if self.ranks.any(any(shard.isnan().any() for shard in trained_shards(self.policy))):
             raise Diverged(NON_FINITE)
         raise StepFailed(
             f"vLLM disagrees with the trainer after a refresh of its weights: {fault}. Nothing was trained on its "

@@ -1,7 +1,5 @@
 """Start vLLM on every rank, or on none."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -33,7 +31,7 @@ def start_vllm(config: Config, policy: Policy, info: ModelInfo, ranks: Ranks, en
         def start() -> vllm.VllmSampler:
             engine = vllm.Engine(policy, hardware, ranks.size, length, cache)
             started.callback(engine.close)
-            return vllm.VllmSampler(engine, policy, info.tokenizer, ranks.gather, hardware.sample_rows, length)
+            return vllm.VllmSampler(engine, policy, info.tokenizer, ranks, hardware.sample_rows, length)
 
         sampler = _on_every_rank(ranks, start)
         engines.push(started.pop_all())
@@ -41,14 +39,15 @@ def start_vllm(config: Config, policy: Policy, info: ModelInfo, ranks: Ranks, en
 
 
 def _on_every_rank(ranks: Ranks, action: Callable[[], T]) -> T:
+    """Run `action` on every rank. If it fails on any, raise `NotStarted` on all."""
     result: Any = None
     fault = None
     try:
         result = action()
     except Exception as error:  # vLLM imports and compiles much of itself only now.
         log.debug("vLLM did not start", exc_info=True)
-        # The error itself would keep the engine's memory through its traceback.
+        # Only the message is kept, since the error's traceback would keep the engine's memory alive.
         fault = str(error) if isinstance(error, UserError) else f"vLLM did not start ({describe_error(error)})"
-    if fault := next(filter(None, ranks.gather(fault)), None):
+    if fault := ranks.first(fault):
         raise NotStarted(fault)
     return result
