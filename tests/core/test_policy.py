@@ -127,7 +127,7 @@ def test_half_precision_keeps_fp32_masters_and_stays_close(tiny, precision, kern
     half, _ = learner_and_sampler(
         tiny("qwen2"), f"adapter={adapter}", f"hardware.precision={precision}", f"hardware.kernels={kernels}"
     )
-    assert {parameter.dtype for parameter in half.parameters} == {torch.float32}
+    assert {parameter.dtype for parameter in half.stepper.parameters} == {torch.float32}
     scores = [learner.policy.score(completions, batch).logp for learner in (full, half)]
     assert 0 < (scores[0] - scores[1]).abs().mean() < 0.05
     flat = []

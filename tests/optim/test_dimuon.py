@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainer.optim.dimuon import Dimuon
+from trainer.optim.muon import Dimuon
 
 POLYNOMIALS = [
     (8.287212, -23.595887, 17.300387),

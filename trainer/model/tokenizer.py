@@ -27,12 +27,6 @@ def load_tokenizer(sources: list[Source], config: Any) -> Any:
     return tokenizer
 
 
-def former_tokenizer(sources: list[Source], config: Any) -> Any:
-    """The first release chose the class by the text config, and its runs go on with that one. None if it garbles."""
-    tokenizer = _read(_with_tokenizer(sources), config)
-    return tokenizer if _round_trip(tokenizer) == PROBE else None
-
-
 def load_tokenizer_as(sources: list[Source], config: Any, name: str) -> Any | None:
     """Load the tokenizer as transformers' class `name`, so that a run keeps the class that it began with.
 

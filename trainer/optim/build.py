@@ -1,5 +1,6 @@
-"""Which optimiser trains which parameter."""
+"""Choose the optimiser for each parameter, and the learning rate for each update."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ from torch.optim import Optimizer
 
 from rewards.errors import UserError
 from trainer.config import OptimConfig
-from trainer.optim.dimuon import Dimuon
-from trainer.optim.sharded_muon import ShardedMuon
+from trainer.optim.muon import Dimuon, ShardedMuon
+from trainer.system.hardware import PAGED_NEEDS_BITSANDBYTES
 from trainer.values import DIMUON_NEEDS_LORA, PAGED_CANNOT_SHARD, check_value
 
 
 def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list[Optimizer]:
-    """Optimisers that between them hold each trainable parameter once. `kernel` is AdamW's: fused or paged_8bit."""
+    """Build optimisers that hold each trainable parameter exactly once. `kernel` is `hardware.optimizer`."""
     check_value("optim.name", config.name)
     check_value("hardware.optimizer", kernel)
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -31,7 +32,7 @@ def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list
         optimizers = _adamw(rest, embeddings, config, kernel)
         if hidden:
             muon = ShardedMuon if isinstance(hidden[0], DTensor) else torch.optim.Muon
-            # Scaled to the size of AdamW's update, so that one learning rate serves both.
+            # Muon's update is scaled to the size of AdamW's, so that one learning rate serves both.
             optimizers.insert(0, muon(hidden, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw"))
         return optimizers
     if any("lora_" not in name or p.ndim != 2 for name, p in named.items()):
@@ -40,7 +41,7 @@ def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list
 
 
 def _embeddings(model: Any) -> set[nn.Parameter]:
-    """The parameters of the head and of every embedding table; some models have one for each layer too."""
+    """Collect the parameters of the head and of every embedding table. Some models have a table for each layer."""
     modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         if hasattr(model, getter):
@@ -62,9 +63,7 @@ def _adamw(
     try:
         from bitsandbytes.optim import PagedAdamW8bit, PagedAdamW32bit
     except ImportError as error:
-        raise UserError(
-            "hardware.optimizer=paged_8bit needs bitsandbytes: `pip install bitsandbytes`, or use fused"
-        ) from error
+        raise UserError(PAGED_NEEDS_BITSANDBYTES) from error
     # Rare tokens' gradients span more than 8-bit state can hold, so embeddings keep 32 bits. They get their own
     # optimiser because bitsandbytes' overrides are global, and would affect the next job of a sweep.
     parts = (
@@ -81,3 +80,22 @@ def _decay_groups(parameters: list[nn.Parameter], config: OptimConfig) -> list[d
         {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
+
+
+def learning_rate(
+    config: OptimConfig, step: int, update: int, updates: int, total_steps: int, first_stage_steps: int
+) -> float:
+    """Return the rate for `update` (from 0) of the `updates` that are made in `step` (from 1).
+
+    The rate depends on nothing else, so a resume has no scheduler to restore. Time is counted in steps, since stages
+    may differ in their updates a step. Warm-up is read at an update's end and decay at its start, so no rate is 0.
+    """
+    check_value("optim.schedule", config.schedule)
+    warmup = config.warmup * first_stage_steps if config.warmup < 1 else min(config.warmup, first_stage_steps)
+    start, end = step - 1 + update / updates, step - 1 + (update + 1) / updates
+    if start < warmup:
+        return config.lr * min(end / warmup, 1.0)
+    if config.schedule == "constant":
+        return config.lr
+    left = (total_steps - start) / (total_steps - warmup)
+    return config.lr * (left if config.schedule == "linear" else math.sin(math.pi / 2 * left) ** 2)

@@ -1,4 +1,4 @@
-"""Optimiser state as flat CPU tensors named `<parameter>/<entry>`: no pickle, and no trace of the ranks."""
+"""Save and load optimiser state as CPU tensors named `<parameter>/<entry>`, which suit any number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rewards.errors import UserError
-from trainer.optim.dimuon import Dimuon
+from trainer.optim.muon import Dimuon
 from trainer.system.shards import shard_like, whole
 
 
 def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
-    """A copy of the whole state. With sharded parameters every rank must call this, but only one need `keep` it."""
+    """Copy the whole state. With sharded parameters every rank must call this, but only one needs to `keep` it."""
     tensors = {}
     for name, parameter in model.named_parameters():
         for optimizer in optimizers:
-            # Sorted, because every rank must gather in one order.
+            # The entries are sorted, because every rank must gather them in the same order.
             for entry, value in sorted(optimizer.state.get(parameter, {}).items()):
                 full = whole(torch.as_tensor(value))
                 if keep:
@@ -27,7 +27,7 @@ def optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module, keep: b
 
 
 def load_optimizer_tensors(optimizers: Sequence[Optimizer], model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Replace the optimisers' state by what `optimizer_tensors` gave. A parameter that had none gets none."""
+    """Replace the optimisers' state with what `optimizer_tensors` gave. A parameter that had none gets none."""
     saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         name, _, entry = key.rpartition("/")
@@ -68,7 +68,7 @@ def _fill(state: dict[str, Any], entries: dict[str, Tensor], name: str) -> None:
         raise _mismatch(name)
     for entry, value in entries.items():
         buffer = state[entry]
-        if isinstance(buffer, int):  # bitsandbytes' step count
+        if isinstance(buffer, int):  # bitsandbytes keeps its step count as an int.
             state[entry] = int(value)
         elif (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
             buffer.copy_(shard_like(value, buffer))

@@ -1,6 +1,4 @@
-"""What the run will take: memory at its worst, and time."""
-
-from __future__ import annotations
+"""Estimate what the run will take: its peak memory, its time and its disk space."""
 
 import math
 import threading
@@ -17,7 +15,7 @@ from trainer.collect.groups import GroupSampler
 from trainer.collect.rollout import Collector
 from trainer.collect.teacher_kl import HeldOutKL
 from trainer.config import Config
-from trainer.data.curriculum import Phase
+from trainer.data.curriculum import Stage
 from trainer.data.tasks import Task
 from trainer.learn.teacher import Teacher
 from trainer.learn.update import Learner
@@ -44,6 +42,7 @@ def check_memory(name: str, learner: Learner, work: Callable[[], Any], what: str
 
 
 def _peak_memory(device: torch.device, work: Callable[[], Any]) -> tuple[int, int]:
+    """Return the peak bytes in use during `work`, and the device's total. On a GPU, `work` may report its own peak."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         peak = work() or torch.cuda.max_memory_allocated(device)
@@ -67,16 +66,16 @@ def _peak_memory(device: torch.device, work: Callable[[], Any]) -> tuple[int, in
     return peak, psutil.virtual_memory().total
 
 
-def worst_step(learner: Learner, collector: Collector, phase: Phase, sample_rows: int) -> int | None:
-    """A full sampler of the longest prompts, none of which stops; then an update of full passes.
+def worst_step(learner: Learner, collector: Collector, stage: Stage, sample_rows: int) -> int | None:
+    """Fill the sampler with the longest prompts, let no completion stop early, and update on full micro-batches.
 
-    Returns the peak in bytes where torch's own count is too high, as it includes the memory of a sleeping vLLM.
+    Return the peak in bytes if torch's own count is too high, as it is when it includes the memory of a sleeping vLLM.
     """
     sampler = collector.groups.sampler
-    longest = sorted((task.prompt for task in phase.tasks), key=len, reverse=True)
-    rows = min(phase.prompts * phase.group_size, sample_rows)
-    prompts = [longest[row // phase.group_size % len(longest)] for row in range(rows)]
-    requests = [Request(prompt, seed, phase.max_new_tokens) for seed, prompt in enumerate(prompts)]
+    longest = sorted((task.prompt for task in stage.tasks), key=len, reverse=True)
+    rows = min(stage.prompts * stage.group_size, sample_rows)
+    prompts = [longest[row // stage.group_size % len(longest)] for row in range(rows)]
+    requests = [Request(prompt, seed, stage.max_new_tokens) for seed, prompt in enumerate(prompts)]
     sampler.refresh()
     done = dict(sampler.generate(requests, replace(collector.sampling, stop_ids=(), ends=None)))
     sampler.release()
@@ -84,18 +83,18 @@ def worst_step(learner: Learner, collector: Collector, phase: Phase, sample_rows
     if freed:
         sampling = torch.cuda.max_memory_allocated(learner.device)
         torch.cuda.reset_peak_memory_stats(learner.device)
-    # Memory peaks in the second pass, when the gradients of the first are held. Later ones add nothing.
-    enough = 2 * math.ceil(learner.passes.tokens / phase.max_new_tokens)
+    # Memory peaks in the second micro-batch, when the gradients of the first are held. Later ones add nothing.
+    enough = 2 * math.ceil(learner.passes.tokens / stage.max_new_tokens)
     worst_update(learner, with_set_advantages([done[row] for row in range(min(rows, enough))]))
     return max(sampling, torch.cuda.max_memory_allocated(learner.device) - freed) if freed else None
 
 
 def worst_update(learner: Learner, batch: list[Completion]) -> None:
-    list(learner.learn([batch] * 2, [0.0] * 2))  # twice, so that the optimiser's state is there too
+    list(learner.learn([batch] * 2, [0.0] * 2))  # The second update also holds the optimiser's state.
 
 
 def evaluation_seconds(config: Config, groups: GroupSampler, tasks: Sequence[Task]) -> float:
-    """Timed on as many problems as fill the sampler, and scaled to the whole set."""
+    """Time the evaluation of enough problems to fill the sampler, and scale that to the whole set."""
     settings = config.eval
     chosen = dict(enumerate(spread(tasks, max(4, config.hardware.sample_rows // settings.samples))))
     sampling = groups.reader.sampling(temperature=settings.temperature, top_p=settings.top_p)
@@ -107,7 +106,7 @@ def evaluation_seconds(config: Config, groups: GroupSampler, tasks: Sequence[Tas
 
 
 def teacher_seconds(config: Config, groups: GroupSampler, tasks: Sequence[Task], teacher: Teacher) -> float:
-    """What the held-out KL adds to an evaluation."""
+    """Estimate the seconds that measuring the KL to the teacher adds to an evaluation."""
     chosen = spread(tasks, config.hardware.sample_rows)
     started = time.perf_counter()
     HeldOutKL(teacher, groups, chosen, config.eval.max_new_tokens, config.seed).measure()
@@ -115,7 +114,7 @@ def teacher_seconds(config: Config, groups: GroupSampler, tasks: Sequence[Task],
 
 
 def project(config: Config, stages: Sequence[tuple[int, float]], evaluation: float, test: float = 0.0) -> Check:
-    """`stages` holds each stage's steps and its seconds a step; the others are seconds too."""
+    """Project the run's time from each stage's (steps, seconds a step), and the seconds of an evaluation and test."""
     steps, training = sum(count for count, _ in stages), sum(count * seconds for count, seconds in stages)
     between = (steps - 1) // config.eval.every if config.eval.every else 0
     evaluations = 2 + between if evaluation else 0
@@ -132,11 +131,10 @@ def project(config: Config, stages: Sequence[tuple[int, float]], evaluation: flo
 
 
 def check_disk(config: Config, info: ModelInfo, kernel: str, steps: int) -> Check:
-    """It looks at the disk of this `output_dir`, so that should be the disk which the run will use."""
+    """Check the free space on the disk of this `output_dir`, which should be the disk that the run will use."""
     space = measure_space(config, info, kernel, steps)
-    return judge(
-        "disk", space.needed <= space.free, str(space), REMEDY, needed_bytes=space.needed, free_bytes=space.free
-    )
+    fits = space.needed <= space.free
+    return judge("disk", fits, str(space), REMEDY, needed_bytes=space.needed, free_bytes=space.free)
 
 
 def _clock(seconds: float) -> str:

@@ -1,6 +1,4 @@
-"""Do the data, the grader and the reward give a run anything to learn from?"""
-
-from __future__ import annotations
+"""Check that the data, the grader and the reward give a run something to learn from."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -17,13 +15,13 @@ from trainer.preflight.table import Check, judge
 from trainer.types import Group, Problem
 
 T = TypeVar("T")
-SOLUTIONS = 500  # graded from each set
-ACCEPTED = 0.9  # real sets have a few solutions that disagree with their own gold
-TOO_LONG, CUT_OFF = 0.01, 0.1  # shares above which to warn
+SOLUTIONS = 500  # This many reference solutions are graded from each set.
+ACCEPTED = 0.9  # The grader must accept this share of them. Real sets have a few that disagree with their own gold.
+TOO_LONG, CUT_OFF = 0.01, 0.1  # A larger share of skipped prompts, or of cut completions, gives a warning.
 
 
 def is_supervised(config: Config) -> bool:
-    """`command=preflight` takes the place of `command=sft`, so the rest of the config must tell."""
+    """Infer from the config and the data whether the run is SFT, since `command` now says `preflight`."""
     if config.curriculum.stages:
         return False
     if config.sft != SFTConfig():
@@ -38,12 +36,13 @@ def is_supervised(config: Config) -> bool:
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
-    """Up to `count` items at even distances, since sets are often ordered by subject."""
+    """Pick up to `count` items at even distances, since sets are often ordered by subject."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
 def check_solutions(name: str, problems: Sequence[Problem], grader: Grader, key: str, few_shot: bool) -> Check:
+    """Check that the grader accepts the data's own worked solutions."""
     if problems[0].verifier is None:
         return Check(name, "skip", "nothing counts as correct here, so there is nothing to grade")
     solved = [(problem, text) for problem in spread(problems, SOLUTIONS) if (text := _solution(problem))]
@@ -51,7 +50,7 @@ def check_solutions(name: str, problems: Sequence[Problem], grader: Grader, key:
         return Check(name, "skip", "the data has no worked solutions to grade")
     if problems[0].verifier != MATHS:
         return _check_verifier(name, solved, grader, key)
-    # Unless they are its worked examples, the model need not mark its answers as the solutions do.
+    # The model need not mark its answers as the solutions do, unless they are its few-shot examples.
     texts = [_boxed(text) if grader.answer == "boxed" and not few_shot else text for _, text in solved]
     verdicts = grader.grade(texts, [problem.gold for problem, _ in solved])
     judged = [
@@ -72,7 +71,7 @@ def check_solutions(name: str, problems: Sequence[Problem], grader: Grader, key:
 
 
 def _check_verifier(name: str, solved: list[tuple[Problem, str]], grader: Grader, key: str) -> Check:
-    """It must accept the data's own solutions. One that also accepts an empty completion checks nothing."""
+    """A verifier must accept the data's own solutions. One that also accepts empty completions checks nothing."""
     asked = [(submit(grader, text, problem), submit(grader, "", problem)) for problem, text in solved]
     wrong = [problem.id for (problem, _), (own, _) in zip(solved, asked, strict=True) if not own.result().correct]
     accepted, empty = len(solved) - len(wrong), sum(blank.result().correct for _, blank in asked)
@@ -84,7 +83,7 @@ def _check_verifier(name: str, solved: list[tuple[Problem, str]], grader: Grader
 
 
 def _solution(problem: Problem) -> str | None:
-    """GSM8K keeps its solutions in `answer`, which the loader passes over when another column is named the gold."""
+    """Find a worked solution. GSM8K keeps its own in `answer`, which is unread if another column is the gold."""
     cells = [cell for name, cell in problem.columns.items() if name.lower() in ANSWER_COLUMNS]
     return problem.solution or next((cell for cell in cells if isinstance(cell, str) and stated_answer(cell)), None)
 

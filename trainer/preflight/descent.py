@@ -1,6 +1,4 @@
-"""Does one cross-entropy step on one example, with the run's own optimiser, lower that example's loss?"""
-
-from __future__ import annotations
+"""Check that one cross-entropy update on one example, with the run's own optimiser, lowers that example's loss."""
 
 import math
 
@@ -37,7 +35,7 @@ def check_descent(learner: Learner, example: Completion) -> Check:
         after, stretch, visible = loss(), 1, min(tolerance(learner).loss, before / 10)
         while abs(after - before) < visible and stretch < MOST_STRETCH:
             for now, then in pairs:
-                now.detach().lerp_(then.to(now.device), -3.0)  # four times as far from where it began
+                now.detach().lerp_(then.to(now.device), -3.0)  # This moves the weight four times as far from its start.
             after, stretch = loss(), stretch * 4
 
     detail = f"{optim.name} at {optim.lr:g} moves {moved:.1%} of the weights; loss {before:.4f} → {after:.4f}"

@@ -1,4 +1,4 @@
-"""Do episodes get past their first turn, and does the sampler agree with the trainer there?"""
+"""Check that episodes get past their first turn, and that the sampler agrees with the trainer in later turns."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from trainer.preflight.probe import mean_gap, tolerance
 from trainer.preflight.table import Check, judge
 from trainer.types import Group
 
-SCORED = 8  # episodes
+SCORED = 8  # This many episodes are scored by the trainer.
 
 
 def check_episodes(groups: Sequence[Group], tools: bool, learner: Learner, stage: str) -> list[Check]:

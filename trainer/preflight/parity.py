@@ -1,9 +1,8 @@
-"""Do the parts that must agree on one batch really agree?"""
-
-from __future__ import annotations
+"""Check that the sampler, the two paths and equivalent losses all agree on one batch."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,18 +10,18 @@ from trainer.learn.update import Learner
 from trainer.methods import ImportanceSampling, Method, ScoreCentering
 from trainer.model.collate import collate
 from trainer.model.policy import Policy
-from trainer.preflight.probe import Pass, mean_gap, norm, relative_gap, run_pass, score, tolerance, weights_restored
+from trainer.preflight.probe import Measured, mean_gap, measure, norm, relative_gap, score, tolerance, weights_restored
 from trainer.preflight.table import Check, judge
 from trainer.types import Completion
 
 CPU = torch.device("cpu")
-TEMPERATURE_GAP = 0.02
-SAME_FORWARD = 1e-4
-LEAST_SHIFT = 0.05  # nats a token, by which the weights are moved to see whether the sampler follows
+TEMPERATURE_GAP = 0.02  # The sampler's temperature may differ from the trainer's by this share.
+SAME_FORWARD = 1e-4  # Two losses that read the same forward pass may differ by this much.
+LEAST_SHIFT = 0.05  # The weights are moved by at least this many nats a token, to see whether the sampler follows.
 
 
 def with_set_advantages(completions: list[Completion]) -> list[Completion]:
-    """Copies. The real advantages may all be zero, and then any two gradients would agree."""
+    """Return copies with fixed advantages. The real ones may all be 0, and then any two gradients would agree."""
     pattern = (1.0, -0.5, 0.25)
     return [replace(c, advantage=pattern[index % 3], trained=None) for index, c in enumerate(completions)]
 
@@ -31,7 +30,7 @@ def check_fixed_batch(learner: Learner, completions: list[Completion]) -> list[C
     baseline = _importance_sampling(learner, completions)
     paths = check_paths(learner, ImportanceSampling(), _without_support(completions), baseline)
     identity = _check_identity("importance sampling", learner, completions, baseline)
-    centred = run_pass(learner, ScoreCentering(), completions)
+    centred = measure(learner, ScoreCentering(), completions)
     metrics = {
         "loss": centred.loss,
         "grad_norm": norm(centred.gradient),
@@ -46,7 +45,7 @@ def check_fixed_batch(learner: Learner, completions: list[Completion]) -> list[C
     return [_check_sampler(learner, completions, centred), paths, identity, centering]
 
 
-def _check_sampler(learner: Learner, completions: list[Completion], trainer: Pass) -> Check:
+def _check_sampler(learner: Learner, completions: list[Completion], trainer: Measured) -> Check:
     batch, limit = collate(completions, CPU), tolerance(learner).logp
     gap = mean_gap(batch.sampler_logp, trainer.seen["logp"])
     # A wrong temperature hides in half precision's gap when the model is sure of itself. The slope between the
@@ -62,15 +61,14 @@ def _check_sampler(learner: Learner, completions: list[Completion], trainer: Pas
     return judge("sampler against trainer", good, detail, remedy, gap=gap, limit=limit, temperature_ratio=ratio)
 
 
-def check_paths(learner: Learner, method: Method, completions: list[Completion], fast: Pass | None = None) -> Check:
+def check_paths(learner: Learner, method: Method, completions: list[Completion], fast: Measured | None = None) -> Check:
     name, policy, limits = "fast against plain", learner.policy, tolerance(learner)
     if not policy.fast:
         return Check(name, "skip", "does not apply: this run takes the plain path")
-    # New policies over the same weights, since dropout would differ between the two.
-    fast = fast or run_pass(
-        learner, method, completions, Policy(policy.model, policy.hardware, True, policy.temperature)
-    )
-    plain = run_pass(learner, method, completions, Policy(policy.model, policy.hardware, False, policy.temperature))
+    # These policies share the run's weights but have no dropout, which would differ between the two paths.
+    on_path = partial(Policy, policy.model, policy.hardware, temperature=policy.temperature)
+    fast = fast or measure(learner, method, completions, on_path(fast=True))
+    plain = measure(learner, method, completions, on_path(fast=False))
     gap, gradient = mean_gap(plain.seen["logp"], fast.seen["logp"]), relative_gap(plain.gradient, fast.gradient)
     detail = (
         f"log-probabilities differ by {gap:.1e} a token (limit {limits.logp:g}), "
@@ -80,8 +78,9 @@ def check_paths(learner: Learner, method: Method, completions: list[Completion],
     return judge(name, good, detail, "set model.fast=false", logp_gap=gap, gradient_gap=gradient)
 
 
-def _check_identity(name: str, learner: Learner, completions: list[Completion], baseline: Pass) -> Check:
-    other = run_pass(learner, ScoreCentering(weighting="ratio", center=False), completions)
+def _check_identity(name: str, learner: Learner, completions: list[Completion], baseline: Measured) -> Check:
+    """Check that score centering, with its centering off, gives importance sampling's loss and gradient."""
+    other = measure(learner, ScoreCentering(weighting="ratio", center=False), completions)
     metrics = {
         "loss": baseline.loss,
         "grad_norm": norm(baseline.gradient),
@@ -102,12 +101,12 @@ def _check_identity(name: str, learner: Learner, completions: list[Completion], 
 
 
 def check_moved(learner: Learner, completions: list[Completion], sample: Callable[[], list[Completion]]) -> list[Check]:
-    """Two faults that show only off the first weights: a stale sampler, and a loss that mistakes p for q."""
+    """Move the weights, to reveal a sampler that keeps stale ones, or a loss that mistakes p for q."""
     few, limit = completions[:: max(1, len(completions) // 4)], tolerance(learner).logp
     before = score(learner, few)
     rounding = min(limit, mean_gap(before, collate(few, CPU).sampler_logp))
     with weights_restored(learner):
-        # Noise, since a step at a real learning rate moves less than half precision rounds.
+        # Noise moves them, since a step at a real learning rate is smaller than half precision's rounding.
         for doubling in range(16):
             _add_noise(learner, 1e-3 * 2**doubling, seed=doubling)
             if not mean_gap(before, score(learner, few)) < max(LEAST_SHIFT, 8 * rounding):
@@ -132,12 +131,12 @@ def _add_noise(learner: Learner, share: float, seed: int) -> None:
     generator = torch.Generator(learner.device).manual_seed(seed)
     for parameter in learner.stepper.parameters:
         weight = parameter.detach()
-        size = weight.square().mean().sqrt().clamp(min=0.02)  # LoRA's B starts at zero
+        size = weight.square().mean().sqrt().clamp(min=0.02)  # LoRA's B starts at zero.
         weight.add_(torch.empty_like(weight).normal_(generator=generator).mul_(share * size))
 
 
-def _importance_sampling(learner: Learner, completions: list[Completion]) -> Pass:
-    return run_pass(learner, ImportanceSampling(), _without_support(completions))
+def _importance_sampling(learner: Learner, completions: list[Completion]) -> Measured:
+    return measure(learner, ImportanceSampling(), _without_support(completions))
 
 
 def _without_support(completions: list[Completion]) -> list[Completion]:

@@ -1,6 +1,4 @@
-"""Ways to look at the loop's own learner without training it."""
-
-from __future__ import annotations
+"""Measure the run's own learner without leaving it changed."""
 
 import copy
 import math
@@ -21,12 +19,12 @@ from trainer.types import Batch, Completion, Scores
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What rounding may do in one precision."""
+    """The largest differences that rounding can explain in one precision."""
 
-    logp: float  # the mean gap a token between two paths, in nats
-    gradient: float  # between two paths, as a share of the norm
-    rerun: float  # between two backward passes of one path; a GPU adds in no fixed order
-    loss: float  # the least change of a mean loss that rounding cannot explain
+    logp: float  # Two paths' log-probabilities may differ by this many nats a token, on average.
+    gradient: float  # Two paths' gradients may differ by this share of their norm.
+    rerun: float  # Two runs of one path may differ by this share, since a GPU adds in no fixed order.
+    loss: float  # A mean loss must change by at least this much for the change to count.
 
 
 TOLERANCES = {
@@ -41,24 +39,24 @@ def tolerance(learner: Learner) -> Tolerance:
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One method's forward and backward over a batch."""
+class Measured:
+    """The result of one method's forward and backward pass over a batch."""
 
     loss: float
-    seen: dict[str, Tensor]  # one row a token
-    gradient: list[Tensor]  # of each weight, on the CPU
+    seen: dict[str, Tensor]  # Each of these tensors has one row a token.
+    gradient: list[Tensor]  # This holds each weight's gradient, on the CPU.
 
 
 def variant(learner: Learner, method: Method, policy: Policy | None = None) -> Learner:
-    """The same weights, optimiser and loss scale under another loss, with no KL penalty."""
+    """Return a learner with the same weights, optimiser and loss scale, but another loss and no KL penalty."""
     other = copy.copy(learner)
-    other.passes, other.stepper = copy.copy(learner.passes), copy.copy(learner.stepper)  # it counts its own faults
+    other.passes, other.stepper = copy.copy(learner.passes), copy.copy(learner.stepper)  # It counts its own faults.
     other.method, other.policy, other.beta = method, policy or learner.policy, 0.0
     other.earlier = EarlierPolicies(other.policy, other.passes)
     return other
 
 
-def run_pass(learner: Learner, method: Method, completions: list[Completion], policy: Policy | None = None) -> Pass:
+def measure(learner: Learner, method: Method, completions: list[Completion], policy: Policy | None = None) -> Measured:
     def look(scores: Scores, batch: Batch) -> dict[str, Tensor]:
         grad_logp, grad_support = loss_gradients(method, scores, batch)
         gradients = {"to_logp": grad_logp, "to_support": grad_support}
@@ -70,8 +68,8 @@ def run_pass(learner: Learner, method: Method, completions: list[Completion], po
         gradient = [torch.zeros(()) if p.grad is None else p.grad.cpu() / scale for p in learner.stepper.parameters]
         learner.policy.zero_grad()
         if scale <= 1 or not math.isfinite(outcome.loss) or math.isfinite(norm(gradient)):
-            return Pass(outcome.loss, observer.take(sum(map(len, outcome.logp.values()))), gradient)
-        learner.stepper.scaler.update(scale / 2)  # fp16 starts from too high a scale on purpose
+            return Measured(outcome.loss, observer.take(sum(map(len, outcome.logp.values()))), gradient)
+        learner.stepper.scaler.update(scale / 2)  # fp16 starts from too high a loss scale on purpose.
 
 
 def settled_update(learner: Learner, minibatch: list[Completion]) -> Outcome:
@@ -87,7 +85,7 @@ def norm(tensors: Sequence[Tensor]) -> float:
 
 
 def relative_gap(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """NaN when `first` is zero, so that two absent gradients never count as agreeing."""
+    """Return the gap as a share of the norm of `first`. It is NaN if that is 0, so absent gradients never agree."""
     gap = math.hypot(*(norm([a - b]) for a, b in zip(first, second, strict=True)))
     return gap / (norm(first) or math.nan)
 

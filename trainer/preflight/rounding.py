@@ -1,6 +1,4 @@
-"""Is the log ratio that the loss sees the true one, on this model, at these lengths and at this learning rate?"""
-
-from __future__ import annotations
+"""Check that the loss sees the true log ratio, with this model, these lengths and this learning rate."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +21,7 @@ SHARE = 0.25  # The error may be this share of the advantage, or of the true log
 
 
 def check_rounding(learner: Learner, completions: Sequence[Completion]) -> Check:
-    """Make one real update, and compare the next update's sequence log ratios with those of two fp32 passes."""
+    """Make one real update, and compare the next update's sequence log ratios with those computed in fp32."""
     precision = learner.policy.hardware.precision
     if precision == "fp32" or not uses_old(learner.method):
         return Check(NAME, "skip", "does not apply: the run is in fp32, or its method never reads `old`")
@@ -62,8 +60,7 @@ def _fp32_totals(learner: Learner, completions: list[Completion]) -> Tensor:
 
 
 def _deciding_size(method: Method, length: float) -> float:
-    """The sequence log ratio that changes the method's gradient: its advantage in a group that is half right, or the
-    width of GSPO's clip."""
+    """Return the size of sequence log ratio that changes the gradient: GSPO's clip, or else a typical advantage."""
     if isinstance(method, GSPO):
         return min(method.clip_low, method.clip_high) * length
     return _rms(method.advantages(torch.tensor([[0.0, 1.0] * 4])))

@@ -1,6 +1,4 @@
-"""The checks' results, as a table and as preflight.json."""
-
-from __future__ import annotations
+"""Collect the checks' results, print them as a table, and write preflight.json."""
 
 import logging
 import textwrap
@@ -25,12 +23,13 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Check:
     name: str
-    status: str  # pass, fail, warn, info, or skip when it does not apply
+    status: str  # It is pass, fail, warn or info, or skip for a check that does not apply.
     detail: str
     metrics: dict[str, Any] = field(default_factory=dict)
 
 
 def judge(name: str, good: bool, detail: str, remedy: str, otherwise: str = "fail", **metrics: Any) -> Check:
+    """Make a check that passes if `good`. Otherwise it has the status `otherwise`, and names the remedy."""
     return Check(name, "pass", detail, metrics) if good else Check(name, otherwise, f"{detail}; {remedy}", metrics)
 
 
@@ -46,7 +45,7 @@ class Checklist:
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        """What would have ended the run fails a check, and the others still get their turn."""
+        """Record an error that would have ended the run as a failed check, so that the other checks still run."""
         try:
             yield
         except UserError as error:
@@ -62,12 +61,8 @@ class Checklist:
         print(f"\nPreflight for command={command}")
         for check in self.checks:
             head = f"{check.status.upper()}  {check.name:<{width}}  "
-            print(
-                textwrap.fill(
-                    check.detail, 120, initial_indent=head, subsequent_indent=" " * len(head), break_on_hyphens=False
-                ),
-                flush=True,
-            )
+            indents: dict[str, Any] = {"initial_indent": head, "subsequent_indent": " " * len(head)}
+            print(textwrap.fill(check.detail, 120, break_on_hyphens=False, **indents), flush=True)
         record = {"format_version": FORMAT_VERSION, "passed": not failed, "command": command, **self.facts}
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "preflight.json", valid_json({**record, "checks": [*map(_stored, self.checks)]}))
@@ -77,7 +72,7 @@ class Checklist:
 
 
 def check_folder(folder: Path) -> None:
-    """An earlier preflight may be replaced, but not a user's files of the same names."""
+    """Refuse to overwrite a user's files that have the names of ours. An earlier preflight's may be replaced."""
     files = {
         folder / "preflight.json": record_with("passed", "checks"),
         folder / "preflight" / "batch.json": record_with("record_sha256"),

@@ -4,8 +4,8 @@ Two forward passes in half precision round differently as soon as any weight mov
 is many times the true log ratio. So this forward pass runs the earlier weights, and carries each activation's change
 beside its value.
 
-The values cannot be taken from the training forward pass. Weights often start as exact bf16 numbers, so a small step
-rounds away there, and its values would belong to the earlier weights when they are taken for the present ones.
+The training forward pass cannot supply the values. Published weights are often exact bf16 numbers, so a small step
+rounds away in that forward pass, and what it gives as the present values would really be the earlier ones.
 """
 
 from functools import partial

@@ -1,7 +1,4 @@
-"""Dimuon for LoRA factors: Muon's orthogonal step inside a diagonal preconditioner on each side.
-
-The algorithm is unpublished. This follows a third party's reconstruction.
-"""
+"""Two relatives of torch's Muon: one that works under FSDP2, and Dimuon for LoRA factors."""
 
 import math
 from collections import defaultdict
@@ -13,7 +10,7 @@ from torch import Tensor
 
 from trainer.system.shards import shard_like, whole
 
-# Polar Express (arXiv 2505.16932): (a, b, c) of the five steps X ← aX + (bS + cS²)X, with S = XXᵀ.
+# These are the (a, b, c) of Polar Express (arXiv 2505.16932), whose steps are X ← aX + (bS + cS²)X with S = XXᵀ.
 POLAR_STEPS = (
     (8.287212, -23.595887, 17.300387),
     (4.107059, -2.947850, 0.544843),
@@ -21,11 +18,40 @@ POLAR_STEPS = (
     (3.318420, -2.488488, 0.510049),
     (2.300652, -1.668904, 0.418807),
 )
-SAFETY = 1.01  # keeps rounding from pushing a singular value out of the range where the steps converge
+SAFETY = 1.01  # This margin keeps rounding from pushing a singular value to where those steps diverge.
 DAMPING = 1e-4
 
 
+class ShardedMuon(torch.optim.Muon):
+    """Steps one whole matrix at a time. On shards, Muon's bf16 sums would round differently for each world size."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                if matrix.grad is None:
+                    continue
+                state = self.state[matrix]
+                if not state:
+                    state["momentum_buffer"] = torch.zeros_like(matrix)
+                full, momentum = whole(matrix), whole(state["momentum_buffer"])
+                full.grad = whole(matrix.grad)
+                muon = torch.optim.Muon([{**group, "params": [full]}])
+                muon.state[full]["momentum_buffer"] = momentum
+                muon.step()
+                matrix.copy_(shard_like(full, matrix))
+                state["momentum_buffer"].copy_(shard_like(momentum, matrix))
+        return loss
+
+
 class Dimuon(torch.optim.Optimizer):
+    """Takes Muon's orthogonal step inside a diagonal preconditioner on each side of a LoRA factor.
+
+    The algorithm is unpublished. This follows a third party's reconstruction.
+    """
+
     def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.9, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
@@ -34,7 +60,7 @@ class Dimuon(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            # Factors are small and many, so launching kernels is the cost. Those of one shape go together.
+            # Factors are small and many, so those of one shape are stacked to save kernel launches.
             by_shape = defaultdict(list)
             for factor in group["params"]:
                 if factor.grad is not None:
@@ -63,7 +89,7 @@ class Dimuon(torch.optim.Optimizer):
 
 
 def _preconditioner(energy: Tensor) -> Tensor:
-    """Zero momentum gives a multiple of the identity, which the normalisations cancel."""
+    """Scale rows or columns by their share of the squared momentum. Zero momentum scales them all alike."""
     return (_over_largest(energy) + DAMPING) ** -0.25
 
 
