@@ -13,7 +13,7 @@ __all__ = ["Config", "Result", "UserError", "evaluate", "load_config", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "methods":  # `method=trainer.methods.GSPO()` needs no import of its own
+    if name == "methods":  # This lets `method=trainer.methods.GSPO()` work without an import of its own.
         return importlib.import_module("trainer.methods")
     if name not in __all__:
         raise AttributeError(f"module 'trainer' has no attribute {name!r}")

@@ -1,26 +1,22 @@
 """The Python API. The command line calls `execute` too. Importing this loads neither torch nor Hydra."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from rewards.verifiers import Verifier
-from trainer.api.edits import keys_set_by_user, remember_overrides, typed_copy
 from trainer.api.folders import output_folder
 from trainer.api.isolation import isolated, isolated_libraries
-from trainer.api.objects import Data, EvalData, Rewards, adopt_objects, adopt_verifier, warn_of_unused
-from trainer.api.world import MakeEnv, Tools, adopt_world
-from trainer.checks import check_config, check_files
-from trainer.config import Config
+from trainer.api.objects import Data, EvalData, MakeEnv, Rewards, Tools, adopt_objects, warn_of_unused
+from trainer.config import Config, check_config, check_files, typed_config
 from trainer.methods import Method
 from trainer.runs import defaults
 from trainer.runs.objects import Objects, OnStep
@@ -30,12 +26,12 @@ Folder = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Result:
-    results: dict[str, Any]  # the content of results.json; empty if the run was stopped before it wrote one
+    results: dict[str, Any]  # This is the content of results.json, or empty if the run stopped before writing it.
     folder: Path
 
 
 def load_config(*overrides: str, config_dir: Folder | Sequence[Folder] | None = None) -> Config:
-    """The checked config of a command line with these overrides, such as "method=gspo" and "optim.lr=2e-6".
+    """Give the checked config of a command line with overrides such as "method=gspo" and "optim.lr=2e-6".
 
     `config_dir` is --config-dir, one folder or several. They join `sys.path`, so that their modules can be named.
     """
@@ -52,7 +48,7 @@ def load_config(*overrides: str, config_dir: Folder | Sequence[Folder] | None = 
     plan = compose_plan(["--run", *options, *overrides], warn=False, awaits_objects=True)
     sys.path.extend(str(folder) for folder in plan.config_dirs if str(folder) not in sys.path)
     (job,) = plan.jobs
-    remember_overrides(job.config, job.given)
+    job.config.history.given, job.config.history.loaded = job.given, typed_config(job.config)
     return job.config
 
 
@@ -80,26 +76,16 @@ def train(
     env: an environment's class, or a function that makes one.
     verifier: `fn(completion, **columns) -> bool`, which decides what is correct. It runs in other processes.
     """
-    return _call("train", config, rewards, data, eval_data, method, on_step, tools=tools, env=env, verifier=verifier)
+    objects = {"rewards": rewards, "data": data, "eval_data": eval_data, "method": method, "on_step": on_step}
+    return _call("train", config, **objects, tools=tools, env=env, verifier=verifier)
 
 
-def evaluate(
-    config: Config,
-    *,
-    rewards: Rewards | None = None,
-    data: Data | None = None,
-    eval_data: EvalData | None = None,
-    method: Method | None = None,
-    on_step: OnStep | None = None,
-    tools: Tools | None = None,
-    env: MakeEnv | None = None,
-    verifier: Verifier | None = None,
-) -> Result:
-    """Sample and score `config.model.name` on `eval_data`, or else on the config's eval set.
+def evaluate(config: Config, **objects: Any) -> Result:
+    """Sample and score `config.model.name` on `eval_data`, or else on the config's evaluation set.
 
-    It takes the same objects as `train`, and warns of those that it has no use for.
+    It takes the same keyword arguments as `train`, and warns of those that it has no use for.
     """
-    return _call("evaluate", config, rewards, data, eval_data, method, on_step, tools=tools, env=env, verifier=verifier)
+    return _call("evaluate", config, **objects)
 
 
 def execute(config: Config, objects: Objects | None = None) -> Result:
@@ -114,34 +100,29 @@ def execute(config: Config, objects: Objects | None = None) -> Result:
             command.run(config)
         else:
             command.run(config, objects)
-    path = Path(config.output_dir, "results.json")  # under several ranks, the command has put rank 0's folder there
+    path = Path(config.output_dir, "results.json")  # With several ranks, the command has put rank 0's folder there.
     return Result(json.loads(path.read_text()) if path.exists() else {}, path.parent)
 
 
-def _call(
-    function: str,
-    original: Config,
-    rewards: Rewards | None,
-    data: Data | None,
-    eval_data: EvalData | None,
-    method: Method | None,
-    on_step: OnStep | None,
-    *,
-    tools: Tools | None,
-    env: MakeEnv | None,
-    verifier: Verifier | None,
-) -> Result:
-    config = defaults.carry_open(original, typed_copy(original))
-    user_keys = keys_set_by_user(original, config)
+def _call(function: str, original: Config, **given: Any) -> Result:
+    if not isinstance(original, Config):
+        raise UserError(f"config must come from trainer.load_config(...), and not be a {type(original).__name__}")
+    config = defaults.carry_open(original, typed_config(original))
+    user_keys = _keys_set_by_user(config)
     if function == "train" and config.command not in ("train", "sft", "evaluate"):
         raise UserError(f"trainer.train runs command=train or sft; for command={config.command} use the command line")
     if function == "evaluate" or config.command == "evaluate":
         config.command = function
     with isolated():
-        objects = adopt_objects(config, rewards, data, eval_data, method, on_step)
-        objects = replace(objects, world=adopt_world(config, tools, env), verifiers=adopt_verifier(config, verifier))
+        objects = adopt_objects(config, **given)
         defaults.settle(config, Path(config.output_dir).expanduser() if config.output_dir else None)
         check_config(config)
         warn_of_unused(config, objects, user_keys)
         with isolated_libraries():
             return execute(config, objects)
+
+
+def _keys_set_by_user(config: Config) -> dict[str, str]:
+    """Give the keys of `load_config`'s overrides, each as it was written, and the keys that have been edited since."""
+    before, now = (flatten(asdict(one), deep=True) for one in (config.history.loaded, config))
+    return config.history.given | {key: key for key in now if "." in key and before.get(key) != now[key]}

@@ -1,4 +1,4 @@
-"""The folder that a run or a sweep writes to."""
+"""Make the folder that a run or a sweep writes to."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ from rewards.errors import UserError
 
 @contextlib.contextmanager
 def output_folder(named: Path | None, parent: str, *, make: bool, now: datetime | None = None) -> Iterator[Path]:
-    """The named folder, or a fresh one. What was made here goes again if the run leaves it empty."""
+    """Yield the named folder, or a fresh one. A folder that was made here is removed if the run leaves it empty."""
     wanted = folder = named or Path.cwd() / parent / f"{now or datetime.now():%Y-%m-%d/%H-%M-%S}"
     if not make:
         yield folder
@@ -25,7 +25,7 @@ def output_folder(named: Path | None, parent: str, *, make: bool, now: datetime 
         else:
             for number in itertools.count(2):
                 with contextlib.suppress(FileExistsError):
-                    folder.mkdir()  # atomic, so of two runs in one second only one gets it
+                    folder.mkdir()  # This is atomic, so two runs that start in the same second cannot both get it.
                     break
                 folder = wanted.with_name(f"{wanted.name}-{number}")
             new = [folder, *(path for path in new if path != wanted)]

@@ -1,6 +1,4 @@
-"""A run inside a user's program: what it must change in the process is put back when it ends."""
-
-from __future__ import annotations
+"""When a run inside a user's program ends, put back whatever it had to change in the process."""
 
 import gc
 import logging
@@ -15,16 +13,16 @@ from trainer.system.logs import PlainFormatter
 from trainer.system.process import shorten_spinning
 
 OURS = ("rewards", "evaluation", "trainer")
-QUIETENED = ("bitsandbytes.backends", "vllm")  # loggers whose levels a run sets
+QUIETENED = ("bitsandbytes.backends", "vllm")  # A run sets the levels of these loggers.
 
-_one_at_a_time = threading.RLock()  # threads share the random generators that a run seeds, and all else here
+_one_at_a_time = threading.RLock()  # Threads share all that is restored here, so their calls take turns.
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """The environment and logging. It imports no torch, so that bad input is found at once."""
+    """Restore the environment and logging afterwards. This imports no torch, so bad input is found at once."""
     with _one_at_a_time, _environment(), _logging():
-        shorten_spinning()  # OpenMP reads this once, when torch is first imported
+        shorten_spinning()  # OpenMP reads this setting once, when torch is first imported.
         yield
 
 
@@ -60,7 +58,7 @@ def _logging() -> Iterator[None]:
 
 
 def _is_unheard(record: logging.LogRecord) -> bool:
-    """Some libraries print through handlers of their own, and would be shown twice."""
+    """Tell whether a record's library lacks a handler of its own, which would show the record a second time."""
     return not logging.getLogger(record.name.partition(".")[0]).handlers
 
 
@@ -73,7 +71,7 @@ def isolated_libraries() -> Iterator[None]:
 
     with ExitStack() as undo:
         undo.callback(torch.cuda.empty_cache)
-        undo.callback(gc.collect)  # optimiser hooks form cycles, which would keep the weights until some later time
+        undo.callback(gc.collect)  # Optimiser hooks form cycles, which would keep the weights in memory.
         if transformers_logging.is_progress_bar_enabled():
             undo.callback(transformers_logging.enable_progress_bar)
         undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())

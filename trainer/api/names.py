@@ -1,9 +1,7 @@
 """The names that stand for Python objects in a run's config. Resumes and comparisons tell objects apart by them.
 
-What can be imported has the name that the command line would use. The rest ends in # and a hash.
+An object that can be imported has the name that the command line would use. Any other name ends in # and a hash.
 """
-
-from __future__ import annotations
 
 import dis
 import hashlib
@@ -24,13 +22,13 @@ from typing import Any
 
 import rewards
 from trainer import methods
-from trainer.keys import IN_MEMORY
+from trainer.config import IN_MEMORY
 
 SCALARS = (type(None), bool, int, float, str)
 
 
 def rows_name(rows: Iterable[dict[str, Any]]) -> str:
-    """Every column counts, since a reward function may read any."""
+    """Name rows by a hash of every column, since a reward function may read any of them."""
     digest = hashlib.sha256()
     for row in rows:
         cells = sorted((column, _plain(cell)) for column, cell in row.items() if cell is not None)
@@ -39,18 +37,18 @@ def rows_name(rows: Iterable[dict[str, Any]]) -> str:
 
 
 def method_section(method: Any) -> dict[str, Any]:
-    """`_target_` and the arguments, as `conf/method/` would give them."""
+    """Give the method's `_target_` and arguments, as a file in `conf/method/` would hold them."""
     kind, arguments = type(method), _arguments(method)
     if getattr(methods, kind.__name__, None) is not kind:
         return {"_target_": f"{kind.__module__}.{kind.__name__}", **arguments}
     for field in fields(method):
         if field.default is None and replace(method, **{field.name: None}) == method:
-            arguments[field.name] = None  # the method filled it in, and its preset says null
+            arguments[field.name] = None  # The method filled this value in itself, and its preset says null.
     return {"_target_": f"{methods.__name__}.{kind.__name__}", **arguments}
 
 
 def function_name(function: Callable[..., Any]) -> tuple[str, str]:
-    """A dotted path, and the hash or nothing. The last part of the path names the function's metric."""
+    """Give a dotted path, whose last part names the function's metric, and a hash if the path cannot be imported."""
     inner = function
     while isinstance(inner, partial):
         inner = inner.func
@@ -65,8 +63,8 @@ def function_name(function: Callable[..., Any]) -> tuple[str, str]:
 
 
 def _identity(value: Any, seen: tuple[int, ...]) -> Any:
-    """What makes a callable differ from another of its name. A named function's code may be fixed, as in a file."""
-    if id(value) in seen:  # it refers to itself
+    """Give what sets a callable apart from others of its name. Only a lambda's code counts, as it has no name."""
+    if id(value) in seen:  # The value refers to itself.
         return None
     seen = (*seen, id(value))
     if isinstance(value, partial):
@@ -82,12 +80,12 @@ def _identity(value: Any, seen: tuple[int, ...]) -> Any:
 
 
 def _captured(function: FunctionType, globals_too: bool) -> dict[str, Any]:
-    """The settings that a function takes from around it. Lists, dicts and counters are state, which a run changes."""
+    """Give the settings that a function captures. Lists, dicts and counters are left out, as a run changes them."""
     instructions = [item for code in _nested(function.__code__) for item in dis.get_instructions(code)]
     values = {f"default {index}": item for index, item in enumerate(function.__defaults__ or ())}
     values |= function.__kwdefaults__ or {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet assigned
+        with suppress(ValueError):  # The variable has not been assigned yet.
             values[name] = cell.cell_contents
     if globals_too:
         read = {item.argval for item in instructions if item.opname == "LOAD_GLOBAL"}
@@ -109,12 +107,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _code(code: CodeType) -> list[Any]:
-    """Without its file and line, which change with every run of a notebook's cell."""
+    """Describe code without its file and line, which change with every run of a notebook's cell."""
     return [[part.co_code.hex(), part.co_names, part.co_varnames, _plain(part.co_consts)] for part in _nested(code)]
 
 
 def _arguments(instance: object) -> dict[str, Any]:
-    """The constructor's arguments that the instance keeps under their own names."""
+    """Give the constructor's arguments that the instance keeps under their own names."""
     try:
         names = inspect.signature(type(instance)).parameters
     except (TypeError, ValueError):
@@ -123,7 +121,7 @@ def _arguments(instance: object) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As YAML can hold it. Any other object counts by its name or type, since its repr may hold an address."""
+    """Give a value that YAML can hold. An unknown object gives its name or type, as its repr may hold an address."""
     if type(value) in SCALARS:
         return value
     if hasattr(value, "tolist") and not isinstance(value, type):

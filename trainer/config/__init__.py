@@ -1,0 +1,45 @@
+"""The config. All the facts of a key stand on its field, so adding a key changes only the file of its section.
+
+`facts.py` says what a field can state. `model.py`, `data.py`, `training.py` and `commands.py` hold the sections, and
+`root.py` puts them together. Importing this package loads neither torch nor Hydra.
+"""
+
+# ruff: noqa: F401
+from trainer.config.checks import (
+    check_config,
+    check_files,
+    check_value,
+    input_paths,
+    is_hub_id,
+    typed_config,
+    unknown_key,
+)
+from trainer.config.commands import CheckpointConfig, ContestConfig, DiagnoseConfig, HubConfig, SFTConfig, WandbConfig
+from trainer.config.data import IN_MEMORY, DataConfig, EvalConfig, PromptConfig, SourceConfig, StageConfig
+from trainer.config.facts import LAUNCH, RESUME, SEEDS
+from trainer.config.model import (
+    CHATML_TOOLS,
+    PAGED_CANNOT_SHARD,
+    AdapterConfig,
+    HardwareConfig,
+    ModelConfig,
+    TeacherConfig,
+)
+from trainer.config.root import MATHS_SYSTEM, Config
+from trainer.config.table import (
+    CHOICES,
+    KEYS,
+    comparison_facts,
+    defaults_of,
+    free_keys,
+    is_open,
+    is_path,
+    is_text,
+    keys_help,
+    schema,
+)
+from trainer.config.text import literal, override, quoted, suggest
+from trainer.config.training import DIMUON_NEEDS_LORA, KLConfig, OptimConfig, RewardConfig, RolloutConfig, TrainConfig
+from trainer.config.unread import warn_of_unread, why_unread
+
+Stage = StageConfig  # OLD NAME
