@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, configure, results
-from trainer.cli.compose import CONF, compose_jobs
-from trainer.cli.overrides import flatten
-from trainer.config import Config
+from trainer.cli.compose import compose_jobs
+from trainer.cli.files import CONF
+from trainer.config import CHOICES, Config, ContestConfig, why_unread
+from trainer.config.unread import INHERITED
 from trainer.system.disk import file_sha256
-from trainer.unread import RULES, why_unread
-from trainer.values import CHOICES
 
 KEYS = [key for key in flatten(asdict(Config(method={}))) if "." in key]
 
@@ -91,8 +91,9 @@ def test_the_checks_of_the_later_keys():
 
 
 def test_rules_name_real_keys():
-    for word in (word.lstrip("!") for _, patterns, _ in RULES for word in patterns.split()):
-        assert word in KEYS or word.removesuffix(".*") in asdict(Config())
+    """The other rules stand on their keys' fields."""
+    replaced = ContestConfig(lrs=[1e-6], updates=[1]).replaced_keys()
+    assert {*replaced, *INHERITED} <= {*KEYS, "method._target_"}
 
 
 # Read only on a GPU, by the sweep, after a fault, or under a setting that these runs lack.
@@ -131,13 +132,18 @@ def outputs(config, folder):
     return {file.relative_to(folder): file_sha256(file) for file in files}, metrics
 
 
+FOR_RUNS = ("prompt_limit", "every_set", "evaluates")  # A run reads keys through these methods of the config.
+
+
 def trace(patch, config):
     """A set that collects the keys which are read, other than to copy, check or record the config."""
-    read, skipped = set(), ("dataclasses.py", "<string>", "copy.py", "checks.py", "unread.py")
+    read, skipped = set(), ("dataclasses.py", "<string>", "copy.py")
 
     def reader(section):
         def get(self, name):
-            if not sys._getframe(1).f_code.co_filename.endswith(skipped):
+            caller = sys._getframe(1).f_code
+            only_checks = "/trainer/config/" in caller.co_filename and caller.co_name not in FOR_RUNS
+            if not (only_checks or caller.co_filename.endswith(skipped)):
                 read.add(f"{section}.{name}")
             return object.__getattribute__(self, name)
 
