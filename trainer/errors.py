@@ -12,4 +12,4 @@ class Interrupted(Exception):
 
 
 class StepFailed(UserError):
-    """A step failed on every rank, so together they can still save the one before."""
+    """A step failed on every rank, so the ranks can still save the step before it together."""

@@ -1,4 +1,4 @@
-"""The records that pass through the loop: Problem → Group → Batch → Scores."""
+"""The records that travel through the loop: Problem → Group → Batch → Scores."""
 
 from __future__ import annotations
 
@@ -10,23 +10,25 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rewards import Verdict
+else:
+    Tensor = Any  # The methods take this name from here, so that a config can be checked without importing torch.
 
 Messages = list[dict[str, str]]
-PLACEHOLDER = "TETHER0REPLY0PLACEHOLDER"  # stands for a reply, to find what a template writes around it
+PLACEHOLDER = "TETHER0REPLY0PLACEHOLDER"  # This stands in for a reply, to find what a template writes around one.
 
 
 @dataclass(frozen=True)
 class Problem:
     id: str
-    text: str
-    gold: str
-    solution: str | None = None  # the data's own worked solution
-    messages: Messages | None = None  # a conversational prompt; `text` is then its last user turn
-    columns: dict[str, Any] = field(default_factory=dict)  # the row as read, for reward functions and filters
-    verifier: str | None = "maths"  # or a dotted path, and then `gold` may be empty; None if nothing is "correct"
+    text: str  # For a conversation, this is its last user turn.
+    gold: str  # The correct answer. It may be empty if the problem has a verifier of its own.
+    solution: str | None = None  # The worked solution that the data gives.
+    messages: Messages | None = None  # The prompt, if it is a conversation.
+    columns: dict[str, Any] = field(default_factory=dict)  # The row as it was read, for reward functions and filters.
+    verifier: str | None = "maths"  # The name of what decides correctness, or None if no answer counts as correct.
 
     def with_text(self, text: str) -> Problem:
-        """With `text` at the end of the last user turn."""
+        """Return the problem with `text` added to its last user turn."""
         messages = [dict(message) for message in self.messages or []]
         for message in [message for message in messages if message["role"] == "user"][-1:]:
             message["content"] += text
@@ -37,36 +39,36 @@ class Problem:
 class Episode:
     """What happened in a completion of several turns."""
 
-    messages: list[dict[str, Any]] = field(default_factory=list)  # all that follows the prompt
-    opening: str = ""  # what the environment added to the prompt
-    turns: int = 0  # the model's
-    last_turn: int = 0  # where it begins in the completion's ids
-    calls: int = 0  # of tools
-    faults: list[str] = field(default_factory=list)  # each is `malformed`, `error` or `timeout`
-    reward: float | None = None  # the sum of the environment's
+    messages: list[dict[str, Any]] = field(default_factory=list)  # Every message that follows the prompt.
+    opening: str = ""  # The text that the environment added to the prompt.
+    turns: int = 0  # How many turns the model took.
+    last_turn: int = 0  # Where the model's last turn begins in the completion's ids.
+    calls: int = 0  # How many tools the model called.
+    faults: list[str] = field(default_factory=list)  # Each fault is `malformed`, `error` or `timeout`.
+    reward: float | None = None  # The sum of the rewards that the environment gave.
     out_of_turns: bool = False
-    steps: int = 0  # calls of the environment's `step`
-    failure: str | None = None  # how one of those calls failed; the episode then gets its group's lowest reward
+    steps: int = 0  # How often the environment's `step` was called.
+    failure: str | None = None  # How one of those calls failed. The episode then gets its group's lowest reward.
 
 
 @dataclass(eq=False)
 class Completion:
-    """A prompt and the tokens after it. Its tensors are on the CPU, with one row for each of `ids`."""
+    """A prompt and the tokens after it. Its tensors are on the CPU, and have one row for each of its `ids`."""
 
     prompt: tuple[int, ...]
-    ids: list[int]  # the stop token included
+    ids: list[int]  # These include the stop token.
     truncated: bool = False
     sampler_logp: Tensor | None = None
-    sampler_entropy: float | None = 0.0  # summed over the tokens; None from a sampler that cannot give it
+    sampler_entropy: float | None = 0.0  # This is summed over the tokens, and is None if the sampler cannot give it.
     support_ids: Tensor | None = None
     support_logp: Tensor | None = None
     advantage: float = 0.0
-    trained: list[bool] | None = None  # which of `ids` carry loss; None means all
+    trained: list[bool] | None = None  # This marks the ids that carry loss. None means all of them.
     old_logp: Tensor | None = None
     ref_logp: Tensor | None = None
     teacher_logp: Tensor | None = None
     teacher_support_logp: Tensor | None = None
-    episode: Episode | None = None  # None for one turn
+    episode: Episode | None = None  # This is None for a completion of one turn.
 
     @property
     def last_turn(self) -> list[int]:
@@ -80,15 +82,15 @@ class Completion:
 
 @dataclass
 class Group:
-    """The completions of one prompt. Every list has one entry a completion."""
+    """The completions of one prompt. Every list has one entry for each completion."""
 
     problem: Problem
     completions: list[Completion]
     texts: list[str]
     verdicts: list[Verdict]
-    rewards: list[float] = field(default_factory=list)  # NaN where no reward function applies
-    reward_parts: dict[str, list[float | None]] = field(default_factory=dict)  # by reward function
-    extra: dict[str, list[Any]] = field(default_factory=dict)  # the columns that they passed to `log_extra`
+    rewards: list[float] = field(default_factory=list)  # A reward is NaN where no reward function applies.
+    reward_parts: dict[str, list[float | None]] = field(default_factory=dict)  # Each reward function's values.
+    extra: dict[str, list[Any]] = field(default_factory=dict)  # What reward functions gave to `log_extra`.
 
     @property
     def scored(self) -> dict[int, float]:
@@ -105,19 +107,19 @@ class Group:
 
 @dataclass(frozen=True)
 class Batch:
-    """One pass: the T completion tokens of N whole completions, end to end, with no padding."""
+    """One micro-batch: the T completion tokens of N whole completions, end to end, with no padding."""
 
     tokens: Tensor  # [T]
     lengths: Tensor  # [N]
     owner: Tensor  # [T] the completion that each token belongs to
     advantages: Tensor  # [N]
-    sampler_logp: Tensor  # [T] log q
-    old_logp: Tensor  # [T] log old
+    sampler_logp: Tensor  # [T] log q, the log-probability that the sampler reported
+    old_logp: Tensor  # [T] log old, the log-probability under the weights that sampled
     support_ids: Tensor  # [T, k] the sampler's k likeliest ids; k is the method's `support_size`
     support_logp: Tensor  # [T, k] log q of those ids, not renormalised
-    ref_logp: Tensor | None = None  # [T] present when there is a KL penalty
-    trained: Tensor | None = None  # [T] which tokens carry loss; None means all, as it always does for a method
-    teacher_logp: Tensor | None = None  # [T] present when there is a teacher
+    ref_logp: Tensor | None = None  # [T] the reference model's log-probability, if there is a KL penalty
+    trained: Tensor | None = None  # [T] the tokens that carry loss, or None for all; a method always sees None
+    teacher_logp: Tensor | None = None  # [T] the teacher's log-probability, if there is a teacher
     teacher_support_logp: Tensor | None = None  # [T, k] the teacher's log-probabilities of `support_ids`
 
     def total(self, values: Tensor) -> Tensor:
@@ -135,11 +137,11 @@ class Scores:
 
     logp: Tensor  # [T] log p of the sampled tokens
     support_logp: Tensor  # [T, k] log p of `Batch.support_ids`
-    entropy: Tensor  # [T] carries no gradient
+    entropy: Tensor  # [T] the entropy at each position, which carries no gradient
 
 
 def trained_only(scores: Scores, batch: Batch) -> tuple[Scores, Batch]:
-    """Both without the tokens that carry no loss. Taken out, they reach no method's ratio, length or metric."""
+    """Take out the tokens that carry no loss, so that they reach no method's ratio, length or metric."""
     if batch.trained is None:
         return scores, batch
     kept = batch.trained.nonzero()[:, 0]

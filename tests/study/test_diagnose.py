@@ -224,12 +224,12 @@ def test_a_top_p_batch_is_refused_to_score_centering(tiny, tmp_path):
 def test_a_used_folder_and_several_ranks_are_refused(study, tiny, tmp_path, monkeypatch):
     events = (study / "events.jsonl").read_text()
     assert (parts.run(tiny(), study, *STUDY) / "events.jsonl").read_text() == events  # the same study is left alone
-    with pytest.raises(UserError, match="already holds a study"):
+    with pytest.raises(UserError, match="already holds a diagnosis"):
         parts.run(tiny(), study, *STUDY, "seed=5")
     with pytest.raises(UserError, match="differs in command"):
         parts.run(tiny(), study)
     (tmp_path / "metrics.jsonl").touch()
-    with pytest.raises(UserError, match="already holds a study or a run"):
+    with pytest.raises(UserError, match="already holds a diagnosis or a run"):
         parts.run(tiny(), tmp_path, *STUDY)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="command=diagnose runs in one process"):
@@ -239,7 +239,7 @@ def test_a_used_folder_and_several_ranks_are_refused(study, tiny, tmp_path, monk
 def test_a_study_from_before_h100_was_resized_is_still_the_same_study(study, tiny):
     path, resized = study / "config.yaml", ["hardware.sample_rows=1024", "hardware.pass_tokens=8192"]
     text, events = path.read_text(), (study / "events.jsonl").read_text()
-    with pytest.raises(UserError, match="already holds a study"):
+    with pytest.raises(UserError, match="already holds a diagnosis"):
         parts.run(tiny(), study, *STUDY, *resized)
     path.write_text(text.replace("  pass_tokens: null\n", ""))
     try:

@@ -1,5 +1,8 @@
-"""Several turns. An episode is one sequence of ids: a turn is drawn, the answer's tokens are added, and it rejoins
-the batch. Answers are worked out in threads while the other episodes go on."""
+"""Sample episodes, which are completions of several turns.
+
+An episode is one sequence of ids. The model's turn is drawn, the tokens of the tool's or environment's answer are
+added, and the episode rejoins the sampler's batch. Answers are worked out in threads while the others go on.
+"""
 
 from __future__ import annotations
 
@@ -29,13 +32,13 @@ from trainer.types import Completion, Messages, Problem
 
 log = logging.getLogger(__name__)
 
-# Seconds that sampling waits for answers, in all. While that lasts, batches and so their rounding are the same on
-# every run. After it, an episode rejoins whenever its answer is there.
+# Sampling waits this many seconds in all for answers. Until then its batches, and so their rounding, are the same on
+# every run. Afterwards an episode rejoins the batch whenever its answer arrives.
 PATIENCE = 1.0
-PROMPT_ANSWER = 0.01  # seconds of each wait that do not count, so that quick tools never use it up
-LOOK_EVERY = 0.1  # seconds, for a signal, while there is nothing to sample
-MOST_FAILED = 32  # episodes in a row, after which an environment that once worked counts as broken
-LONGEST_TOKEN = 256  # characters; an answer that cannot fit even so is not tokenized
+PROMPT_ANSWER = 0.01  # This much of each wait does not count, so that quick tools never use up the patience.
+LOOK_EVERY = 0.1  # While there is nothing to sample, look for a signal once in this many seconds.
+MOST_FAILED = 32  # After this many failed episodes in a row, an environment that once worked counts as broken.
+LONGEST_TOKEN = 256  # No token has more characters, so an answer far too long to fit need not be tokenized.
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,9 @@ class Episodes:
     writer: TurnWriter
     syntax: Syntax | None
     limits: Limits
-    rewarded: bool = True  # false if no reward function is known to read the environment's rewards
+    rewarded: bool = True  # This is false if no reward function is known to read the environment's rewards.
     said: set[str] = field(default_factory=set)
-    failed_in_a_row: int | None = None  # episodes since a round in which the environment worked; None before the first
+    failed_in_a_row: int | None = None  # This stays None until the environment has worked once.
 
     def generate(
         self,
@@ -64,7 +67,7 @@ class Episodes:
         openers: Sequence[tuple[Problem, int]],
         read: Callable[[list[int]], str],
     ) -> Iterator[tuple[int, Completion]]:
-        """As a sampler's, with whole episodes. `openers` has each group's problem and seed."""
+        """Yield whole episodes, as a sampler yields completions. `openers` has each group's problem and seed."""
         play = Play(self, sampling, read)
         try:
             yield from play.run(sampler, play.begin(requests, openers))
@@ -103,9 +106,9 @@ class Live:
 
     index: int
     session: Session
-    request: Request  # of its next turn
+    request: Request  # This asks the sampler for the next turn.
     turns: list[Completion] = field(default_factory=list)
-    gaps: list[list[int]] = field(default_factory=list)  # the ids after each turn but the last
+    gaps: list[list[int]] = field(default_factory=list)  # These are the ids of the answers between the turns.
     truncated: bool = False
 
     def completion(self) -> Completion:
@@ -133,12 +136,12 @@ class Live:
 
 
 class Play:
-    """The episodes of one call. Only `Session`s run in other threads."""
+    """This plays the episodes of one call of `generate`. Only their sessions run in other threads."""
 
     def __init__(self, episodes: Episodes, sampling: Sampling, read: Callable[[list[int]], str]) -> None:
         self.episodes, self.sampling, self.read = episodes, sampling, read
         self.workers = threading.Semaphore(episodes.limits.workers)
-        self.asked: dict[Future[Messages], Live] = {}  # in the order asked
+        self.asked: dict[Future[Messages], Live] = {}  # These are kept in the order in which they were asked.
         self.ended: deque[Live] = deque()
         self.patience, self.over = PATIENCE, False
 
@@ -170,7 +173,7 @@ class Play:
         for index, turn in sampler.generate(requests, replace(self.sampling, more=self._answered)):
             one, text = live[index], self.read(turn.ids)
             one.turns.append(turn)
-            if turn.truncated:  # half a call is not made
+            if turn.truncated:  # A tool call that was cut off is not made.
                 one.session.episode.messages.append(as_message(text, []))
                 one.truncated = True
                 self.ended.append(one)
@@ -185,7 +188,7 @@ class Play:
             yield one.index, one.completion()
 
     def _answered(self, idle: bool) -> list[tuple[int, Request]]:
-        """The episodes that can go on. If the sampler is `idle`, there is none only when all have ended."""
+        """Return the episodes that can go on. If the sampler is `idle`, wait for one, unless all have ended."""
         started, ready = time.monotonic(), []
         if self.asked and self.patience > 0:
             wait(self.asked, self.patience)
@@ -238,7 +241,7 @@ class Play:
         return prompt
 
     def _start(self, work: Callable[[], Any]) -> Future[Any]:
-        """In a daemon thread, since an executor's would keep a stopped run alive until every call had ended."""
+        """Start the work in a daemon thread. An executor's thread would keep a stopped run alive until it ended."""
         future: Future[Any] = Future()
 
         def run() -> None:
@@ -253,7 +256,7 @@ class Play:
 
 
 def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:
-    """Means an episode, and counts of faults. Nothing for completions of one turn."""
+    """Return means over the episodes, and counts of their faults. Completions of one turn have no such metrics."""
     episodes = [completion.episode for completion in completions if completion.episode]
     if not episodes:
         return {}
@@ -271,7 +274,7 @@ def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:
 
 
 def episode_fields(completion: Completion) -> dict[str, Any]:
-    """What a saved sample gains."""
+    """Return the fields that an episode adds to a saved sample."""
     if not (episode := completion.episode):
         return {}
     opening = [{"role": "user", "content": episode.opening}] if episode.opening else []

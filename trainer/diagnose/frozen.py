@@ -1,6 +1,4 @@
-"""A sampled batch with its hashes, kept as batch.json and batch.npz. It holds rewards, so any method can replay it."""
-
-from __future__ import annotations
+"""A frozen batch is a rollout that is kept, with its rewards and hashes, so that any method can replay it."""
 
 import hashlib
 import json
@@ -23,15 +21,15 @@ from trainer.model import ModelInfo
 from trainer.types import Completion, Group, Problem
 
 FORMAT_VERSION = 1
-SUPPORT = 128  # saved whatever the method, so that every built-in one can replay the batch
+SUPPORT = 128  # This many of the sampler's top ids are saved, which is enough for every built-in method.
 TENSORS = ("sampler_logp", "support_ids", "support_logp")
 
 
 @dataclass(frozen=True)
 class FrozenBatch:
     groups: list[Group]
-    drawn: dict[str, Any]  # the model, tokenizer and sampling keys behind it
-    hashes: list[str]  # of each completion, when it was frozen
+    drawn: dict[str, Any]  # This names the model, the tokenizer and the sampling settings that drew the batch.
+    hashes: list[str]  # Each completion had this hash when it was frozen.
 
     @property
     def completions(self) -> list[Completion]:
@@ -46,7 +44,7 @@ class FrozenBatch:
         return json_sha256([known[completion] for completion in completions])
 
     def changed(self) -> list[int]:
-        """The completions that no longer have their hash."""
+        """Return the numbers of the completions that no longer have their hash."""
         pairs = zip(_hashes(self.groups), self.hashes, strict=True)
         return [number for number, (now, then) in enumerate(pairs) if now != then]
 
@@ -98,7 +96,7 @@ def save_batch(batch: FrozenBatch, folder: Path) -> None:
 def load_batch(folder: Path) -> FrozenBatch:
     where, remedy = f"diagnose.batch={folder}", "restore it, or sample a new one with diagnose.batch=null"
     if missing := [name for name in ("batch.json", "batch.npz") if not (folder / name).is_file()]:
-        raise UserError(f"{where} holds no {missing[0]}; name the folder of an earlier study")
+        raise UserError(f"{where} holds no {missing[0]}; name the folder of an earlier diagnosis")
     try:
         record = json.loads((folder / "batch.json").read_bytes())
         if record["format_version"] > FORMAT_VERSION:
@@ -144,7 +142,7 @@ def check_replay(batch: FrozenBatch, config: Config, info: ModelInfo, method: Me
 
 
 def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}")  # renamed when whole, so that a kill leaves no half of one
+    draft = path.with_name(f".{path.name}")  # The draft is renamed when whole, so a kill leaves no half of a file.
     np.savez(draft, format_version=FORMAT_VERSION, **arrays)
     draft.replace(path)
 
@@ -158,7 +156,7 @@ def _tokenizer_sha256(info: ModelInfo) -> str:
 
 
 def _hashes(groups: Sequence[Group]) -> list[str]:
-    """Unlike `batch_sha256`, these cover the floats too: the reward, and all that the sampler reported."""
+    """Unlike `batch_sha256`, these hashes cover the floats too: the reward, and all that the sampler reported."""
     hashes = []
     for group in groups:
         for completion, reward in zip(group.completions, group.rewards, strict=True):

@@ -1,4 +1,4 @@
-"""A study's folder. Each part is written as soon as it is known, so that any stop keeps all that came before."""
+"""The folder of a diagnosis. Each part is written as soon as it is known, so a stop keeps all that came before."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _folder(config: Config, run: dict[str, Any]) -> RunFolder:
 
 
 def is_done(config: Config, run: dict[str, Any]) -> bool:
-    """Whether this very study has finished in its folder, as when a sweep is repeated."""
+    """Say whether this very diagnosis has finished in its folder, as when a sweep is repeated."""
     folder = _folder(config, run)
     return bool(folder.results().get("finished")) and folder.holds_same_config()
 
@@ -43,7 +43,7 @@ def is_done(config: Config, run: dict[str, Any]) -> bool:
 def open_record(config: Config, run: dict[str, Any], started: float) -> Iterator[Record]:
     folder = _folder(config, run)
     if taken := [name for name in (*OUTPUTS, *OURS) if (folder.path / name).exists()]:
-        raise UserError(f"{folder.path} already holds a study or a run ({taken[0]}); set another output_dir")
+        raise UserError(f"{folder.path} already holds a diagnosis or a run ({taken[0]}); set another output_dir")
     try:
         with explain_faults("fix it, and run again with another output_dir"):
             folder.claim()
@@ -60,7 +60,7 @@ class Record:
         self.results: dict[str, Any] = {"format_version": FORMAT_VERSION, "finished": False, "updates": 0}
 
     def begin(self) -> None:
-        """The first write. With results.json there, training will not take this folder for a run to resume."""
+        """Write the first files. With results.json there, training will not take this folder for a run to resume."""
         (self.path / "tensors").mkdir()
         (self.path / "config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))
         write_json(self.path / "results.json", self.results)

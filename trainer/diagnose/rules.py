@@ -1,6 +1,4 @@
-"""The trust regions side by side: what each would remove from one update's tensors."""
-
-from __future__ import annotations
+"""Compare the trust regions, by the tokens that each would remove from the same update."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -55,8 +53,8 @@ class Rules:
         return seen
 
     def metrics(self, arrays: Arrays) -> dict[str, Any]:
-        """An update's part of per-update.json."""
-        arrays = defaultdict(lambda: np.zeros(0, bool), arrays)  # masking may have left the update no token
+        """Return an update's part of per-update.json."""
+        arrays = defaultdict(lambda: np.zeros(0, bool), arrays)  # Masking may have left the update no token.
         lengths, advantage = arrays["lengths"], np.repeat(arrays["advantages"], arrays["lengths"])
         logp, old, logq = (arrays[name].astype(float) for name in ("logp", "old_logp", "sampler_logp"))
 
@@ -100,7 +98,7 @@ class Rules:
 
 
 def update_arrays(seen: dict[str, Tensor], completions: Sequence[Completion], numbers: dict[Completion, int]) -> Arrays:
-    """What the observer saw, with the layout that says which completion each token belongs to."""
+    """Return what the observer saw, with the layout that says which completion each token belongs to."""
     return {
         "completions": np.array([numbers[completion] for completion in completions], int),
         "lengths": np.array([len(completion.ids) for completion in completions], int),
@@ -111,7 +109,7 @@ def update_arrays(seen: dict[str, Tensor], completions: Sequence[Completion], nu
 
 
 def drift(logp: Tensor, reference: Tensor) -> dict[str, float]:
-    """How far a sentinel has moved from the sampler, or from the initial policy."""
+    """Measure how far a sentinel has moved from the sampler, or from the initial policy."""
     logp, reference = logp.double(), reference.double()
     gaps = torch.abs(logp.exp() - reference.exp())
     return {

@@ -1,6 +1,4 @@
-"""From a step's groups to minibatches, and from a minibatch to passes."""
-
-from __future__ import annotations
+"""Split a step's groups into minibatches, and a minibatch into micro-batches."""
 
 import hashlib
 import math
@@ -16,7 +14,7 @@ DEFAULT_MINIBATCHES = 4
 
 
 def split_minibatches(groups: Sequence[Group], count: int | None) -> list[list[Completion]]:
-    """Whole groups, in order, as evenly as they divide."""
+    """Divide the groups, whole and in order, as evenly as possible."""
     count = count or min(DEFAULT_MINIBATCHES, len(groups))
     edges = [len(groups) * index // count for index in range(count + 1)]
     parts = [groups[start:end] for start, end in pairwise(edges)]
@@ -24,13 +22,13 @@ def split_minibatches(groups: Sequence[Group], count: int | None) -> list[list[C
 
 
 def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -> list[list[Completion]]:
-    """Fill passes of up to `budget` tokens. A completion is never cut; one that is too long gets a pass to itself."""
+    """Fill micro-batches of up to `budget` tokens. A longer completion is never cut, and gets one to itself."""
     size = packed_size if packed else _padded_size
     passes: list[list[Completion]] = []
     filled: float = 0
     for _, members in groupby(completions, key=lambda completion: completion.prompt):
         group = list(members)
-        # A split group pays for its prompt twice, so one that fits a pass is kept whole.
+        # A split group pays for its prompt twice, so one that fits a micro-batch is kept whole.
         whole = packed and size(group) <= budget
         pieces = [group] if whole else [[member] for member in group]
         for piece in pieces:
@@ -52,7 +50,7 @@ def _padded_size(completions: list[Completion]) -> int:
 
 
 def batch_sha256(completions: Iterable[Completion]) -> str:
-    """A hash of token ids and their roles (0 prompt, 1 trained, 2 untrained), in order, with no floats."""
+    """Hash the token ids and their roles (0 prompt, 1 trained, 2 untrained), in order. No float enters the hash."""
     digest = hashlib.sha256()
     for completion in completions:
         trained = completion.trained or [True] * len(completion.ids)

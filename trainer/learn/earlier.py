@@ -5,8 +5,6 @@ precision the ratio is computed apart, and subtracted from the training pass's l
 one. That pass's rounding then cancels in `scores.logp - batch.old_logp`, and in `scores.logp - batch.ref_logp`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -23,7 +21,7 @@ from trainer.types import Batch, Completion, Scores
 
 
 def carries_changes(policy: Policy) -> bool:
-    """Whether the policy's log ratios come from `trainer.model.fast.change`, which needs no reference model."""
+    """Say whether the policy's log ratios come from a change pass, which needs no reference model."""
     return policy.fast and policy.hardware.precision != "fp32"
 
 
@@ -49,14 +47,14 @@ class EarlierPolicies:
         """`penalised` says that there is a KL penalty. The policy must then still have its starting weights."""
         self.policy, self.passes = policy, passes
         self.half, self.carried = policy.hardware.precision != "fp32", carries_changes(policy)
-        self.reference = reference  # None stands for the policy with its adapter off
+        self.reference = reference  # None stands for the policy with its adapter switched off.
         self.start = _snapshot(policy, compact=True) if penalised and self.carried else None
         self.forget_rollout()
 
     def forget_rollout(self) -> None:
         self.has_old = False
         self.old: Snapshot | None = None
-        self.from_reference: dict[Completion, Tensor] = {}  # log old - log ref, in half precision
+        self.from_reference: dict[Completion, Tensor] = {}  # In half precision, this holds log old - log ref.
 
     def keep_reference(self, completions: Sequence[Completion]) -> None:
         """Compare the completions with the reference. The weights must still be those that sampled them."""
@@ -80,7 +78,7 @@ class EarlierPolicies:
             if self.has_old and self.old is None:
                 self.old = _snapshot(self.policy)
             return
-        free = () if self.half else in_next_update  # `keep_updated` takes these from the update's own pass
+        free = () if self.half else in_next_update  # `keep_updated` takes these from the update itself.
         missing = [c for c in completions if c not in free and c.old_logp is None]
         for completion, logp in self.passes.log_probabilities(missing, self.policy, exact=self.half).items():
             completion.old_logp = logp
@@ -92,7 +90,7 @@ class EarlierPolicies:
                 completion.old_logp = logp
 
     def score(self, completions: Sequence[Completion], on_policy: bool) -> tuple[Scores, Batch]:
-        """Make a training pass. `on_policy` says that the weights are still those that sampled."""
+        """Make the forward pass of a micro-batch. `on_policy` says that the weights are still those that sampled."""
         policy, batch = self.policy, collate(completions, self.policy.hardware.device)
         ratio = None  # This is found first, while no activations take up memory.
         if self.half and self.has_old and not on_policy:

@@ -4,8 +4,6 @@ A loss scale suits one size of gradient. A sequence ratio can grow a millionfold
 single scale then serves both: the large gradient overflows, or the small one rounds to zero.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

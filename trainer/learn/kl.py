@@ -13,7 +13,7 @@ MAX_ERROR = 0.2
 
 
 def kl_penalty(scores: Scores, batch: Batch) -> Tensor:
-    """(p/old) · (u − log u − 1) at each token, with u = ref/p.
+    """Return (p/old) · (u − log u − 1) at each token, with u = ref/p.
 
     The factor p/old keeps its gradient. That makes the expected gradient at a position that of KL(p ‖ ref).
     """
@@ -26,12 +26,12 @@ def kl_penalty(scores: Scores, batch: Batch) -> Tensor:
 
 
 def kl_estimate(scores: Scores, batch: Batch) -> Tensor:
-    """An estimate of KL(p ‖ ref) at each token. Its mean is what is logged and targeted."""
+    """Estimate KL(p ‖ ref) at each token. Its mean is what is logged and targeted."""
     return kl_penalty(scores, batch).detach().clamp(min=0.0)
 
 
 def adapt_beta(beta: float, kl: float, config: KLConfig) -> float:
-    """The next β: higher while the KL is above `kl.target`, lower while it is below."""
+    """Return the next β, which is higher while the KL is above `kl.target` and lower while it is below."""
     if config.target is None or not math.isfinite(kl):
         return beta
     error = min(max(kl / config.target - 1, -MAX_ERROR), MAX_ERROR)

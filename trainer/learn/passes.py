@@ -1,6 +1,4 @@
-"""Run completions through the policy in passes that fit in memory. Each rank takes its share."""
-
-from __future__ import annotations
+"""Run completions through the policy in micro-batches that fit in memory. Each rank takes its share."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -23,31 +21,31 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PASS_TOKENS = {"cpu": 1536, "cuda": 4096}
-IDLE = Completion((0,), [0])  # fills a pass that a rank runs only to keep step with the others
+IDLE = Completion((0,), [0])  # This fills a micro-batch that a rank runs only to keep step with the others.
 
 
 class Passes:
     def __init__(self, ranks: Ranks, tokens: int) -> None:
         self.ranks = ranks
         self.asked_tokens = tokens
-        self.tokens = tokens  # halved whenever memory runs out
+        self.tokens = tokens  # This is halved whenever memory runs out.
 
     def split(self, completions: Sequence[Completion], policy: Policy, exact: bool = False) -> list[list[Completion]]:
-        """This rank's passes. Exact passes are never packed."""
+        """Return this rank's micro-batches. Those of an exact forward pass are padded, and not packed."""
         passes = split_passes(self.ranks.share(completions), self.tokens, policy.fast and not exact)
-        if self.ranks.sharded:  # every pass gathers weights from all ranks, so all must run as many
+        if self.ranks.sharded:  # Each forward pass gathers weights from every rank, so all must run equally many.
             most = max(self.ranks.gather(len(passes)))
             passes += [[IDLE]] * (most - len(passes))
         return passes
 
     def run(self, work: Callable[[], T]) -> list[T]:
-        """Each rank's result of `work`, which begins again with smaller passes if memory runs out."""
+        """Return each rank's result of `work`, which begins again with smaller micro-batches if memory runs out."""
         return self.ranks.gather(self._within_memory(work))
 
     def log_probabilities(
         self, completions: Sequence[Completion], policy: Policy, exact: bool = False
     ) -> dict[Completion, Tensor]:
-        """`exact` asks for values that are free of half precision's rounding, which costs several ordinary passes."""
+        """`exact` asks for values that are free of half precision's rounding, which costs several times as much."""
 
         def score(part: list[Completion], batch: Batch) -> Tensor:
             return policy.exact_logp(part, batch.tokens) if exact else policy.score(part, batch).logp
@@ -62,7 +60,7 @@ class Passes:
         forward: Callable[[list[Completion], Batch], Tensor],
         exact: bool = False,
     ) -> dict[Completion, Tensor]:
-        """Run `forward` on each pass, and give every rank the values of all the completions."""
+        """Run `forward` on each micro-batch, and give every rank the values of all the completions."""
         unique = list(dict.fromkeys(completions))
 
         def work() -> list[Tensor]:
@@ -83,7 +81,7 @@ class Passes:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                if self.ranks.sharded or self.tokens == 1:  # sharded ranks are stuck inside a collective
+                if self.ranks.sharded or self.tokens == 1:  # Sharded ranks are stuck in a collective operation.
                     raise UserError(
                         f"out of memory with train.micro_batch_tokens={self.tokens}; lower it, shorten "
                         "the sequences, or set hardware.gradient_checkpointing=true or adapter=lora"
@@ -102,5 +100,5 @@ def plan_passes(policy: Policy, config: Config, ranks: Ranks) -> Passes:
 
 
 def by_completion(values: Tensor, completions: Sequence[Completion]) -> Sequence[Tensor]:
-    """A pass's token values, as one CPU tensor a completion."""
+    """Split a micro-batch's token values into one CPU tensor for each completion."""
     return values.detach().cpu().split([len(completion.ids) for completion in completions])

@@ -1,6 +1,4 @@
-"""From a gradient to new weights: loss scaling, clipping, the optimiser's step, and what follows a NaN."""
-
-from __future__ import annotations
+"""Turn a gradient into new weights: undo the loss scale, clip, step the optimiser, and count NaNs."""
 
 import logging
 import math
@@ -23,11 +21,11 @@ class OptimStepper:
         self.parameters = [parameter for _, parameter in trainable(policy.model)]
         self.optimizers = build_optimizers(policy.model, config, hardware.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=hardware.precision == "fp16")
-        self.failures = 0  # non-finite updates in a row
+        self.failures = 0  # This many updates in a row have not been finite.
 
     def step(self, loss: float, rate: float) -> tuple[float, bool]:
-        """Apply the gradient in `.grad`, unless it is zero or not finite. Gives (its norm, whether applied)."""
-        self.scaler.scale(torch.zeros((), device=self.device))  # starts the scaler on a rank that has had no pass
+        """Apply the gradient in `.grad`, unless it is zero or not finite. Return its norm, and whether it was."""
+        self.scaler.scale(torch.zeros((), device=self.device))  # This starts the scaler on a rank that had no work.
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -51,7 +49,7 @@ class OptimStepper:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate
-            if not optimizer.state:  # else its state would be cut from freed activations' blocks, and pin them
+            if not optimizer.state:  # Its new state would otherwise pin the large blocks of freed activations.
                 torch.cuda.empty_cache()
             optimizer.step()
 

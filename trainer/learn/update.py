@@ -1,10 +1,8 @@
 """The one update behind RL, SFT, `diagnose` and `preflight`.
 
 Every rank holds every completion and works on its share of each minibatch. A token's weight is fixed over the
-whole minibatch before anything is split, so the gradient depends on neither the pass size nor the ranks.
+whole minibatch before anything is split, so the gradient depends on neither the micro-batch size nor the ranks.
 """
-
-from __future__ import annotations
 
 import math
 from collections import defaultdict
@@ -27,7 +25,7 @@ from trainer.methods.protocol import Method, can_skip, loss_metrics, uses_old
 from trainer.model.policy import Policy
 from trainer.types import Batch, Completion, Scores, trained_only
 
-Totals = dict[str, tuple[float, int]]  # a metric's name → (sum, count)
+Totals = dict[str, tuple[float, int]]  # This maps a metric's name to its sum and its count.
 
 
 @dataclass
@@ -38,7 +36,7 @@ class Outcome:
     grad_norm: float = 0.0
     stepped: bool = False
     metrics: Totals = field(default_factory=dict)
-    logp: dict[Completion, Tensor] = field(default_factory=dict)  # of the completions that had a pass
+    logp: dict[Completion, Tensor] = field(default_factory=dict)  # Completions that were skipped have no entry.
 
     @property
     def finite(self) -> bool:
@@ -63,10 +61,10 @@ class Learner:
     ) -> None:
         self.policy, self.method, self.passes, self.stepper = policy, method, passes, stepper
         self.device, self.ranks = policy.hardware.device, passes.ranks
-        self.max_new_tokens = max_new_tokens  # for the `budget` average
-        self.beta = beta  # of the KL penalty
+        self.max_new_tokens = max_new_tokens  # The `budget` average divides by this.
+        self.beta = beta  # This is the weight of the KL penalty.
         self.earlier = EarlierPolicies(policy, passes, bool(beta), reference)
-        self.supervised = supervised  # no sampler drew the completions
+        self.supervised = supervised  # In supervised tuning, no sampler drew the completions.
         self.teacher = teacher
 
     def learn(self, minibatches: Sequence[list[Completion]], rates: Sequence[float]) -> Iterator[Outcome]:
@@ -77,13 +75,13 @@ class Learner:
         if self.teacher:
             self.teacher.score(completions, self.policy.temperature)
         needs_old = uses_old(self.method) or bool(self.beta)
-        on_policy = True  # until the weights move, `old` is p itself and costs no pass
+        on_policy = True  # Until the weights move, `old` is p itself and needs no forward pass of its own.
         try:
             for index, (minibatch, rate) in enumerate(zip(minibatches, rates, strict=True)):
-                active = set(self._needing_pass(minibatch, on_policy))
+                active = set(self._with_gradient(minibatch, on_policy))
                 keep_old = needs_old and on_policy and bool(active)
-                if keep_old:  # the last chance to see the weights that sampled
-                    later = [c for part in minibatches[index + 1 :] for c in self._needing_pass(part, on_policy=False)]
+                if keep_old:  # This is the last chance to see the weights that sampled.
+                    later = [c for part in minibatches[index + 1 :] for c in self._with_gradient(part, on_policy=False)]
                     self.earlier.keep_old(later, in_next_update=active)
                 outcome = self.update(minibatch, rate, on_policy)
                 if keep_old:
@@ -94,7 +92,7 @@ class Learner:
             self.earlier.forget_rollout()
 
     def update(self, minibatch: list[Completion], rate: float, on_policy: bool = True) -> Outcome:
-        """One optimiser step. No gradient at all, or a non-finite one, leaves weights and optimiser alone."""
+        """Make one optimiser step. A gradient that is zero or not finite leaves the weights and optimiser alone."""
         outcome = self.gradient(minibatch, on_policy)
         if outcome.logp:
             outcome.grad_norm, outcome.stepped = self.stepper.step(outcome.loss, rate)
@@ -105,7 +103,7 @@ class Learner:
         """Leave the minibatch's gradient, times the loss scale, in the parameters' `.grad`."""
         counts = [completion.trained_tokens for completion in minibatch]
         weights = dict(zip(minibatch, token_weights(self.method.average, counts, self.max_new_tokens), strict=True))
-        active = self._needing_pass(minibatch, on_policy)
+        active = self._with_gradient(minibatch, on_policy)
         shares = self.passes.run(lambda: self._backward(active, weights, on_policy))
         self.ranks.sum_gradients(self.stepper.parameters)
         metrics = add_metrics([totals for totals, _ in shares])
@@ -120,7 +118,8 @@ class Learner:
         policy = policy or self.policy
         return self.passes.log_probabilities(completions, policy, exact and policy.hardware.precision != "fp32")
 
-    def _needing_pass(self, minibatch: list[Completion], on_policy: bool) -> list[Completion]:
+    def _with_gradient(self, minibatch: list[Completion], on_policy: bool) -> list[Completion]:
+        """Leave out the completions whose gradient is provably zero, which then cost nothing."""
         trained = [completion for completion in minibatch if completion.trained_tokens]
         if not self.beta and can_skip(self.method, on_policy):
             return [completion for completion in trained if completion.advantage != 0]
@@ -129,7 +128,7 @@ class Learner:
     def _backward(
         self, active: list[Completion], weights: dict[Completion, float], on_policy: bool
     ) -> tuple[Totals, list[Tensor]]:
-        """This rank's forward and backward passes. Gives its metrics, and log p of its completions."""
+        """Run this rank's micro-batches forward and backward. Return its metrics, and log p of its completions."""
         self.policy.zero_grad()
         scale = self.stepper.scaler.scale
         seen: dict[str, list[Tensor]] = defaultdict(list)
@@ -138,7 +137,7 @@ class Learner:
             scores, batch = self.earlier.score(completions, on_policy)
             logp = scores.logp
             with self._within_range(scores) as scores:
-                if completions[0] is IDLE:
+                if completions[0] is IDLE:  # A sharded rank must still take part in the backward pass.
                     scale(scores.logp.sum() * 0).backward()
                     continue
                 scores, batch = trained_only(scores, batch)
@@ -165,7 +164,7 @@ class Learner:
     def _metrics(self, scores: Scores, batch: Batch, on_policy: bool) -> dict[str, Tensor]:
         metrics = {f"trust/{name}": values for name, values in loss_metrics(self.method, scores, batch).items()}
         if self.supervised:
-            metrics["entropy"] = scores.entropy  # RL takes it from the sampler, which sees skipped groups too
+            metrics["entropy"] = scores.entropy  # RL takes it from the sampler, which also sees skipped groups.
         elif on_policy:
             metrics["trust/sampler_gap"] = (scores.logp - batch.sampler_logp).abs()
         if self.beta:
@@ -185,7 +184,7 @@ def add_metrics(parts: Sequence[Totals]) -> Totals:
 
 
 def summarise_updates(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    """A step's part of its metrics row. Non-finite updates are counted, and left out of the means."""
+    """Return the updates' part of a step's metrics. Non-finite updates are counted, and left out of the means."""
     good = [outcome for outcome in outcomes if outcome.finite]
     metrics = add_metrics([outcome.metrics for outcome in good])
     return {

@@ -1,15 +1,11 @@
 """Supervised examples as tokens, and their negative log-likelihood."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from evaluation.metrics.results import FORMAT_VERSION, write_json
 from rewards.errors import UserError
@@ -18,6 +14,7 @@ from trainer.data.prompts import Prompter
 from trainer.errors import Interrupted
 from trainer.learn.batching import batch_sha256
 from trainer.learn.update import Learner
+from trainer.system.progress import progress_bar
 from trainer.types import Completion
 
 log = logging.getLogger(__name__)
@@ -27,7 +24,7 @@ log = logging.getLogger(__name__)
 class Split:
     ids: list[str]
     completions: list[Completion]
-    cut: int  # examples longer than the limit, those left out included
+    cut: int  # This many examples were longer than the limit, counting those that were left out.
 
     @property
     def sha256(self) -> str:
@@ -54,13 +51,14 @@ def score_split(
     *,
     batch_size: int,
 ) -> dict[str, Any]:
-    """Token-weighted NLL. Each example's sum and count are kept, for paired comparisons between runs. `sample` adds
-    Pass@k to the same folder and summary."""
+    """Measure the mean NLL over tokens. `sample` adds Pass@k to the same folder and summary.
+
+    Each example's sum and count are kept, for paired comparisons between runs.
+    """
     ranks, size = learner.ranks, batch_size
     rows: list[dict[str, Any]] = []
     starts = range(0, len(split.ids), size)
-    hidden = None if ranks.main else True  # None: unless on a terminal
-    for start in tqdm(starts, f"Scoring {folder.name}", leave=False, unit="batch", disable=hidden):
+    for start in progress_bar(starts, f"Scoring {folder.name}", "batch", ranks.main, leave=False):
         if ranks.any(interrupted()):
             raise Interrupted
         scored = learner.log_probabilities(split.completions[start : start + size])

@@ -1,4 +1,4 @@
-"""The RL methods, one a file. None imports torch, so a config can be checked without loading it."""
+"""The RL methods, each in a file of its own. None imports torch, so a config is quick to check."""
 
 from trainer.methods.cispo import CISPO
 from trainer.methods.dapo import DAPO

@@ -1,17 +1,11 @@
 """Advantages that several methods share. They are worked out in float64 from rewards [groups, N]."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from rewards.errors import UserError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Tensor
 
 
 def constant_groups(rewards: Tensor) -> Tensor:
-    """Which groups [groups, 1] carry no signal. The test is exact, because a mean of equal rewards can round."""
+    """Mark the groups [groups, 1] whose rewards are all equal. The test is exact, since their mean can round."""
     if rewards.ndim != 2 or rewards.shape[1] < 2:
         raise UserError(f"rewards must have the shape [groups, N] with N of 2 or more, not {list(rewards.shape)}")
     return (rewards == rewards[:, :1]).all(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Checks of a method's arguments. The config leaves `method` untyped, so types are checked here too."""
+"""Check a method's arguments. The config leaves `method` untyped, so types are checked here too."""
 
 import math
 from collections.abc import Callable, Sequence

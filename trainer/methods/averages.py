@@ -7,7 +7,7 @@ from trainer.methods.protocol import AVERAGES
 
 
 def token_weights(average: str, lengths: Sequence[int], max_new_tokens: int) -> list[float]:
-    """The weight of one token of each completion, given the trained tokens of every completion on every rank.
+    """Return the weight of one token of each completion. `lengths` counts the trained tokens on all the ranks.
 
     A completion with no trained tokens gets 0 and stays out of the denominators.
     """

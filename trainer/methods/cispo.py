@@ -1,17 +1,12 @@
 """CISPO (arXiv 2506.13585): cap the importance weight and keep every token's gradient."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import z_score
 from trainer.methods.arguments import check_choice, check_number
 from trainer.methods.protocol import AVERAGES
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +28,7 @@ class CISPO:
         return -weight * batch.spread(batch.advantages) * scores.logp
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
-        """No token: the cap shrinks a gradient and never removes it."""
+        """Mark no token, since the cap shrinks a gradient and never removes it."""
         return batch.tokens.new_zeros(len(batch.tokens)).bool()
 
     def can_skip(self, on_policy: bool) -> bool:

@@ -1,19 +1,14 @@
 """On-policy distillation: the student samples, and the loss is KL(student ‖ teacher) at each of its tokens."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import centred
 from trainer.methods.arguments import check_choice, check_count, check_number
 from trainer.methods.protocol import AVERAGES
 from trainer.methods.ratios import capped_exp, kl_terms
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Distill:
 
 
 def reverse_kl(scores: Scores, batch: Batch) -> Tensor:
-    """KL(p ‖ teacher) at each position, unbiased in both value and gradient.
+    """Estimate KL(p ‖ teacher) at each position, unbiased in both value and gradient.
 
     The sum of p · log(p/teacher) is exact over the sampler's top k ids. The sampled token, weighted by 1/q, stands
     for the other ids. The logarithm is held constant, since its own gradient sums to zero over the vocabulary.
@@ -54,5 +49,5 @@ def reverse_kl(scores: Scores, batch: Batch) -> Tensor:
 
 
 def _log_ratio(logp: Tensor, teacher_logp: Tensor) -> Tensor:
-    """Zero for an id that a model cannot give, such as a row that only pads the student's vocabulary."""
+    """The ratio is taken as zero for an id that either model cannot give, such as one that pads its vocabulary."""
     return (logp.detach() - teacher_logp).masked_fill((logp == -math.inf) | (teacher_logp == -math.inf), 0.0)

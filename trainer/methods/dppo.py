@@ -1,23 +1,18 @@
 """DPPO (arXiv 2602.04879): mask a token by how far its distribution has moved from the sampler's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from rewards.errors import UserError
 from trainer.methods.advantages import centred
 from trainer.methods.arguments import check_choice, check_count, check_number
 from trainer.methods.protocol import AVERAGES
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 DEFAULT_DELTAS = {"binary_tv": 0.15, "binary_kl": 0.05, "topk_tv": 0.15, "topk_kl": 0.05}
 DEFAULT_TOP_K = 20
-MIN_REST = 1e-7  # fp32 cannot tell a smaller remainder from 0, which would make the KL infinite
-BY_DIVERGENCE: Any = None  # a default that `__post_init__` fills in
+MIN_REST = 1e-7  # fp32 cannot tell a smaller remainder from 0, which would make the KL infinite.
+BY_DIVERGENCE: Any = None  # `__post_init__` replaces this default with the one that suits the divergence.
 
 
 @dataclass(frozen=True)
@@ -56,19 +51,19 @@ class DPPO:
         return -weight.masked_fill(self.removed(scores, batch), 0.0) * batch.spread(batch.advantages) * scores.logp
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
-        """The masked tokens: beyond δ, with an advantage that would push them further."""
+        """Mark the tokens that have moved beyond δ, and whose advantage would push them further."""
         outward = batch.spread(batch.advantages).sign() * (scores.logp - batch.sampler_logp) > 0
         return outward & (self.distance(scores, batch) > self.delta)
 
     def distance(self, scores: Scores, batch: Batch) -> Tensor:
-        """TV or KL(q ‖ p) at each token, over the sampled token, the top k, and one bucket for the rest.
+        """Return TV or KL(q ‖ p) at each token, over the sampled token, the top k, and one bucket for the rest.
 
         The binary forms are the case k = 0.
         """
         k = self.support_size
         logp, top_logp = scores.logp.detach().double(), scores.support_logp.detach()[:, :k].double()
         logq, top_logq = batch.sampler_logp.double(), batch.support_logp[:, :k].double()
-        other = batch.support_ids[:, :k] != batch.tokens[:, None]  # the sampled token counts once
+        other = batch.support_ids[:, :k] != batch.tokens[:, None]  # The sampled token must count only once.
         p, top_p, q, top_q = logp.exp(), top_logp.exp() * other, logq.exp(), top_logq.exp() * other
         rest_p, rest_q = 1 - p - top_p.sum(1), 1 - q - top_q.sum(1)
         if self.divergence.endswith("tv"):

@@ -1,18 +1,13 @@
 """GRPO (arXiv 2402.03300): PPO's clipped token ratio, with the group's z-score as the advantage."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import z_score
 from trainer.methods.arguments import check_choice, check_clip
 from trainer.methods.protocol import AVERAGES
 from trainer.methods.ratios import capped_exp, clipped, clipped_loss
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class GRPO:
         return clipped_loss(ratio, batch.spread(batch.advantages), self.clip_low, self.clip_high)
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
-        """The tokens whose gradient the clip removes."""
+        """Mark the tokens whose gradient the clip removes."""
         ratio = capped_exp(scores.logp - batch.old_logp)
         return clipped(ratio, batch.spread(batch.advantages), self.clip_low, self.clip_high)
 

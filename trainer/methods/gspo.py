@@ -1,25 +1,20 @@
-"""GSPO (arXiv 2507.18071): clip one ratio a completion, the geometric mean of its token ratios."""
-
-from __future__ import annotations
+"""GSPO (arXiv 2507.18071): clip one ratio for each completion, the geometric mean of its token ratios."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import z_score
 from trainer.methods.arguments import check_choice, check_clip
 from trainer.methods.protocol import AVERAGES
 from trainer.methods.ratios import capped_exp, clipped, clipped_loss
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 
 @dataclass(frozen=True)
 class GSPO:
     clip_low: float = 3e-4
     clip_high: float = 4e-4
-    average: str = "sequence"  # any other weights a completion by its length
+    average: str = "sequence"  # Any other average would weight a completion by its length.
 
     support_size: ClassVar[int] = 0
 
@@ -34,7 +29,7 @@ class GSPO:
         return batch.spread(clipped_loss(_ratio(scores, batch), batch.advantages, self.clip_low, self.clip_high))
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
-        """The tokens whose gradient the clip removes: all of a completion's, or none."""
+        """Mark the tokens whose gradient the clip removes: all of a completion's, or none."""
         return batch.spread(clipped(_ratio(scores, batch), batch.advantages, self.clip_low, self.clip_high))
 
     def can_skip(self, on_policy: bool) -> bool:

@@ -1,18 +1,13 @@
 """The plain policy gradient, weighted by p/q at each token. It has no trust region."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import centred
 from trainer.methods.arguments import check_choice
 from trainer.methods.protocol import AVERAGES
 from trainer.methods.ratios import capped_exp, kl_terms
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 
 @dataclass(frozen=True)

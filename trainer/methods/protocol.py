@@ -1,14 +1,9 @@
 """What the loop asks of a method. A method is a frozen dataclass and need inherit nothing."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from rewards.errors import UserError
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 AVERAGES = ("sequence", "token", "budget", "sum")
 
@@ -18,8 +13,10 @@ class Method(Protocol):
     def average(self) -> str:
         """How token losses are reduced over a whole update.
 
-        `sequence`: mean over a completion's tokens, then over completions. `token`: mean over tokens.
-        `budget`: token sum over completions × `max_new_tokens`. `sum`: token sum over completions.
+        - `sequence` takes the mean over each completion's tokens, and then the mean over completions.
+        - `token` takes the mean over all tokens.
+        - `budget` divides the sum over all tokens by the number of completions times `max_new_tokens`.
+        - `sum` divides the sum over all tokens by the number of completions.
         """
 
     @property
@@ -30,10 +27,10 @@ class Method(Protocol):
         """Map rewards [groups, N] to advantages of the same shape."""
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
-        """The unreduced loss, one value a token."""
+        """Return the unreduced loss, with one value for each token."""
 
 
-# The rest is optional. Each default is right for any method, at some cost in speed or insight.
+# The members that follow are optional. Each default is right for any method, at some cost in speed or insight.
 
 
 def uses_old(method: Method) -> bool:
@@ -42,7 +39,7 @@ def uses_old(method: Method) -> bool:
 
 
 def allows_truncated_draws(method: Method) -> bool:
-    """`allows_truncated_draws = False` refuses top-p and top-k, under which q is not what was drawn from."""
+    """`allows_truncated_draws = False` refuses top-p and top-k, under which tokens are not drawn from q itself."""
     return getattr(method, "allows_truncated_draws", True)
 
 
@@ -52,7 +49,7 @@ def check_draws(method: Method, top_p: float, top_k: int, remedy: str = "set rol
 
 
 def can_skip(method: Method, on_policy: bool) -> bool:
-    """`can_skip(on_policy)`: is the gradient of a completion with zero advantage provably zero?
+    """`can_skip(on_policy)` says that a completion with zero advantage provably has no gradient.
 
     `on_policy` is true while the weights are still those that sampled.
     """
@@ -60,10 +57,10 @@ def can_skip(method: Method, on_policy: bool) -> bool:
 
 
 def loss_metrics(method: Method, scores: Scores, batch: Batch) -> dict[str, Tensor]:
-    """`loss_metrics(scores, batch)`: values for each token or each completion; their means are logged."""
+    """`loss_metrics(scores, batch)` returns values for each token or completion, whose means are logged."""
     return method.loss_metrics(scores, batch) if hasattr(method, "loss_metrics") else {}
 
 
 def reward_metrics(method: Method, rewards: Tensor) -> dict[str, float]:
-    """`reward_metrics(rewards)`: numbers to log about a step's rewards [groups, N]."""
+    """`reward_metrics(rewards)` returns numbers to log about a step's rewards [groups, N]."""
     return method.reward_metrics(rewards) if hasattr(method, "reward_metrics") else {}

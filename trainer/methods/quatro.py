@@ -1,21 +1,16 @@
 """QUATRO (arXiv 2602.04620): for each prompt, the best policy within KL(π ‖ old) ≤ δ, with no clipping."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import as_advantages, constant_groups
 from trainer.methods.arguments import check_choice, check_flag, check_number
 from trainer.methods.ratios import capped_exp, kl_terms
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 LOG_RATIO_CAP = 10.0
-LOG_LAMBDA_LIMIT = 700.0  # exp(±700) nearly spans float64
+LOG_LAMBDA_LIMIT = 700.0  # exp(±700) nearly spans the range of float64.
 BISECTIONS = 64
 
 
@@ -73,7 +68,7 @@ class Quatro:
 
 
 def _solve(rewards: Tensor, delta: float) -> tuple[Tensor, Tensor]:
-    """The advantages log(N · softmax(R/λ*)) before the floor, and λ* [groups, 1] in the rewards' units.
+    """Return the advantages log(N · softmax(R/λ*)) before the floor, and λ* [groups, 1] in the rewards' units.
 
     KL(softmax(R/λ) ‖ uniform) falls as λ rises, and λ* is where it meets δ. Where it stays below δ, the
     bisection ends at its lower limit, which stands for λ* → 0.

@@ -1,17 +1,12 @@
 """Probability ratios: forming them without overflow, and clipping them as PPO does."""
 
-from __future__ import annotations
+from trainer.types import Tensor
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-MAX_LOG_RATIO = 20.0  # beyond any healthy run, and small enough for a gradient's square to fit fp32
+MAX_LOG_RATIO = 20.0  # No healthy run gets this far, and the square of such a gradient still fits fp32.
 
 
 def capped_exp(log_ratio: Tensor, cap: float = MAX_LOG_RATIO) -> Tensor:
-    """exp(min(log_ratio, cap)), with a gradient above the cap too, so a runaway ratio is still corrected.
+    """Return exp(min(log_ratio, cap)). It has a gradient above the cap too, so a runaway ratio is still corrected.
 
     The result is finite, so a zero advantage or a mask times it is 0 and never NaN.
     """
@@ -20,17 +15,17 @@ def capped_exp(log_ratio: Tensor, cap: float = MAX_LOG_RATIO) -> Tensor:
 
 
 def kl_terms(log_ratio: Tensor, cap: float = MAX_LOG_RATIO) -> Tensor:
-    """r log r − r + 1. Over draws from the ratio's denominator, its mean is KL(numerator ‖ denominator)."""
+    """Return r log r − r + 1. Over draws from the ratio's denominator, its mean is KL(numerator ‖ denominator)."""
     log_ratio = log_ratio.detach()
     capped = log_ratio.clamp(max=cap)
     return capped.exp() * log_ratio - capped.expm1()
 
 
 def clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """Where the ratio has left [1 − low, 1 + high] on the side that the advantage pushes it to."""
+    """Mark where the ratio has left [1 − low, 1 + high] on the side that the advantage pushes it to."""
     return ((advantages > 0) & (ratio > 1 + high)) | ((advantages < 0) & (ratio < 1 - low))
 
 
 def clipped_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """−min(r·A, clip(r)·A), written so that the gradient is lost exactly where `clipped` says."""
+    """Return −min(r·A, clip(r)·A), written so that the gradient is lost exactly where `clipped` says."""
     return -advantages * ratio.where(~clipped(ratio, advantages, low, high), ratio.detach().clamp(1 - low, 1 + high))

@@ -1,18 +1,13 @@
 """Score centering (arXiv 2609.20807): subtract the expected score, which a mismatched sampler makes non-zero."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from trainer.methods.advantages import centred
 from trainer.methods.arguments import check_choice, check_count, check_flag
 from trainer.methods.protocol import AVERAGES
 from trainer.methods.ratios import capped_exp, kl_terms
-from trainer.types import Batch, Scores
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainer.types import Batch, Scores, Tensor
 
 WEIGHTINGS = ("none", "truncated", "masked", "ratio")
 TRUNCATE_AT = 2.0
@@ -60,7 +55,7 @@ class ScoreCentering:
         return metrics
 
     def _expected_score(self, scores: Scores, batch: Batch) -> Tensor:
-        """A term whose gradient is the weighted score's mean under q, taking q as ρ·p outside the support."""
+        """Return a term whose gradient is the weighted score's mean under q, taking q as ρ·p outside the support."""
         p, q = scores.support_logp.detach().exp(), batch.support_logp.exp()
         rho = (1 - q.sum(1, keepdim=True)).clamp(min=MIN_TAIL) / (1 - p.sum(1, keepdim=True)).clamp(min=MIN_TAIL)
         alpha = self._weighted(rho.new_ones(rho.shape), rho)
@@ -69,7 +64,7 @@ class ScoreCentering:
         return (coefficients * scores.support_logp.masked_fill(coefficients == 0, 0.0)).sum(1)
 
     def _weighted(self, p: Tensor, q: Tensor) -> Tensor:
-        """q · w(p/q). With no division it is safe at q = 0, and the centering under `ratio` is exactly zero."""
+        """Return q · w(p/q) without dividing, so that q = 0 is safe and the centering under `ratio` is zero."""
         if self.weighting == "truncated":
             return p.minimum(TRUNCATE_AT * q)
         if self.weighting == "masked":

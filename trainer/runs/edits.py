@@ -1,4 +1,4 @@
-"""The hashes of the user's code, and of the columns that it reads, for a run's record."""
+"""Hash the user's code, and the columns that it reads, for a run's record."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from trainer.methods.build import method_class
 from trainer.runs.objects import Objects
 from trainer.types import Problem
 
-SECONDS = 100.0  # for a worker to follow a verifier through its data
+SECONDS = 100.0  # A worker may take this long to hash a verifier's code and data.
 
 
 def hash_code(config: Config, objects: Objects, sets: Mapping[str, Sequence[Problem]]) -> dict[str, str]:

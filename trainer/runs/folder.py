@@ -1,6 +1,4 @@
-"""The run folder: who may write to it, whether a command may go on from it, and its record and metrics."""
-
-from __future__ import annotations
+"""The run folder: its lock, its record and its metrics, and whether a command may resume the run that it holds."""
 
 import json
 import logging
@@ -58,7 +56,7 @@ class RunFolder:
         self.path = Path(config.output_dir)
         self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
         self._lock = FileLock(self.path / ".lock", timeout=0)
-        self._edited: list[str] = []  # the keys of `run.hashes` that differ from the stored run's
+        self._edited: list[str] = []  # These keys of `run.hashes` differ from the stored run's.
 
     def claim(self) -> None:
         """Take the folder, unless another process has it or it holds another run. Nothing in it changes."""
@@ -127,28 +125,27 @@ class RunFolder:
         return bool(results.get("finished")) and results["step"] == self.record["run"]["steps"]
 
     def holds_same_config(self) -> bool:
-        """Whether the folder was made from the same weights with every key the same, the free ones too."""
+        """Say whether the folder was made from the same weights and keys, even keys that a resume may change."""
         stored = self.stored_record()
         if stored is None or stored["run"]["weights"] != self.record["run"]["weights"]:
             return False
         if _teacher(stored["run"]) != _teacher(self.record["run"]):
             return False
         before, after = _both_settings({**stored, "run": None}, {**self.record, "run": None})
-        # A folder without the second key had them from another h100 preset, under the very same command.
-        resized = set() if "pass_tokens" in stored["hardware"] else {"hardware.sample_rows", "hardware.pass_tokens"}
-        return all(before.get(key) == after.get(key) for key in {*before, *after} - resized)
+        unknown = set(stored["run"].get("unknown_keys", ()))  # An older record may not say what these were.
+        return all(before.get(key) == after.get(key) for key in {*before, *after} - unknown)
 
     def results(self) -> dict[str, Any]:
         path = self.path / "results.json"
         return json.loads(path.read_text()) if path.exists() else {}
 
     def metrics(self) -> list[str]:
-        """The whole lines of metrics.jsonl; a kill may have cut the last one short."""
+        """Return the whole lines of metrics.jsonl. A kill may have cut the last one short."""
         path = self.path / "metrics.jsonl"
         return path.read_text().split("\n")[:-1] if path.exists() else []
 
     def rewind(self, step: int) -> None:
-        """Begin, or go on after `step`: what came later is about to be made again."""
+        """Write the record, and remove what came after `step`, since that is about to be made again."""
         if edits := self.record["run"].pop("edits", None):  # The steps that follow `step` all use today's code.
             kept = [edit | {"step": min(edit["step"], step)} for edit in edits]
             self.record["run"] |= {"edits": kept} if step else {}
@@ -182,15 +179,15 @@ class RunFolder:
         valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
         with (self.path / "metrics.jsonl").open("a") as file:
             print(json.dumps(valid), file=file, flush=True)
-            os.fsync(file.fileno())  # a checkpoint must never be ahead of the metrics
+            os.fsync(file.fileno())  # A checkpoint must never be ahead of the metrics.
 
     def mark_diverged(self, step: int) -> None:
-        """So that a contest can tell a setting that fails from a fault of the machine's."""
+        """Leave a mark, by which a contest tells a setting that fails from a fault of the machine."""
         write_json(self.path / DIVERGED_FILE, {"format_version": FORMAT_VERSION, "step": step})
 
     def stored_record(self) -> dict[str, Any] | None:
         stored = read_record(self.path)
-        return stored if stored and "run" in stored else None  # other programs number their formats too
+        return stored if stored and "run" in stored else None  # Other programs also write a `format_version`.
 
 
 def has_progress(folder: Path) -> bool:
@@ -200,7 +197,7 @@ def has_progress(folder: Path) -> bool:
 
 
 def begun_record(folder: Path) -> dict[str, Any] | None:
-    """The record of the run in `folder`, if that run has anything to go on from."""
+    """Return the record of the run in `folder`, if that run has anything to go on from."""
     stored = read_record(folder)
     return stored if stored and "run" in stored and has_progress(folder) else None
 
@@ -221,7 +218,7 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
         found.append(f"train.steps ({was['steps']}, now {now['steps']}; it may only grow)")
     if was["sampler"] != now["sampler"]:
         found.append(f"rollout.sampler ({was['sampler']}, now {now['sampler']}; a run keeps its sampler)")
-    if not found:  # else these would only repeat the keys
+    if not found:  # Otherwise the differences below would only repeat those of the keys.
         if "hashes" in was:  # For an older run, `_edits` reports these.
             found += [f"the content of {name} ({name}.path, or the Hub set)" for name in _other_content(was, now)]
         if was["weights"] != now["weights"]:
@@ -238,7 +235,7 @@ def _other_content(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _edits(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The changes that `train.accept_edits` allows. The hash in a lambda's or closure's name counts too."""
+    """List the changes that `train.accept_edits` allows. The hash in a lambda's or closure's name counts too."""
     found = edited(stored["run"].get("hashes", {}), new["run"].get("hashes", {}))
     if "hashes" not in stored["run"] and not _differences(stored, new):  # Its release may have misread the same file.
         found += [f"content:{section}:" for section in _other_content(stored["run"], new["run"])]
@@ -265,5 +262,5 @@ def _both_settings(stored: dict[str, Any], new: dict[str, Any]) -> tuple[dict[st
 def _settings(record: dict[str, Any]) -> dict[str, Any]:
     stages = dict(enumerate(record["curriculum"]["stages"]))
     flat = flatten({**record, "curriculum": {**record["curriculum"], "stages": stages}})
-    flat.pop(f"curriculum.stages.{len(stages) - 1}.steps", None)  # the last stage may grow, as `train.steps` may
+    flat.pop(f"curriculum.stages.{len(stages) - 1}.steps", None)  # The last stage may grow, as `train.steps` may.
     return flat

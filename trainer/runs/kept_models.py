@@ -1,7 +1,5 @@
 """The models of a run's evaluations, kept in `eval/step-N/model/` as `checkpoint.models` asks."""
 
-from __future__ import annotations
-
 import json
 import math
 import shutil
@@ -19,7 +17,7 @@ from trainer.system.disk import numbered
 
 
 def metric_names(settings: EvalConfig, rewarded: Collection[str] = ()) -> list[str]:
-    """What an evaluation will measure, by its dotted key in results.json. `rewarded` are the sets with no verifier."""
+    """List the dotted keys of the metrics in results.json. `rewarded` names the sets that have no verifier."""
     first, *_ = each = [
         [REWARD] if label in rewarded else [f"{kind}{k}" for kind in KINDS for k in reported_ks(one.samples)]
         for label, one in settings.every_set().items()
@@ -32,7 +30,7 @@ def metric_names(settings: EvalConfig, rewarded: Collection[str] = ()) -> list[s
 
 
 def choose_metric(config: Config, held_out: bool = True, rewarded: Collection[str] = ()) -> str | None:
-    """The metric that ranks this run's evaluations, or None if it keeps no model of theirs."""
+    """Return the metric that ranks the run's evaluations, or None if the run keeps none of their models."""
     models, wanted = config.checkpoint.models, config.checkpoint.best_by
     if config.command not in ("train", "sft") or models == "none" or (models == "last" and wanted is None):
         return None
@@ -54,18 +52,18 @@ def choose_metric(config: Config, held_out: bool = True, rewarded: Collection[st
 
 
 class KeptModels:
-    """Only rank 0 calls these methods. All is read from the folder, so a resumed run knows what the first did."""
+    """Only rank 0 calls these methods. They read all from the folder, so they need no state on a resume."""
 
     def __init__(self, run_folder: Path, only_best: bool, metric: str) -> None:
         self.evaluations, self.only_best, self.metric = run_folder / "eval", only_best, metric
 
     def wants(self, step: int) -> bool:
-        """Is the model of this step's finished evaluation still to be written?"""
+        """Say whether the model of this step's finished evaluation is still to be written."""
         kept = self._kept()
         return step not in kept and (not self.only_best or self._best([*kept, step]) == step)
 
     def prune(self, safe_step: int) -> None:
-        """A kill would undo the evaluations after `safe_step`, so the best one up to it stays too."""
+        """Remove all but the best model. A kill undoes the steps after `safe_step`, so the best up to it stays."""
         if not self.only_best:
             return
         kept = self._kept()
@@ -75,11 +73,11 @@ class KeptModels:
             if step in kept and step not in staying:
                 trash.mkdir(exist_ok=True)
                 for path in [*folder.glob("adapter"), folder / "model"]:
-                    path.rename(trash / path.name)  # first, so that a kill cannot leave half a model behind
+                    path.rename(trash / path.name)  # After the renaming, a kill cannot leave half a model.
             shutil.rmtree(trash, ignore_errors=True)
 
     def best(self) -> dict[str, Any] | None:
-        """For the run's results.json."""
+        """Describe the best model for the run's results.json."""
         if (step := self._best(self._kept())) is None:
             return None
         return {"step": step, "metric": self.metric, "value": self._value(step), "model": f"eval/step-{step}/model"}
@@ -89,7 +87,7 @@ class KeptModels:
         return [step for step, path in folders if (path / "model").is_dir() and (path / "results.json").exists()]
 
     def _best(self, steps: list[int]) -> int | None:
-        """Of equals, the latest."""
+        """Return the step with the best metric, and the latest one if several are equal."""
         sign = -1 if self.metric == "NLL" else 1
 
         def rank(step: int) -> tuple[float, int]:

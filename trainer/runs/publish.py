@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from evaluation.metrics.results import by_set, start_note
 from rewards.errors import UserError
 from trainer.checks import is_hub_id
@@ -16,7 +18,8 @@ from trainer.system.downloads import asked_wait, one_line, outlast, passing_faul
 
 log = logging.getLogger(__name__)
 
-README, CARD = "README.md", "tether/README.md"  # The card is always pushed as the second, to show what is ours.
+# The model card is always pushed to CARD, so that a README with the same content is known to be Tether's own.
+README, CARD = "README.md", "tether/README.md"
 
 
 def check_push(config: Config) -> None:
@@ -49,7 +52,7 @@ def _open_repository(config: Config) -> str:
 
 
 def push_model(config: Config, run_folder: Path) -> None:
-    """One commit with `model/`, the model card, config.yaml and results.json. Does nothing without `hub.repo`."""
+    """If `hub.repo` is set, push model/, the model card, config.yaml and results.json in one commit."""
     if config.hub.repo is None:
         return
     model = run_folder / "model"
@@ -91,8 +94,6 @@ def _commit(repo: str, files: dict[str, Path | bytes]) -> str:
 
 
 def model_card(config: Config, run_folder: Path) -> str:
-    import yaml
-
     results = json.loads((run_folder / "results.json").read_text(encoding="utf-8"))
     method = "supervised tuning" if config.command == "sft" else config.method["_target_"].rpartition(".")[2]
     header: dict[str, Any] = {
@@ -163,6 +164,6 @@ def _results_table(results: dict[str, Any]) -> str:
 
 
 def _fenced(text: str) -> str:
-    """A code block that no backticks in a prompt can close."""
+    """Return a code block that no backticks in a prompt can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}yaml\n{text.rstrip()}\n{fence}"

@@ -1,7 +1,5 @@
 """The disk space that a run will need, which is worked out before any weights load."""
 
-from __future__ import annotations
-
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +13,8 @@ from trainer.model.adapters import find_targets
 from trainer.model.load import empty_model
 from trainer.system.disk import numbered
 
-MARGIN = 1.02  # for samples, the tokenizer and the report
-TIMED = 3  # checkpoints that the clock asks for: two are kept while the next is written
+MARGIN = 1.02  # This leaves room for the samples, the tokenizer and the report.
+TIMED = 3  # Of the checkpoints that the clock asks for, two are kept while a third is written.
 REMEDY = "free some space, set output_dir on a larger disk, or save less with adapter=lora or the checkpoint.* keys"
 
 
@@ -24,12 +22,12 @@ REMEDY = "free some space, set output_dir on a larger disk, or save less with ad
 class Space:
     """All sizes are in bytes."""
 
-    checkpoint: int  # the size of one
-    checkpoints: int  # the most that are on the disk at once
-    model: int  # the size of one export
+    checkpoint: int  # The size of one checkpoint.
+    checkpoints: int  # The most checkpoints that are on the disk at once.
+    model: int  # The size of one exported model.
     models: int
-    download: int  # the starting weights, where they are still to be fetched to the same disk
-    reused: int  # what the folder's checkpoints and kept models take already, which the counts above include
+    download: int  # The size of the starting weights, if they must still be fetched to the same disk.
+    reused: int  # What the folder's checkpoints and models take already. The counts above include them.
     free: int
 
     @property
@@ -55,11 +53,11 @@ def check_space(config: Config, info: ModelInfo, kernel: str, steps: int) -> Non
 
 
 def measure_space(config: Config, info: ModelInfo, kernel: str, steps: int) -> Space:
-    """`kernel` is AdamW's, and `steps` is the step at which the run ends."""
+    """`kernel` is the value of `hardware.optimizer`, and `steps` is the step at which the run ends."""
     folder, saving, model = Path(str(config.output_dir)), config.checkpoint, empty_model(info.config)
     weights = sum(parameter.numel() for parameter in model.parameters())
     matrices, others = _trained(model, config)
-    moments = 2 if kernel == "paged_8bit" else 8  # AdamW's embeddings keep 8 bytes under either kernel
+    moments = 2 if kernel == "paged_8bit" else 8  # The embeddings' moments take 8 bytes under either kernel.
     checkpoint = 4 * (matrices + others) + (moments if config.optim.name == "adamw" else 4) * matrices + 8 * others
     export = 4 * (matrices + others) + 4 * weights * (config.adapter.name != "none" and config.adapter.merge)
 
@@ -82,12 +80,12 @@ def measure_space(config: Config, info: ModelInfo, kernel: str, steps: int) -> S
         for file in folder.glob(pattern)
     ]
     usage = shutil.disk_usage(disk)
-    free = usage.free if usage.total else 2**63  # some network file systems report no size at all
+    free = usage.free if usage.total else 2**63  # Some network file systems report no size at all.
     return Space(checkpoint, checkpoints, export, models, download, sum(file.stat().st_size for file in files), free)
 
 
 def _trained(model: nn.Module, config: Config) -> tuple[int, int]:
-    """Count the trained numbers in the hidden matrices, and in all else."""
+    """Count the trained numbers in the hidden matrices, and those in all the other parameters."""
     if config.adapter.name != "none":
         shapes = [model.get_parameter(f"{name}.weight").shape for name in find_targets(model, config.adapter.targets)]
         return config.adapter.rank * sum(map(sum, shapes)), 0

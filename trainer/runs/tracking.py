@@ -17,9 +17,9 @@ from trainer.values import CHOICES
 log = logging.getLogger(__name__)
 
 MODES = CHOICES["wandb.mode"]
-PATIENCE = 15.0  # seconds to wait for the server, when a run opens and again when it closes
+PATIENCE = 15.0  # A run waits this many seconds for the server when it opens, and again when it closes.
 PASSED_ON = ("WANDB_API_KEY", "WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_TAGS", "WANDB_BASE_URL")
-MAX_TAG = 64  # characters; wandb refuses a longer one
+MAX_TAG = 64  # wandb refuses a tag with more characters.
 
 
 class Tracker:
@@ -34,7 +34,7 @@ class Tracker:
         self._failed = self._warned = False
         mode = choose_mode(config)
         if mode != "disabled":
-            import wandb  # here, so that the thread doesn't race the trainer's own imports
+            import wandb  # This is imported here, so that the thread does not race the trainer's own imports.
 
             self._wandb: Any = wandb
             self._tags = _tags(config, record)
@@ -110,13 +110,13 @@ class Tracker:
             name=self._folder.name,
             job_type=self._command,
             config=self._record,
-            allow_val_change=True,  # a resumed run may have more steps
+            allow_val_change=True,  # A resumed run may have more steps.
             id=secrets.token_hex(8) if mode == "offline" else _online_id(self._folder),
             resume=None if mode == "offline" else "allow",
             reinit="finish_previous",
             settings=settings,
         )
-        # wandb's own step must rise, and it drops the rest; ours goes back to the checkpoint on a resume.
+        # wandb drops rows whose own step does not rise, while our step goes back to the checkpoint on a resume.
         run.define_metric("*", step_metric="step")
         _add_tags(run, self._tags)
         log.info("wandb: %s", f"offline, in {self._folder / 'wandb'}" if run.offline else run.url or "disabled")
@@ -140,7 +140,7 @@ class Tracker:
 
 
 def choose_mode(config: Config) -> str | None:
-    """The mode to run in. None leaves it to wandb, which is online unless `wandb offline` or `disabled` was run."""
+    """Return wandb's mode. None leaves it to wandb, which is online unless its own settings say otherwise."""
     source, mode = "wandb.mode", config.wandb.mode
     if not mode:
         source, mode = "WANDB_MODE", os.environ.get("WANDB_MODE")
@@ -189,7 +189,7 @@ def wandb_variables() -> dict[str, str]:
 
 
 def _online_id(folder: Path) -> str:
-    """The folder's run on the server. Offline runs take fresh ids, because they cannot be resumed."""
+    """Return the id of the folder's run on the server. Offline runs take fresh ids, because they cannot be resumed."""
     path = folder / "wandb" / "run-id"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,4 @@
-"""When to stop before the last step: on a signal, after `train.max_seconds`, or ahead of `train.deadline`."""
-
-from __future__ import annotations
+"""Decide when to stop before the last step: on a signal, after `train.max_seconds`, or ahead of `train.deadline`."""
 
 import logging
 import signal
@@ -13,8 +11,8 @@ from trainer.system.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-LAST_CALL = 20.0  # seconds before the deadline at which all work is dropped, to save and leave
-SAME_PRESS = 1.0  # a launcher passes on the Ctrl-C that the terminal has already delivered
+LAST_CALL = 20.0  # This many seconds before the deadline, the run drops its work, saves and leaves.
+SAME_PRESS = 1.0  # A second Ctrl-C within this many seconds is a launcher passing on the first.
 
 
 class Stopper:
@@ -25,14 +23,14 @@ class Stopper:
         self.signalled_at: float | None = None
         self._signal: int | None = None
         self.training_since = time.monotonic()
-        self.step_seconds = 0.0  # the longest so far
+        self.step_seconds = 0.0  # This is the longest step so far.
         self.evaluation_seconds = 0.0
         self.save_seconds = 0.0
-        self.upload_seconds = 0.0  # on a machine whose disk ends with the job
+        self.upload_seconds = 0.0  # A job whose disk ends with it needs this long to upload the run.
         self.watchdog = Watchdog(self.interrupted)
         self._handlers: dict[int, Any] = {}
 
-    def __enter__(self) -> Stopper:
+    def __enter__(self) -> "Stopper":
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
         self.watchdog.__enter__()
@@ -56,15 +54,15 @@ class Stopper:
             signal.raise_signal(self._signal)
 
     def interrupted(self) -> bool:
-        """Should work in hand be dropped?"""
+        """Say whether the work in hand should be dropped."""
         return self.signalled_at is not None or self._deadline_within(LAST_CALL + self.save_seconds)
 
     def out_of_time(self) -> bool:
-        """Is there no time for another step, or none for it and the closing evaluation and saves?"""
+        """Say whether there is too little time for another step, with the closing evaluation and saves after it."""
         limit = self.config.max_seconds
         if limit is not None and time.monotonic() - self.training_since >= limit:
             return True
-        # Half as much again, because completions may have grown since these were timed.
+        # Allow half as much again, because completions may have grown since these were timed.
         return self._deadline_within(
             1.5 * (self.step_seconds + self.evaluation_seconds + self.save_seconds) + LAST_CALL
         )
