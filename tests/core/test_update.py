@@ -168,7 +168,7 @@ def test_fp16_finds_its_loss_scale_and_then_gives_the_fp32_gradient(tiny, monkey
     monkeypatch.setattr("trainer.learn.fp16.LARGEST", torch.inf)  # as if the model itself made the gradient overflow
     full, _ = learner_and_sampler(tiny(), "method=grpo")
     half, _ = learner_and_sampler(tiny(), "method=grpo", "hardware.precision=fp16")
-    half.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26)
+    half.stepper.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26)
     completions = random_completions()
     outcomes = [half.update(completions, 0.0) for _ in range(14)]
     assert not any(outcome.stepped for outcome in outcomes[:4]) and outcomes[-1].stepped

@@ -116,7 +116,7 @@ def sample(sampler, seed):
 
 def update(learner, completions):
     """Far enough for stale weights to show, and not so far that the model comes to draw one token only."""
-    return learner.update(completions, 4e-3 if learner.config.adapter.name == "lora" else 7e-4).stepped
+    return learner.update(completions, 4e-3 if hasattr(learner.policy.model, "peft_config") else 7e-4).stepped
 
 
 @torch.no_grad()

@@ -11,6 +11,8 @@ from omegaconf import OmegaConf
 
 from rewards.errors import UserError
 from trainer import methods
+from trainer.config import Config
+from trainer.methods.build import build_method
 from trainer.methods import protocol
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +32,7 @@ def test_each_yaml_holds_every_key_at_the_class_default(path):
 
 def test_every_key_refuses_a_wrong_type_by_name(method):
     for field in dataclasses.fields(method):
-        wrong = ["0.1x", [1], {"a": 1}, math.nan, math.inf, 1 if field.type == "bool" else True]
+        wrong = ["0.1x", [1], {"a": 1}, math.nan, math.inf, 1 if field.type is bool else True]
         for value in wrong:
             with pytest.raises(UserError, match=rf"^method\.{field.name} [^\n]*$"):
                 dataclasses.replace(method, **{field.name: value})
@@ -66,3 +68,10 @@ def test_rewards_must_come_in_groups(method, shape):
 def test_arguments_are_checked_without_torch():
     code = "import sys, trainer.methods; trainer.methods.Quatro(); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("kind", ["loss", "reward"])
+def test_a_hook_under_its_old_name_is_refused(kind):
+    method = type("Mine", (methods.Quatro,), {f"{kind}_figures": lambda *_: {}})()
+    with pytest.raises(UserError, match=rf"Mine has {kind}_figures\(\).*rename it to {kind}_metrics"):
+        build_method(Config(), method)
