@@ -4,6 +4,7 @@ The tables here are history, so a new key needs no entry: its record carries its
 one only where a run from before the key behaved otherwise than the default says, and make that key `sticky`.
 """
 
+import json
 from copy import copy
 from datetime import datetime
 from pathlib import Path
@@ -46,10 +47,18 @@ MAY_DIFFER = """
 """
 # The quickstart once had the first of these values, and now has the second.
 QUICKSTART = {"optim.lr": (2.5e-5, 1e-5), "train.steps": (25, 36)}
+# A record names a verifier that was given as an object by its class, and these two classes have moved.
+MOVED = {
+    "rewards.puzzles.Countdown#": "rewards.tasks.countdown.Countdown#",
+    "rewards.gym.ReasoningGym#": "rewards.tasks.gym.ReasoningGym#",
+}
 
 
 def upgrade(record: Record, path: Path) -> Record:
-    """Add to the record that was read from `path` whatever its release did not write, and return it."""
+    """Give the record that was read from `path`, with whatever its release did not write."""
+    for old, new in MOVED.items():
+        if old in repr(record):
+            record = json.loads(json.dumps(record, default=str).replace(old, new))
     if path.name == "contest.json":
         return {"inputs": {}, "hashes": {}} | record
     if path.name != "config.yaml" or not isinstance(record.get("run"), dict):
@@ -73,7 +82,7 @@ def upgrade(record: Record, path: Path) -> Record:
     if "comparison" not in run:  # The record does not say which of its values are defaults, so none counts as one.
         run["comparison"] = {"may_differ": MAY_DIFFER.split(), "defaults": dict.fromkeys(flatten(record | {"run": {}}))}
     if "hardware.pass_tokens" not in stored:  # The very same command gave these keys other values with hardware=h100.
-        run["resized_keys"] = ["hardware.sample_rows", "hardware.pass_tokens"]
+        run["unknown_keys"] = ["hardware.sample_rows", "hardware.pass_tokens"]
 
     # `trainer.runs.defaults` reads the next two, so that the command that began a run or a sweep still goes on with it.
     if stored.get("train.keep_shared", True):  # The run is from before the learning rate followed the adapter.

@@ -9,7 +9,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, replace
 from datetime import date
@@ -21,6 +21,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import rewards
+from rewards.user_code.syntax import nested
 from trainer import methods
 from trainer.config import IN_MEMORY
 
@@ -81,7 +82,7 @@ def _identity(value: Any, seen: tuple[int, ...]) -> Any:
 
 def _captured(function: FunctionType, globals_too: bool) -> dict[str, Any]:
     """Give the settings that a function captures. Lists, dicts and counters are left out, as a run changes them."""
-    instructions = [item for code in _nested(function.__code__) for item in dis.get_instructions(code)]
+    instructions = [item for code in nested(function.__code__) for item in dis.get_instructions(code)]
     values = {f"default {index}": item for index, item in enumerate(function.__defaults__ or ())}
     values |= function.__kwdefaults__ or {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -99,16 +100,9 @@ def _is_setting(value: Any) -> bool:
     return is_numpy_number or isinstance(value, (*SCALARS, tuple, frozenset, re.Pattern, FunctionType, partial))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def _code(code: CodeType) -> list[Any]:
     """Describe code without its file and line, which change with every run of a notebook's cell."""
-    return [[part.co_code.hex(), part.co_names, part.co_varnames, _plain(part.co_consts)] for part in _nested(code)]
+    return [[part.co_code.hex(), part.co_names, part.co_varnames, _plain(part.co_consts)] for part in nested(code)]
 
 
 def _arguments(instance: object) -> dict[str, Any]:
