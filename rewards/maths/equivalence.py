@@ -4,8 +4,7 @@ import re
 from functools import lru_cache
 from math import gcd
 
-from rewards.maths.labels import without_labels
-from rewards.maths.normalise import tidy
+from rewards.maths.normalise import tidy, without_labels
 from rewards.maths.units import PRODUCT, QUALIFIER, disagree, letters, plain, split_unit
 from rewards.maths.values import ABOUT, UNSIGNED, is_measured, is_near, rounds_to, slack, time_of_day, value
 

@@ -142,6 +142,10 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
+def _fits_a_float(value: Any) -> bool:
+    return abs(value) <= sys.float_info.max  # math.isfinite would overflow on a huge integer.
+
+
 def _checked(call: Call, result: Any) -> Values:
     names, who = call.row_names, f"reward function {call.path}"
     result = result.tolist() if hasattr(result, "tolist") else result  # This converts an array or a tensor.
@@ -157,8 +161,7 @@ def _checked(call: Call, result: Any) -> Values:
             f"{who} returned {count} values for {len(names)} completions, starting with {names[0]}; return one for each"
         )
     for name, value in zip(names, values, strict=True):
-        # The size is compared by hand, because math.isfinite overflows on a huge integer.
-        if value is not None and not (isinstance(value, Real) and abs(value) <= sys.float_info.max):
+        if value is not None and not (isinstance(value, Real) and _fits_a_float(value)):
             huge = isinstance(value, Real) and not isinstance(value, float)
             shown = "a number too large for a float" if huge else f"{value!r:.60}"
             raise BadValues(

@@ -23,6 +23,7 @@ from rewards.errors import UserError
 from rewards.user_code.blame import blame
 
 TETHER_PACKAGES = ("rewards", "evaluation", "trainer", "launch")
+TETHER_ROOT = Path(__file__).parents[2]
 NAME_FORMS = "a dotted path such as my_file.my_function, or a file and a name such as rewards.py:mine"
 # A file whose own name is taken is imported from a made-up package, which stands for the file's folder.
 FOLDER_PACKAGE = re.compile(r"^_folder_[0-9a-f]{12}\.?")
@@ -84,8 +85,8 @@ def add_search_folder(folder: Path) -> None:
     for package in TETHER_PACKAGES:
         # Python asks an editable install only after all of `sys.path`, so Tether's package must be imported first.
         clashes = (folder / f"{package}.py").exists() or (folder / package).is_dir()
-        if clashes and package not in sys.modules:
-            spec = PathFinder.find_spec(package, [str(Path(__file__).parents[2])])
+        if clashes and package not in sys.modules and folder != TETHER_ROOT:
+            spec = PathFinder.find_spec(package, [str(TETHER_ROOT)])
             if spec and spec.loader:
                 sys.modules[package] = module_from_spec(spec)
                 spec.loader.exec_module(sys.modules[package])

@@ -15,8 +15,7 @@ from examples.guessing import Guess
 from rewards.errors import UserError
 from tests.envs.support import Stage
 from trainer.collect.episodes import episode_metrics
-from trainer.data.encoding import encode_example
-from trainer.data.examples import Example
+from trainer.data.examples import Example, encode_example
 from trainer.envs import Step
 from trainer.types import Problem
 

@@ -12,6 +12,9 @@ from rewards import Grader, RewardMix
 from rewards.errors import UserError
 from rewards.user_code.loading import resolve
 from rewards.user_code.reach import Reach
+from trainer.config import RolloutConfig
+from trainer.envs.calls import Call
+from trainer.envs.session import load_world
 
 MINE = """
 from rewards import last_boxed
@@ -30,6 +33,17 @@ def late(completions):
     from . import evaluation
     return [evaluation.LIMIT]
 """
+WORLD = '''
+import os
+
+def pid() -> int:
+    """Name the process."""
+    return os.getpid()
+
+class Game:
+    def reset(self): return "go"
+    def step(self, reply): ...
+'''
 BATCH = {"prompts": ["p"], "completions": ["c"], "correct": [True], "row_names": ["row 1"], "columns": {}}
 
 
@@ -84,6 +98,16 @@ def test_a_verifier_in_a_file_runs_in_workers_by_name_and_as_an_object():
     with Grader(verifiers={"given": resolve("rewards.py:check")}) as grader:
         verdicts = [grader.verify(name, r"\boxed{7}", {"gold": "7"}) for name in ("rewards.py:check", "given")]
         assert [verdict.result().correct for verdict in verdicts] == [True, True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="tools run in workers only on Linux")
+def test_a_tool_and_an_environment_may_be_in_a_file(folder):
+    write(folder, {"evaluation.py": WORLD})
+    world = load_world(RolloutConfig(tools=["evaluation.py:pid"], env="evaluation.py:Game"), {})
+    world.tools.start_workers([world.make_env], 20)
+    reply, fault = world.tools.answer(Call("pid"), 20, world.sentinel)
+    assert fault is None and int(reply) != os.getpid()
+    assert world.make_env().reset() == "go"
 
 
 def test_hashes_follow_the_code_and_not_its_folder(folder):

@@ -204,6 +204,7 @@ def bare_json(text: str, types: Types) -> tuple[str, list[Call]]:
 
 
 NAME = r"(?P<name>[\w.-]++)"
+# The comment on each form names the models that write it.
 SYNTAXES: tuple[Syntax, ...] = (
     Form("<tool_call>", _json, "</tool_call>"),  # Qwen2.5, Qwen3 and Hermes
     _tagged(  # Qwen3.5, Qwen3-Coder and Nemotron 3
