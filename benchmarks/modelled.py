@@ -25,11 +25,11 @@ from trainer.config import HardwareConfig
 from trainer.kernels.packing import packed_size
 from trainer.kernels.protocol import Drawn
 from trainer.learn.batching import DEFAULT_MINIBATCHES, split_passes
-from trainer.model.fast.snapshot import Snapshot
+from trainer.model.fast.change import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
 from trainer.sampler import FastSampler, Request, Sampling
-from trainer.sampler.engine import GPU_BURST, Step
+from trainer.sampler.engine import GPU_BURST
 from trainer.sampler.rows import GPU_CACHE_SHARE, Row
 from trainer.sampler.step import Shape, Stepper
 from trainer.system.hardware import Hardware
@@ -73,27 +73,27 @@ class ModelledSampler(FastSampler):
         self.seconds, self.most_rows = 0.0, 0
         self.refresh()
 
-    def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> tuple[Stepper, Step]:
+    def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> Stepper:
         assert self.weights
-        stepper = _TracedStepper(self.decoder, self.weights, self.hardware, sampling, size, lanes, prompt_tokens)
-        stepper.owner = self
-        launches = cache(lambda shape: _alike(stepper.trace(shape)))
-
-        def step(shape: Shape) -> Drawn:
-            self.seconds += self.gpu.seconds(launches(shape), stepper.lengths)
-            stepper.lengths = stepper.lengths._replace(own=[tokens + 1 for tokens in stepper.lengths.own])
-            numbers = torch.zeros(shape.rows)
-            return Drawn(numbers.long(), numbers, numbers, *torch.zeros(2, shape.rows, 0))
-
-        return stepper, step
+        stepper = _TracedStepper(self.decoder, self.weights, sampling, size, lanes, prompt_tokens)
+        stepper.owner, stepper.launches = self, cache(lambda shape: _alike(stepper.trace(shape)))
+        return stepper
 
 
 class _TracedStepper(Stepper):
     owner: ModelledSampler
+    launches: Callable[[Shape], Counter[Launch]]
+    lengths: Lengths
+
+    def step(self, shape: Shape) -> Drawn:
+        self.owner.seconds += self.owner.gpu.seconds(self.launches(shape), self.lengths)
+        self.lengths = self.lengths._replace(own=[tokens + 1 for tokens in self.lengths.own])
+        numbers = torch.zeros(shape.rows)
+        return Drawn(numbers.long(), numbers, numbers, *torch.zeros(2, shape.rows, 0))
 
     def trace(self, shape: Shape) -> Trace:
         with torch.inference_mode(False), torch.no_grad(), tracing() as trace:
-            [part.clone() for part in self.step(shape)]  # as after a graph's replay
+            [part.clone() for part in Stepper.step(self, shape)]  # as after a graph's replay
         return trace
 
     def load(self, rows: Sequence[Row]) -> None:
@@ -130,7 +130,7 @@ class Backend:
         sampler = ModelledSampler(self.policy, seats, Gpu())
         prompts = [len(request.prompt) for request in default_requests()[::GROUP]]
         room = Shape(seats, CAP + GPU_BURST, PROMPTS)
-        stepper: Any = sampler._stepper(self.sampling, room, GROUP, max(prompts))[0]
+        stepper: Any = sampler._stepper(self.sampling, room, GROUP, max(prompts))
         rows = [Row(0, Request((0,), 0, CAP), [0] * tokens) for tokens in own]
         lengths = Lengths(own, [(tokens - 1, GROUP) for tokens in prompts[: len(own) // GROUP]])
         return stepper.trace(sampler._shape(rows, room)), lengths

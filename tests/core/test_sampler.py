@@ -146,7 +146,7 @@ def test_the_decode_step_is_static_and_never_reads_the_device(tiny, monkeypatch)
     sampler.refresh()
     sampling = Sampling(270, temperature=0.7, top_p=0.9, top_k=50, support_size=3)
     shape = Shape(rows=4, tokens=8, slots=2)
-    stepper = Stepper(sampler.decoder, sampler.weights, sampler.hardware, sampling, shape, 2, 16)
+    stepper = Stepper(sampler.decoder, sampler.weights, sampling, shape, 2, 16)
     traces = []
     for wanted in (requests(2, (9, 3)), requests(1, (4,))):
         stepper.prefill(dict(enumerate(dict.fromkeys(request.prompt for request in wanted))))

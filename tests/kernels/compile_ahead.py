@@ -16,7 +16,7 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.trace import tracing
 from trainer.kernels.triton.probe import launch_a_kernel
-from trainer.model.fast.snapshot import Snapshot
+from trainer.model.fast.change import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
 from trainer.sampler import Sampling
@@ -43,7 +43,7 @@ def exercise(precision, head_size):
     weights = SamplingWeights(model, hardware.dtype, decoder.products)
     for lanes, settings in ((8, {}), (16, {"top_p": 0.95, "top_k": 50}), (1, {"temperature": 0})):
         with torch.no_grad():
-            Stepper(decoder, weights, hardware, Sampling(151665, **settings), size, lanes, 512).step(size)
+            Stepper(decoder, weights, Sampling(151665, **settings), size, lanes, 512).step(size)
 
 
 def main(capability, precision, head_size):

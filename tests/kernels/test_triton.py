@@ -238,8 +238,8 @@ def softmax_attention(q, k, v):
     "shape", [(6, 2, 20), *(pytest.param(s, marks=pytest.mark.slow) for s in ((12, 2, 128), (2, 2, 8), (40, 1, 80)))]
 )
 def test_decode_attention_reads_only_what_each_row_has(precision, shape, monkeypatch):
-    monkeypatch.setattr("trainer.kernels.triton.attention.CHUNK", 128)
-    monkeypatch.setattr("trainer.kernels.triton.attention.MOST_QUERIES", 16 if shape[2] == 20 else 128)
+    monkeypatch.setattr("trainer.kernels.triton.cache.CHUNK", 128)
+    monkeypatch.setattr("trainer.kernels.triton.cache.MOST_QUERIES", 16 if shape[2] == 20 else 128)
     decoder, (heads, key_heads, size) = make(precision, *shape), shape
 
     def random_heads(tokens, count):

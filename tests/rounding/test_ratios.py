@@ -12,7 +12,7 @@ from tests.oracle import drawn_logp
 from tests.rounding.support import TOKENS, load
 from tests.tiny import KINDS
 from trainer.model import exact
-from trainer.preflight.rounding import check_rounding
+from trainer.preflight.update import check_rounding
 from trainer.system.shards import whole
 from trainer.types import Completion
 

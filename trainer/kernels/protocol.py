@@ -4,11 +4,10 @@
 those operations as the reference. `cpu/` and `triton/` replace some of them with faster ones that add no maths.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -90,7 +89,7 @@ class Seats(NamedTuple):
     prompt_lengths: Tensor  # [slots] These leave out a prompt's last token, which is each row's first input.
 
 
-class Kernels(ABC):
+class Kernels(Protocol):
     """A back end. Tensors are [tokens, ...]. The residual stream is fp32, and everything else is in `dtype`."""
 
     dtype: torch.dtype
@@ -135,32 +134,26 @@ class Kernels(ABC):
         """Add `y` to the residual stream `x`."""
         return x + y
 
-    @abstractmethod
     def add_norm(self, x: Tensor, pending: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return `x + pending`, and the RMSNorm of that sum."""
 
-    @abstractmethod
     def rotation(self, positions: Tensor) -> Rotation:
         """Compute the rotary embedding of these positions, which all the layers share."""
 
-    @abstractmethod
     def rotate_pair(self, qk: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Apply the rotary embedding to queries and keys that lie side by side, and return them apart."""
 
-    @abstractmethod
     def attend(self, layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Compute causal attention over packed completions."""
 
-    @abstractmethod
     def gate(self, gate_up: Tensor) -> Tensor:
         """Compute silu(gate) · up from the two projections, which lie side by side."""
 
-    @abstractmethod
     def draw(self, logits: Tensor, seeds: Tensor, counts: Tensor, settings: DrawSettings) -> Drawn:
         """Draw a token for each row. Every back end uses the same noise, a function of the row's seed and count."""
 
 
-class KVCache(ABC):
+class KVCache(Protocol):
     """Holds the keys and values of each prompt by slot, and those of the drawn tokens by row.
 
     The rows share `pages` pages of `page_tokens` tokens. A cache that is not `paged` has one full-length page a row.
@@ -171,7 +164,6 @@ class KVCache(ABC):
     pages: int
     page_tokens: int
 
-    @abstractmethod
     def __init__(self, decoder: Kernels, layers: int, own: Room, prompts: Room, device: torch.device) -> None:
         """`own` is the most room that the rows may ever take, and `prompts` the most that the slots may."""
 
@@ -184,34 +176,26 @@ class KVCache(ABC):
         """Take one token of each row through all the layers."""
         return self.decoder.run_layers(layers, x, rotation, lambda index, *qkv: self.attend(index, metadata, *qkv))
 
-    @abstractmethod
     def open(self, tokens: int, prompts: Room) -> None:
         """Allocate memory for these prompts, and for `tokens` drawn tokens or at least one whole row."""
 
-    @abstractmethod
     def close(self) -> None:
         """Free the memory that holds the keys and values."""
 
-    @abstractmethod
     def reserve(self, lengths: Sequence[int]) -> None:
         """Make room for the first rows to reach these lengths. The other rows give up their pages."""
 
-    @abstractmethod
     def store_prompt(self, layer: int, slots: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
         """Store the key and value of each prompt token at its slot and position."""
 
-    @abstractmethod
     def store_row(self, layer: int, row: int, k: Tensor, v: Tensor) -> None:
         """Store a row's keys and values from its first token on."""
 
-    @abstractmethod
     def move_row(self, source: int, target: int, tokens: int) -> None:
         """Give the row `target` the first `tokens` keys and values of the row `source`."""
 
-    @abstractmethod
     def locate(self, seats: Seats, tokens: int) -> Any:
         """Prepare the metadata for `attend` and `decode`, in a step whose rows each hold fewer than `tokens`."""
 
-    @abstractmethod
     def attend(self, layer: int, metadata: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Store each row's new key and value, and attend to the row's prompt and to its own tokens."""

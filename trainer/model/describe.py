@@ -9,9 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from rewards.errors import UserError
 from trainer.config import ModelConfig
 from trainer.model.files import Source, find_sources, read_json
-from trainer.model.templates import set_template
+from trainer.model.templates import set_template, turn_ends
 from trainer.model.tokenizer import load_tokenizer
-from trainer.model.turn_ends import turn_ends
 
 FP16_UNSAFE = ("gemma3", "qwen3_5")  # Model types that begin like this have activations that overflow fp16.
 

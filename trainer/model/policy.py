@@ -15,9 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainer.kernels.packing import pack
 from trainer.model.exact import SplitProducts, in_fp32
-from trainer.model.fast.change import ChangeForward
+from trainer.model.fast.change import ChangeForward, Snapshot
 from trainer.model.fast.forward import PackedForward
-from trainer.model.fast.snapshot import Snapshot
 from trainer.system.hardware import Hardware
 from trainer.types import Batch, Completion, Scores
 

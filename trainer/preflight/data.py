@@ -1,16 +1,21 @@
-"""Check that the data, the grader and the reward give a run something to learn from."""
+"""Check that the data, the grader, the reward and any episodes give a run something to learn from."""
 
 from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
+
 from rewards import Grader, extract_answer
 from rewards.verifiers import MATHS
+from trainer.collect.episodes import episode_metrics
 from trainer.config import Config, SFTConfig
 from trainer.data.columns import ANSWER_COLUMNS, CHAT_COLUMNS, COMPLETION_COLUMNS, SOLUTION_COLUMNS
 from trainer.data.golds import stated_answer
 from trainer.data.problems import ends_in_reply
 from trainer.data.sources import load_table
 from trainer.data.verifying import submit
+from trainer.learn.update import Learner
+from trainer.preflight.probe import mean_gap, tolerance
 from trainer.preflight.table import Check, judge
 from trainer.types import Group, Problem
 
@@ -18,6 +23,7 @@ T = TypeVar("T")
 SOLUTIONS = 500  # This many reference solutions are graded from each set.
 ACCEPTED = 0.9  # The grader must accept this share of them. Real sets have a few that disagree with their own gold.
 TOO_LONG, CUT_OFF = 0.01, 0.1  # A larger share of skipped prompts, or of cut completions, gives a warning.
+SCORED = 8  # This many episodes are scored by the trainer.
 
 
 def is_supervised(config: Config) -> bool:
@@ -125,3 +131,36 @@ def check_groups(groups: Sequence[Group], stage: str) -> list[Check]:
         else Check(f"correct answers{stage}", "skip", "nothing counts as correct here"),
         check_share(f"completions cut off{stage}", cut, len(verdicts), "reach the limit", CUT_OFF, f"raise {limits}"),
     ]
+
+
+def check_episodes(groups: Sequence[Group], tools: bool, learner: Learner, stage: str) -> list[Check]:
+    """Check that episodes get past their first turn, and that the sampler agrees with the trainer after it."""
+    completions = [completion for group in groups for completion in group.completions]
+    seen = {name.removeprefix("env/"): value for name, value in episode_metrics(completions).items()}
+    detail = (
+        "{turns:.2f} turns and {tool_calls:.2f} tool calls an episode; {malformed} malformed calls, {errors} errors "
+        "and {timeouts} timeouts"
+    ).format(**seen)
+    answers = sum(message["role"] != "assistant" for c in completions if c.episode for message in c.episode.messages)
+    if tools and not seen["tool_calls"]:
+        remedy = "the model calls no tool; ask for it in prompt.system, or warm it up with command=sft"
+    elif seen["timeouts"]:
+        remedy = "raise rollout.tool_timeout"
+    elif seen["malformed"] + seen["errors"] > answers / 2:
+        remedy = "most answers are faults; read some with command=evaluate"
+    else:
+        remedy = ""
+    checks = [judge(f"episodes{stage}", not remedy, detail, remedy, "warn", **seen)]
+
+    if later := spread([c for c in completions if c.episode and c.episode.last_turn], SCORED):
+        scored, limit = learner.log_probabilities(later), tolerance(learner).logp
+        pairs = [
+            torch.stack([p, c.sampler_logp])[:, -len(c.last_turn) :]
+            for c, p in scored.items()
+            if c.sampler_logp is not None
+        ]
+        gap = mean_gap(*torch.cat(pairs, dim=1))
+        detail = f"in a later turn, the sampler is {gap:.1e} a token from the trainer (limit {limit:g})"
+        remedy = "try rollout.sampler=builtin or model.fast=false"
+        checks.append(judge(f"later turns{stage}", gap <= limit, detail, remedy, gap=gap, limit=limit))
+    return checks

@@ -7,7 +7,7 @@ decode steps by itself, and only then does the host read the tokens and rearrang
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from trainer.model.policy import Policy
 from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import Row, RowBudget, extend
 from trainer.sampler.seating import Seating
-from trainer.sampler.step import GraphedSteps, Shape, Stepper
+from trainer.sampler.step import GraphedStepper, Shape, Stepper
 from trainer.sampler.weights import SamplingWeights
 from trainer.types import Completion
 
@@ -31,8 +31,6 @@ PAGED_SHARE = 0.25  # A row in a paged cache is expected to hold this share of i
 KEPT_ROWS, KEPT_PROMPT_TOKENS = 1024, 512  # The tables of a kept stepper grow in steps of these sizes.
 KEPT_STEPPERS = 4  # That is enough for training and for evaluation, each with shorter and with longer prompts.
 RESIDENT_SHARE = 0.1  # Weights up to this share of a GPU's memory stay there through the update, with their graphs.
-
-Step = Callable[[Shape], Drawn]
 
 
 class FastSampler:
@@ -49,7 +47,7 @@ class FastSampler:
         # A CUDA graph holds addresses, so it is valid only while the weights stay where they are.
         self.keeps_graphs = self.graphed and self.decoder.cache_type.paged and self._weights_may_stay()
         self._resident: SamplingWeights | None = None
-        self._kept: dict[tuple[Any, ...], tuple[Stepper, Step]] = {}
+        self._kept: dict[tuple[Any, ...], Stepper] = {}
 
     def refresh(self) -> None:
         self.weights = None
@@ -78,13 +76,13 @@ class FastSampler:
             """Sample the requests with these indices, in a cache that has room for `rows` of them at once."""
             lanes = min(group, rows)
             room = Shape(rows, tokens, min(len(group_sizes), _slots(rows, lanes)))
-            stepper, step = self._stepper(sampling, room, lanes, prompt_tokens)
+            stepper = self._stepper(sampling, room, lanes, prompt_tokens)
             drawn_tokens = int(self.budget.cache_bytes(rows) / token_bytes) - room.slots * prompt_tokens
             try:
                 at_full_length = rows * _round_up(tokens, stepper.cache.page_tokens)
                 stepper.cache.open(min(drawn_tokens, at_full_length), (room.slots, prompt_tokens))
                 waiting = deque(Row(index, self.budget.left[index]) for index in indices)
-                yield from self._decode(stepper, step, Seating(stepper, room, waiting, self.burst, self.prefill_tokens))
+                yield from self._decode(stepper, Seating(stepper, room, waiting, self.burst, self.prefill_tokens))
             except RuntimeError:
                 self._kept.clear()  # If memory ran out, the next try needs what the kept graphs hold.
                 raise
@@ -95,7 +93,7 @@ class FastSampler:
         yield from self.budget.run(requests, row_bytes, decode)
 
     @torch.inference_mode()
-    def _decode(self, stepper: Stepper, step: Step, seating: Seating) -> Iterator[Row]:
+    def _decode(self, stepper: Stepper, seating: Seating) -> Iterator[Row]:
         """Run bursts until no row is left, and yield the rows as they finish."""
         finished: list[Row] = []
         size = stepper.size._replace(slots=min(_bucket(seating.room.slots), stepper.size.slots))
@@ -103,7 +101,7 @@ class FastSampler:
             rows = seating.arrange()
             stepper.load(rows)
             shape = self._shape(rows, size)
-            steps = [step(shape) for _ in range(self.burst)]
+            steps = [stepper.step(shape) for _ in range(self.burst)]
             yield from finished  # The caller grades the previous burst's rows while a GPU works through this one.
             drawn = Drawn(*(torch.stack(part, dim=1).cpu() for part in zip(*steps, strict=True)))
             extend(rows, drawn, stepper.sampling)
@@ -115,23 +113,20 @@ class FastSampler:
                 seating.waiting.extendleft(reversed(self.budget.arrivals(stepper.sampling, idle)))
         yield from finished
 
-    def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> tuple[Stepper, Step]:
-        """Return a stepper and the function that runs its step. A kept stepper is reused, with its CUDA graphs."""
+    def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> Stepper:
+        """Make a stepper, or reuse a kept one with its CUDA graphs. The most recently used steppers are kept."""
         assert self.weights, "refresh() comes before generate()"
         if self.keeps_graphs:  # A larger size costs only larger tables, so choose one that later calls will fit too.
             rows = min(self.budget.limit, _round_up(size.rows, KEPT_ROWS))
             size = Shape(rows, size.tokens, _slots(rows, lanes))
             prompt_tokens = _round_up(prompt_tokens, KEPT_PROMPT_TOKENS)
         draws = sampling.vocabulary, sampling.temperature, sampling.top_p, sampling.top_k, sampling.support_size
-        if (key := (size, lanes, prompt_tokens, *draws)) in self._kept:
-            stepper, step = self._kept.pop(key)
-            stepper.sampling = sampling
-        else:
-            stepper = Stepper(self.decoder, self.weights, self.hardware, sampling, size, lanes, prompt_tokens)
-            step = GraphedSteps(stepper) if self.graphed else stepper.step
+        key, kind = (size, lanes, prompt_tokens, *draws), GraphedStepper if self.graphed else Stepper
+        stepper = self._kept.pop(key, None) or kind(self.decoder, self.weights, sampling, size, lanes, prompt_tokens)
+        stepper.sampling = sampling
         if self.keeps_graphs:
-            self._kept = dict([*self._kept.items(), (key, (stepper, step))][-KEPT_STEPPERS:])
-        return stepper, step
+            self._kept = dict([*self._kept.items(), (key, stepper)][-KEPT_STEPPERS:])
+        return stepper
 
     def _shape(self, rows: list[Row], size: Shape) -> Shape:
         """Return how much of the cache the next burst reads. It is rounded up when each shape needs a CUDA graph."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from trainer.kernels.protocol import Drawn, Kernels, Seats
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row
 from trainer.sampler.weights import SamplingWeights
-from trainer.system.hardware import Hardware
 from trainer.types import Completion
 
 
@@ -28,19 +27,13 @@ class Stepper:
     """Owns the KV cache, and the tensors on the device that describe each row."""
 
     def __init__(
-        self,
-        decoder: Kernels,
-        weights: SamplingWeights,
-        hardware: Hardware,
-        sampling: Sampling,
-        size: Shape,
-        lanes: int,
-        prompt_tokens: int,
+        self, decoder: Kernels, weights: SamplingWeights, sampling: Sampling, size: Shape, lanes: int, prompt_room: int
     ) -> None:
-        self.decoder, self.weights, self.hardware, self.sampling = decoder, weights, hardware, sampling
-        self.size, self.prompt_tokens = size, prompt_tokens
-        device, kind = hardware.device, decoder.cache_type
-        self.cache = kind(decoder, len(weights.layers), (size.rows, size.tokens), (size.slots, prompt_tokens), device)
+        """Each slot holds a prompt of up to `prompt_room` tokens, which up to `lanes` rows may share."""
+        self.decoder, self.weights, self.sampling, self.size = decoder, weights, sampling, size
+        self.device = device = weights.embeddings.device
+        own, prompts = (size.rows, size.tokens), (size.slots, prompt_room)
+        self.cache = decoder.cache_type(decoder, len(weights.layers), own, prompts, device)
         # The inputs stay at fixed addresses, so that a CUDA graph can be replayed. `load` fills them.
         self.state = torch.zeros(5, size.rows, dtype=torch.long, device=device)
         self.readers = torch.zeros(size.slots, lanes, dtype=torch.long, device=device)
@@ -54,14 +47,14 @@ class Stepper:
         stretches = {slot: Completion(p[:-1], [p[-1]]) for slot, p in prompts.items() if len(p) > 1}
         if not stretches:
             return
-        layout = pack(list(stretches.values()), self.hardware.device)
-        slots = torch.tensor([slot for slot, s in stretches.items() for _ in s.prompt], device=self.hardware.device)
+        layout = pack(list(stretches.values()), self.device)
+        slots = torch.tensor([slot for slot, s in stretches.items() for _ in s.prompt], device=self.device)
         keys, positions = layout.keys, layout.positions[layout.keys]
         self._forward(layout, lambda layer, k, v: self.cache.store_prompt(layer, slots, positions, k[keys], v[keys]))
 
     def restore(self, rows: dict[int, Row]) -> None:
         """Cache the tokens that rows, given by place, already hold because they had to wait or are in a later turn."""
-        layout = pack([Completion(row.request.prompt, row.ids) for row in rows.values()], self.hardware.device)
+        layout = pack([Completion(row.request.prompt, row.ids) for row in rows.values()], self.device)
         ends = list(accumulate(layout.query_sizes))
 
         def store(layer: int, k: Tensor, v: Tensor) -> None:
@@ -107,16 +100,16 @@ class Stepper:
         return drawn
 
 
-class GraphedSteps:
+class GraphedStepper(Stepper):
     """Captures a CUDA graph for each shape of step, and replays it: one launch a token in place of several hundred."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper = stepper
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.pool = torch.cuda.graph_pool_handle()
         self.stream = torch.cuda.Stream()
         self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Drawn]] = {}
 
-    def __call__(self, shape: Shape) -> Drawn:
+    def step(self, shape: Shape) -> Drawn:
         if shape in self.graphs:
             graph, outputs = self.graphs[shape]
             graph.replay()
@@ -124,9 +117,9 @@ class GraphedSteps:
         # A capture needs a warm-up, which serves as this call's real step. The capture itself runs nothing.
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            drawn = self.stepper.step(shape)
+            drawn = super().step(shape)
         torch.cuda.current_stream().wait_stream(self.stream)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
-            self.graphs[shape] = (graph, self.stepper.step(shape))
+            self.graphs[shape] = (graph, super().step(shape))
         return drawn

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.kernels.packing import Layout
 from trainer.kernels.torch.pairs import Pair, Pairs
-from trainer.kernels.triton.attention import dot
+from trainer.kernels.triton.cache import dot
 from trainer.kernels.triton.norm import row_settings
 
 GATE_BLOCK = 1024

@@ -8,20 +8,47 @@ The training forward pass cannot supply the values. Published weights are often 
 rounds away in that forward pass, and what it gives as the present values would really be the earlier ones.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.kernels.packing import Layout
 from trainer.kernels.protocol import Kernels, Rotation
 from trainer.kernels.torch.pairs import Pair
 from trainer.model.adapters import base_of, lora_factors, lora_of
 from trainer.model.fast.head import combine, vocabulary_slices
-from trainer.model.fast.snapshot import Snapshot
+from trainer.system.shards import whole
 
 Earlier = dict[Tensor, Tensor]  # This maps each trainable weight to its earlier value.
+
+
+class Snapshot:
+    """A copy of the trainable weights. It goes by module and name, since FSDP2 swaps a module's tensors as it runs."""
+
+    def __init__(self, model: nn.Module, compact: bool = False) -> None:
+        """`compact` stores a weight in bf16 where that loses nothing, as is true of most published models."""
+        trainable: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
+        copies = {weight: _copy(weight.detach(), compact) for weight in trainable}
+        self._weights = {place: copies[weight] for place, weight in _places(model) if weight in copies}
+
+    def of(self, module: nn.Module) -> dict[Tensor, Tensor]:
+        """Map each trainable weight of `module` to its earlier value. Sharded ranks must all make this call."""
+        return {weight: whole(self._weights[place]) for place, weight in _places(module) if place in self._weights}
+
+
+def _places(root: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+    for module in root.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            yield (module, name), weight
+
+
+def _copy(weight: Tensor, compact: bool) -> Tensor:
+    if compact and whole((weight.to(torch.bfloat16) - weight).abs().max()) == 0:
+        return weight.to(torch.bfloat16, copy=True)
+    return weight.clone()
 
 
 class ChangeForward:
