@@ -9,8 +9,8 @@ from evaluation.__main__ import main
 from launch.shipping import gather
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, arguments, results, run
-from trainer.checks import check_files
 from trainer.cli.compose import compose_plan
+from trainer.config import check_files
 
 
 @pytest.fixture

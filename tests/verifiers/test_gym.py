@@ -12,10 +12,9 @@ from rewards import reasoning_gym
 from rewards.errors import UserError
 from rewards.tasks import gym
 from rewards.tasks.gym import UNCHECKABLE
-from trainer.config import DataConfig, EvalConfig
+from trainer.config import IN_MEMORY, DataConfig, EvalConfig
 from trainer.data import load_examples, load_problems
 from trainer.data.generated import like_training
-from trainer.keys import IN_MEMORY
 
 library = pytest.importorskip("reasoning_gym")
 SMALL = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}  # 200 problems in all

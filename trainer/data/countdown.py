@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rewards.errors import UserError
 from rewards.tasks.countdown import Form, join_forms
-from trainer.keys import suggest
+from trainer.config import suggest
 
 MOST_NUMBERS, MOST_SEARCHED = 8, 4  # Counting every solution of five numbers takes too long.
 

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rewards.errors import UserError
-from trainer.config import Config
-from trainer.config import Stage as StageConfig
+from trainer.config import Config, StageConfig
 from trainer.data import load_problems
 from trainer.data.prompts import Prompter, split_shots
 from trainer.data.shared import leave_out

@@ -10,13 +10,12 @@ from jinja2 import TemplateError
 
 from rewards.errors import UserError
 from rewards.verifiers import GYM
-from trainer.config import MATHS_SYSTEM, PromptConfig
+from trainer.config import MATHS_SYSTEM, PromptConfig, check_value
 from trainer.data.quoting import Quoting
 from trainer.model.templates import rules_of, with_clock
 from trainer.model.turn_ends import ASKED, REASONING_KEYS, REPLY
 from trainer.system.downloads import one_line
 from trainer.types import PLACEHOLDER, Messages, Problem
-from trainer.values import check_value
 
 log = logging.getLogger(__name__)
 

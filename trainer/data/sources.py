@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 from evaluation.files.shards import format_of, is_saved
 from evaluation.files.tables import JSON_FORMATS, find_column, read_shards
 from rewards.errors import UserError
-from trainer.config import DataConfig, SourceConfig
+from trainer.config import IN_MEMORY, DataConfig, SourceConfig
 from trainer.data import generated
 from trainer.data.columns import CONTENT_COLUMNS, ID_COLUMNS
 from trainer.data.hub import Located, numbered, read_set
-from trainer.keys import IN_MEMORY
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
