@@ -1,4 +1,4 @@
-"""`python -m evaluation report`: redraw a folder's report.html from what it holds now, once or as it changes."""
+"""The `report` command: redraw a folder's report.html from what it holds now, once or as it changes."""
 
 import argparse
 import logging
@@ -8,17 +8,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from evaluation.files.runs import Run, find_runs, is_run
+from evaluation.files.runs import CONTEST_FILE, find_runs, is_run
+from evaluation.pages.comparison import write_sweep
 from evaluation.pages.contest import write_contest
-from evaluation.pages.sweep import write_sweep
 from evaluation.report import write_run
-from evaluation.stats.contest import RECORD
 from rewards.errors import UserError
 
 log = logging.getLogger(__name__)
 
-EVERY = 10.0  # seconds
-SOURCES = {"config.yaml", "metrics.jsonl", "results.json", RECORD}  # a page changes only if one of them does
+EVERY = 10.0  # By default, --watch looks again after this many seconds.
+SOURCES = {"config.yaml", "metrics.jsonl", "results.json", CONTEST_FILE}  # A page changes only if one of these does.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,26 +37,27 @@ def run(args: argparse.Namespace) -> None:
         return
     ended = (folder / "results.json").exists()
     page, _ = draw(folder)
-    if not ended and (folder / "results.json").exists():  # ours may have replaced the run's own, final page
+    if not ended and (folder / "results.json").exists():  # The run ended meanwhile, and its final page may be lost.
         draw(folder)
     print(f"Report: {page}")
 
 
 def draw(folder: Path, refresh: float | None = None) -> tuple[Path, bool]:
-    """The page, and whether it is final. If it is not, a browser reloads it every `refresh` seconds."""
-    if (folder / RECORD).exists():
+    """Draw the page. Return it, and whether it is final. Until then, a browser reloads it every `refresh` seconds."""
+    if (folder / CONTEST_FILE).exists():
         return write_contest(folder, refresh)
     runs = find_runs(folder)
     if not runs:
         raise UserError(f"{folder} holds no run; check the path, or add --watch to wait for one that is starting")
     if not is_run(folder):
-        return write_sweep(folder, runs, refresh), False  # between two jobs, a sweep looks finished
-    _check_command(runs[0])
+        return write_sweep(folder, runs, refresh), False  # A sweep is never final, since another job may follow.
+    if runs[0].method == "diagnose":
+        raise UserError(f"{folder} is from command=diagnose, which draws its own page; run that command again")
     return write_run(runs[0].so_far(), None if runs[0].finished else refresh), runs[0].finished
 
 
 def watch(folder: Path, every: float) -> None:
-    """Only reads the run's files and takes no lock, so the run is never held up."""
+    """Redraw the page whenever the folder changes. This takes no lock, so it never holds up the run."""
     print(f"Watching {folder}; Ctrl-C ends it", flush=True)
     seen, page = None, None
     try:
@@ -68,7 +68,7 @@ def watch(folder: Path, every: float) -> None:
                 except (UserError, OSError) as error:
                     if _state(folder) == state:
                         raise
-                    log.info("%s changed while it was read: %s", folder, error)  # a resume removes later files
+                    log.info("%s changed while it was read: %s", folder, error)  # A resume removes later files.
                     continue
                 if page is None:
                     print(f"Report: {drawn}", flush=True)
@@ -78,19 +78,15 @@ def watch(folder: Path, every: float) -> None:
             time.sleep(every)
     except KeyboardInterrupt:
         if page:
-            draw(folder)  # so that browsers stop reloading it
+            draw(folder)  # This last page tells browsers to stop reloading.
         raise
 
 
 def _state(folder: Path) -> dict[Path, tuple[int, int]]:
+    """Note the time and size of each file that a page is drawn from."""
     state = {}
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in SOURCES.intersection(names)):
             with suppress(FileNotFoundError):
                 state[path] = (found := path.stat()).st_mtime_ns, found.st_size
     return state
-
-
-def _check_command(one: Run) -> None:
-    if one.config.get("command") == "diagnose":
-        raise UserError(f"{one.folder} is from command=diagnose, which draws its own page; run that command again")

@@ -1,4 +1,4 @@
-"""`python -m evaluation score`: grade anybody's samples, and write a folder of results."""
+"""The `score` command: grade anybody's samples, and write a folder of results."""
 
 import argparse
 import json
@@ -8,26 +8,27 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from evaluation.files.json_text import as_json
-from evaluation.files.ownership import check_replaceable, is_page, record_with, rows_with
 from evaluation.files.records import USUAL_COLUMNS, read_samples
+from evaluation.files.runs import Row
 from evaluation.files.shards import find_shards
-from evaluation.metrics.embedding import EMBEDDER, Embedder
-from evaluation.metrics.results import atomic_writer, check_similarity, print_table, summarise, write_json
-from evaluation.metrics.ucc import SIMILARITIES
+from evaluation.files.writing import atomic_writer, check_replaceable, is_page, record_with, rows_with, write_json
+from evaluation.metrics.clusters import EMBEDDER, SIMILARITIES, Embedder, check_similarity
+from evaluation.metrics.results import summarise
+from evaluation.pages.text import print_table
+from evaluation.report import write_report
 from rewards import ANSWER_MODES, Grader, Verdict
 from rewards.errors import UserError
 from rewards.grade import TIMEOUT, WORKERS
-from rewards.user_code.calls import load_function
+from rewards.user_code.loading import resolve
 from rewards.verifiers import MATHS
 
 log = logging.getLogger(__name__)
 
-IN_FLIGHT = 256  # enough rows to keep the workers busy, and few enough to hold at the largest size
+IN_FLIGHT = 256  # This many samples keep the workers busy, and fit in memory even at the largest size.
 OUTPUTS = {
     "samples.jsonl": rows_with("problem_id", "problem", "gold", "completion", "answer", "correct", "timed_out"),
     "problems.jsonl": rows_with("problem_id", "key", "samples", "correct", "cluster_sizes"),
@@ -52,25 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from evaluation.report import write_report
-
     source, out = args.file.expanduser(), args.out.expanduser()
     samples_file = out / "samples.jsonl"
     chosen = {role: getattr(args, f"{role}_column") for role in USUAL_COLUMNS}
     check_similarity(args.similarity, args.threshold)
     _check_folder(out, [source, *find_shards(source)])
-    embedder = _embedder(args)
-    verifier = None if (named := getattr(args, "verifier", None)) == MATHS else named
+    if args.embedder and args.similarity != "embedding":
+        raise UserError("--embedder is read only with --similarity embedding; add that, or leave it out")
+    embedder = Embedder(args.embedder or EMBEDDER) if args.similarity == "embedding" else None
+    verifier = None if args.verifier == MATHS else args.verifier
     if verifier is not None:
-        load_function(verifier, "--verifier")
-    read = partial(
-        read_samples,
-        source,
-        chosen,
-        skip_invalid=args.skip_invalid,
-        verified=verifier is not None,
-        as_maths=named == MATHS,
-    )
+        resolve(verifier, "--verifier")
+    read = partial(read_samples, source, chosen, skip_invalid=args.skip_invalid, verifier=args.verifier)
     with Grader(args.answer, args.workers, args.timeout) as grader:
         # Reading is cheap beside grading, so a bad last row is refused before any work is done.
         counts = Counter(sample["problem_id"] for sample in read())
@@ -100,31 +94,21 @@ def run(args: argparse.Namespace) -> None:
     print(f"Report: {write_report(out)}")
 
 
-def _embedder(args: argparse.Namespace) -> Embedder | None:
-    name = getattr(args, "embedder", None)
-    if name and args.similarity != "embedding":
-        raise UserError("--embedder is read only with --similarity embedding; add that, or leave it out")
-    return Embedder(name or EMBEDDER) if args.similarity == "embedding" else None
-
-
 def _check_folder(out: Path, sources: list[Path]) -> None:
-    """An earlier score may be replaced, but not the input, a run or somebody else's files."""
+    """Allow the output to replace an earlier score, but not the input, a run or somebody else's files."""
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file; name a folder")
     written = {out.resolve(), *((out / name).resolve() for name in OUTPUTS)}
     if lost := [source for source in sources if source.resolve() in written]:
         raise UserError(f"--out {out} would overwrite {lost[0]}; name another folder")
-    if (
-        (out / "config.yaml").exists()
-        or (out.resolve().parent.parent / "metrics.jsonl").exists()
-        and out.name.startswith("step-")
-    ):
+    is_evaluation_of_a_run = out.name.startswith("step-") and (out.resolve().parent.parent / "metrics.jsonl").exists()
+    if is_evaluation_of_a_run or (out / "config.yaml").exists():
         raise UserError(f"--out {out} belongs to a run; name another folder")
     check_replaceable({out / name: test for name, test in OUTPUTS.items()}, "name another folder with --out")
 
 
-def _quietly(samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A second reading, without the warnings that the first has given."""
+def _quietly(samples: Iterable[Row]) -> Iterator[Row]:
+    """Read the samples a second time, without repeating the warnings of the first reading."""
     readers = logging.getLogger("evaluation")
     level = readers.level
     readers.setLevel(logging.ERROR)
@@ -134,11 +118,11 @@ def _quietly(samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         readers.setLevel(level)
 
 
-def _graded(samples: Iterable[dict[str, Any]], grader: Grader, verifier: str | None = None) -> Iterator[dict[str, Any]]:
-    """The samples in their own order, with their verdicts."""
-    waiting: deque[tuple[dict[str, Any], Future[Verdict]]] = deque()
+def _graded(samples: Iterable[Row], grader: Grader, verifier: str | None) -> Iterator[Row]:
+    """Yield the samples with their verdicts, in their own order."""
+    waiting: deque[tuple[Row, Future[Verdict]]] = deque()
 
-    def oldest() -> dict[str, Any]:
+    def oldest() -> Row:
         sample, future = waiting.popleft()
         return sample | vars(future.result())
 

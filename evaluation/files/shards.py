@@ -1,4 +1,4 @@
-"""Which files a path stands for: one, a folder's, or those that match a pattern."""
+"""Find the data files that a path stands for: one file, the files in a folder, or those that match a pattern."""
 
 import glob
 import json
@@ -7,31 +7,31 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from evaluation.files.sheets import plain_name
+from evaluation.files.cells import plain_name
 from rewards.errors import UserError
 
 log = logging.getLogger(__name__)
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
-LARGEST_NOTE = 2**20  # bytes of a JSON file that may describe a set
+LARGEST_NOTE = 2**20  # A JSON file of more bytes than this is taken for data, and not for a description of the set.
 _METADATA = {f"{n}.json" for n in ("metadata", "dataset_info", "dataset_infos", "dataset_dict", "config", "state")}
 _SPLITS = {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation") | {"train": "train", "test": "test"}
 
 
 def format_of(path: Path) -> str:
-    """The suffix under any compression's."""
+    """Return the suffix that names the file's format, as in `.csv` for `a.csv.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 def is_saved(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote one table here."""
+    """Tell whether the `save_to_disk` of datasets wrote one table in this folder."""
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
 def matches(path: Path) -> list[Path]:
-    """The path if it exists, since a real name may hold brackets, or else what it matches as a pattern."""
+    """Expand the path as a pattern, unless it exists as it is: a real name may hold brackets."""
     if path.exists():
         return [path]
     base = next(parent for parent in path.parents if parent.exists())
@@ -39,7 +39,7 @@ def matches(path: Path) -> list[Path]:
 
 
 def find_shards(path: Path, split: str | None = None, names: Sequence[str] = ()) -> list[Path]:
-    """Files and `save_to_disk` folders, in the order of their numbers. A folder of several splits gives `split`.
+    """List the files and `save_to_disk` folders, in numerical order. Of several splits, only `split` is listed.
 
     `names` are the columns that a row may have, which tell a file of one row from a file that describes the set.
     """
@@ -67,19 +67,19 @@ def find_shards(path: Path, split: str | None = None, names: Sequence[str] = ())
 
 def _tables(path: Path) -> Iterator[Path]:
     if is_saved(path) or (path.is_file() and format_of(path) in FORMATS and path.name not in _METADATA):
-        if not path.name.startswith("~$"):  # Excel's lock on an open workbook
+        if not path.name.startswith("~$"):  # Excel names its lock on an open workbook in this way.
             yield path
     elif path.is_dir():
         for child in path.iterdir():
-            is_output = (child / "results.json").exists() and (child / "report.html").exists()  # of a score or a run
-            if not child.name.startswith((".", "__")) and not is_output:
+            is_our_output = (child / "results.json").exists() and (child / "report.html").exists()
+            if not child.name.startswith((".", "__")) and not is_our_output:
                 yield from _tables(child)
     elif path.name not in _METADATA and path.suffix.lower() != ".md" and not path.name.startswith(("_", "LICENSE")):
         log.warning("%s is left out: it is none of %s", path, ", ".join(FORMATS))
 
 
 def _describes(path: Path, names: Sequence[str]) -> bool:
-    """Whether the file is one JSON object, such as a metadata.json, that neither is a row nor lists any."""
+    """Tell whether the file is one JSON object, such as a metadata.json, that neither is a row nor lists any."""
     if path.suffix.lower() != ".json" or not path.is_file() or path.stat().st_size > LARGEST_NOTE:
         return False
     try:
@@ -108,7 +108,7 @@ def _saved_split(folder: Path, split: str | None) -> Path:
 
 
 def _of_split(shards: list[Path], folder: Path, split: str | None) -> list[Path]:
-    """Training must not take the test files that lie beside its own."""
+    """Keep the files of one split, so that training never takes the test files that lie beside its own."""
     wanted = _SPLITS.get(split or "", split)
     splits = {shard: _split_of(shard.relative_to(folder), split) for shard in shards}
     if len(set(splits.values())) == 1:

@@ -1,4 +1,7 @@
-"""Tables with a header, which may stand under a title: CSV and Excel's workbooks."""
+"""Read CSV files and Excel workbooks, whose header may stand under a title.
+
+pandas does not serve here: it pads short rows, renames repeated columns, and gives no line numbers or cell formats.
+"""
 
 import csv
 import logging
@@ -12,38 +15,26 @@ from pathlib import Path
 from typing import IO, Any
 from zipfile import BadZipFile
 
-from evaluation.files.limits import MAX_ROW_CHARS
+from evaluation.files.cells import LocalNumber, SheetDate, plain_name
 from rewards.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
-TITLE_LINES = 50  # how far down a header is looked for
-# A decimal comma or a thousands point, with any exponent or unit, as in 3,5 or 1.250 € or 1 250,5%.
+TITLE_LINES = 50  # The header is looked for within this many lines.
+# This matches a number with a decimal comma or a thousands point, such as 3,5 or 1.250 € or 1 250,5%.
 _LOCAL_NUMBER = re.compile(
     r"\s*[-+]?(?:(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:[Ee][-+]?\d+)?\s*[^\d,]{0,12}"
 )
 _DECIMAL_POINT = re.compile(r"\s*[-+]?(?:\d+\.(?:\d{1,2}|\d{4,})|(?:0|\d{4,})\.\d+)\s*")
 
 
-class SheetDate(str):
-    """A cell that a spreadsheet holds as a date or a time, as it does with a typed 1/2 or 3:4."""
-
-
-class LocalNumber(str):
-    """A cell such as 3,5 or 1.125 in a CSV file with semicolons, which spreadsheets write where a comma is decimal."""
-
-
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
-
-
-def read_csv(lines: Iterator[str], path: Path, names: Sequence[str]) -> Rows:
-    """`names` are columns that the caller knows, which tell the header from a title."""
-    csv.field_size_limit(MAX_ROW_CHARS)
+def read_csv(lines: Iterator[str], path: Path, names: Sequence[str], longest_cell: int) -> Rows:
+    """Yield (line number, row). `names` are the columns that the caller expects, which tell the header from a title."""
+    csv.field_size_limit(longest_cell)
     top: list[str] = []
-    for line in lines:  # Excel's note of the separator counts as blank
+    for line in lines:  # Excel's line that names the separator counts as blank.
         top.append("" if re.fullmatch(r"sep=.\s*", line) else line)
         if len(top) > TITLE_LINES and line.strip(' ,;"\t\r\n'):
             break
@@ -66,7 +57,7 @@ def read_csv(lines: Iterator[str], path: Path, names: Sequence[str]) -> Rows:
                         f"{skipped + 1}; a cell that holds {delimiter!r} needs double quotes"
                     )
                 row = {name: cell for name, cell in zip(header, row_cells, strict=False) if name}
-                if delimiter == ";":
+                if delimiter == ";":  # How such a file writes numbers is known only once it is read whole.
                     held.append((number, row))
                 else:
                     yield number, row
@@ -85,7 +76,7 @@ def _with_local_numbers(rows: list[tuple[int, dict[str, Any]]]) -> Rows:
 
 
 def read_workbook(file: IO[bytes], path: Path, names: Sequence[str], wanted: Sequence[str | None]) -> Rows:
-    """The first sheet called one of `wanted`, or else the only one that holds a table."""
+    """Read the first sheet that has one of the `wanted` names, or else the only sheet that holds a table."""
     import openpyxl
 
     try:
@@ -117,17 +108,17 @@ def read_workbook(file: IO[bytes], path: Path, names: Sequence[str], wanted: Seq
 
 
 def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # some programs record too small a range, which would cut the table
+    sheet.reset_dimensions()  # Some programs record too small a range, which would cut the table.
     return ([_cell_text(cell.value, cell.number_format) for cell in row] for row in sheet.iter_rows())
 
 
 def _cell_text(value: Any, form: str | None) -> str:
-    """What was typed, as far as the cell's format tells: 025, 50% and 1/3 are all stored as plain numbers."""
+    """Recover what was typed from the cell's format, since 025, 50% and 1/3 are all stored as plain numbers."""
     if isinstance(value, date | time | timedelta):
         return SheetDate(str(value).removesuffix(" 00:00:00"))
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value).replace("_x000D_", "\r")
-    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows 0.1 + 0.2 as 0.3
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows 0.1 + 0.2 as 0.3.
     form = re.sub(r'"[^"]*"|\\.', "", form or "")
     if "%" in form:
         return f"{(number * 100).normalize():f}%"
@@ -137,23 +128,22 @@ def _cell_text(value: Any, form: str | None) -> str:
 
 
 def _known(cells: list[str], names: Sequence[str]) -> int:
+    """Count the expected column names that stand in a row."""
     return len({plain_name(cell) for cell in cells} & {plain_name(name) for name in names})
 
 
 def _header_index(rows: list[list[str]], names: Sequence[str], path: Path) -> int | None:
-    """The first row of several cells with a known name. Where names are unusual, a title is a row of one cell."""
+    """Find the header, which is the first row that has several cells and an expected name. Empty rows give None."""
     filled = [index for index, cells in enumerate(rows) if any(cell.strip() for cell in cells)]
+    if not filled:
+        return None
     wide = [index for index in filled if sum(bool(cell.strip()) for cell in rows[index]) > 1]
-    sure = [index for index in wide if _known(rows[index], names) > 1]  # a title may hold one name, and a comma
-    for index in sure or wide:
-        # One name is too little below another wide row: it may be a cell under a header of unusual names.
-        if _known(rows[index], names) > (index != wide[0]):
-            break
-    else:
-        alone = [index for index in filled if index < min(wide, default=len(rows)) and _known(rows[index], names)]
-        if not filled:
-            return None
-        index = (alone or wide or filled)[0]
+    # Two names are the surest sign, since a title may hold one name and a comma. One name counts only in the first
+    # wide row: lower down, it may be a cell under a header of unusual names.
+    sure = [index for index in wide if _known(rows[index], names) > 1]
+    likely = [index for index in wide[:1] if _known(rows[index], names)]
+    one_column = [index for index in filled if index < min(wide, default=len(rows)) and _known(rows[index], names)]
+    index = (sure or likely or one_column or wide or filled)[0]
     if index != filled[0]:
         log.warning("%s: the header is in row %d, and what stands above it is taken for a title", path, index + 1)
     return index
@@ -169,11 +159,11 @@ def _header(cells: list[str], path: Path) -> list[str]:
 
 
 def _delimiter(header: str, path: Path) -> str:
-    """The header alone decides, because maths is full of commas and semicolons."""
+    """Choose the delimiter from the header alone, because the maths below it is full of commas and semicolons."""
     bare = re.sub(r'"[^"]*"', "", header)
     best, second, _ = sorted(",;\t", key=bare.count, reverse=True)
     if bare.count(best) == bare.count(second) > 0:
         raise UserError(f"{path}: the header is split by {best!r} as often as by {second!r}; put its names in quotes")
-    if not bare.count(best) and not re.fullmatch(r'"?\w+"?\s*', header):  # a table may have one column
+    if not bare.count(best) and not re.fullmatch(r'"?\w+"?\s*', header):  # A table may have one column.
         raise UserError(f"{path}: the header, {header.strip()[:60]!r}, has no comma, semicolon or tab; use one of them")
     return best

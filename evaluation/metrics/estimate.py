@@ -8,11 +8,11 @@ from rewards.maths.sketch import value_of
 
 _TOKEN = re.compile(r"\d+(?:\.\d+)?|\\[a-zA-Z]+|[a-zA-Z]+|\S")
 _TIMES = ("*", r"\cdot", r"\times")
-LARGEST = 1e9  # beyond it, rounding could pass for a difference
+LARGEST = 1e9  # Beyond this value, rounding could look like a difference.
 
 
 def surely_differ(first: str, second: str) -> bool:
-    """False says nothing. The margin is wider than any rounding that the grader forgives."""
+    """Return True only if the values differ by more than the grader forgives. False means that they may be equal."""
     ours, theirs = estimate(first), estimate(second)
     if ours is None or theirs is None:
         return False
@@ -21,10 +21,10 @@ def surely_differ(first: str, second: str) -> bool:
 
 @lru_cache(maxsize=8192)
 def estimate(text: str) -> complex | None:
-    """The value with a fixed number for each letter. None for whatever could be read in two ways."""
-    if re.search(r"\de[-+\d]", text):  # 2e-1
+    """Evaluate an expression with a fixed number for each letter. Return None if it could be read in two ways."""
+    if re.search(r"\de[-+\d]", text):  # The e of 2e-1 may be an exponent or Euler's number.
         return None
-    tokens = ["", *reversed(_TOKEN.findall(text))]  # a stack, whose bottom marks the end
+    tokens = ["", *reversed(_TOKEN.findall(text))]  # The parser pops this stack, and "" marks its end.
     try:
         value = _sum(tokens)
     except (ValueError, ArithmeticError, RecursionError, IndexError):

@@ -1,4 +1,4 @@
-"""Which of a problem's answers are the same answer, for Maj@k."""
+"""Group equivalent answers, so that they vote together in Maj@k."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from decimal import Decimal
 
+from evaluation.metrics.at_k import Votes
 from evaluation.metrics.estimate import estimate, surely_differ
-from evaluation.metrics.majority import Votes
 from rewards.maths.equivalence import compare, standalone
 from rewards.maths.sketch import MARGIN, of_values
 from rewards.maths.units import letters
@@ -24,14 +24,14 @@ _TOKEN = re.compile(r"\w+|[^\w \t]")
 
 
 def in_one_spelling(answers: Counter[tuple[str, bool]], verifier: str | None) -> Counter[tuple[str, bool]]:
-    """With the answers that mean the same under a built-in verifier counted as the first of them."""
+    """Give one spelling to the answers that mean the same under the Countdown or the reasoning-gym verifier."""
     if verifier not in (COUNTDOWN, GYM):
         return answers
     firsts: dict[Hashable, tuple[str, bool]] = {}
     merged: Counter[tuple[str, bool]] = Counter()
     for (answer, correct), count in sorted(answers.items()):
         same = meaning(answer) if verifier == COUNTDOWN else _unspaced(answer)
-        merged[firsts.setdefault((same, correct), (answer, correct))] += count  # a strict scorer tells 4 from 4.0
+        merged[firsts.setdefault((same, correct), (answer, correct))] += count  # A scorer may accept 4 and not 4.0.
     return merged
 
 
@@ -40,7 +40,7 @@ def _unspaced(answer: str) -> Hashable:
 
 
 def count_votes(answers: Counter[tuple[str, bool]], pool: WorkerPool | None) -> Votes:
-    """Gather one problem's answers, each counted with its verdict, into those that mean the same.
+    """Group the answers to one problem that mean the same. `answers` counts each pair of an answer and its verdict.
 
     The commonest answer that is left takes in all that the maths grader would accept for it, so the gold has no say.
     Without a `pool` for the algebra, only equal texts are the same.
@@ -60,11 +60,16 @@ def count_votes(answers: Counter[tuple[str, bool]], pool: WorkerPool | None) -> 
 
 
 class _Matcher:
-    """Finds the answers that mean the same as a given one, with algebra only where their sketches are close."""
+    """Finds the answers that mean the same as a given one.
+
+    A sketch is one number that sums up an expression. Only answers whose sketches are close need the algebra.
+    """
 
     def __init__(self, answers: list[str], pool: WorkerPool) -> None:
         self.pool, self.is_many = pool, len(answers) > FEW
-        self.sketches: dict[str, float | bool | None] = {}  # by LaTeX: None is unknown, and False does not parse
+        # The sketch of a piece of LaTeX is None if it is unknown, and False if the LaTeX does not parse.
+        self.sketches: dict[str, float | bool | None] = {}
+        # An answer that can be read by itself has a spelling and LaTeX, and is indexed by both. Others are `unsorted`.
         self.read = {answer: read for answer in answers if self.is_many and (read := standalone(answer))}
         self._sketch(latex for _, latex in self.read.values())
         self.read = {answer: read for answer, read in self.read.items() if self.sketches[read[1]] is not None}
@@ -80,7 +85,7 @@ class _Matcher:
         if self.is_many:
             self._sketch(latex for one in outcomes.values() if isinstance(one, tuple) for latex in one)
         asked = {answer: self._ask(one) if isinstance(one, tuple) else one for answer, one in outcomes.items()}
-        # A time-out gives None.
+        # A worker that runs out of time gives None, which counts as a difference.
         return [answer for answer, one in asked.items() if (one.result() if isinstance(one, Future) else one)]
 
     def _candidates(self, first: str, left: set[str]) -> set[str]:
@@ -96,16 +101,13 @@ class _Matcher:
 
     def _ask(self, pair: tuple[str, str]) -> bool | Future[bool | None]:
         ours, theirs = map(self.sketches.get, pair)
-        if (
-            ours is False
-            or theirs is False
-            or (ours is not None and theirs is not None and abs(ours - theirs) > MARGIN)
-        ):
+        are_apart = ours is not None and theirs is not None and abs(ours - theirs) > MARGIN
+        if are_apart or ours is False or theirs is False:
             return False
         return self.pool.submit(pair)
 
     def _sketch(self, texts: Iterable[str]) -> None:
-        """Numbers and simple expressions need no worker. One with a c does, since that may be an arbitrary constant."""
+        """Sketch simple expressions here, and the rest in a worker. A c may be an arbitrary constant, so it is hard."""
         asked = {}
         for text in set(texts) - self.sketches.keys():
             quick = None if "c" in letters(text) else estimate(text)
@@ -119,7 +121,7 @@ class _Matcher:
 
 
 def _compare(answer: str, other: str) -> bool | tuple[str, str]:
-    """The grader's `compare`, with short cuts."""
+    """Compare two answers as the grader does, but settle whole numbers and clear differences without algebra."""
     if (both := answer + other).isascii() and both.isdigit():
         return answer.lstrip("0") == other.lstrip("0")
     outcome = compare(answer, other)

@@ -1,35 +1,26 @@
-"""The charts of a contest's page. A method has one colour in all of them."""
+"""The charts of a contest's page. A method has the same colour in all of them."""
 
-from __future__ import annotations
-
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
-
-import numpy as np
 
 from evaluation.files.runs import Row, Run
+from evaluation.metrics.names import unit
 from evaluation.pages import plots
-from evaluation.pages.curves import TITLES, curve
+from evaluation.pages.curves import TITLES, against_k, band, by_step, curve
 from evaluation.pages.plots import COLOURS, GREY, Chart, Series
 from evaluation.stats.contest import Contest, Entrant, Family
-from evaluation.stats.paired import unit
-
-LR = "optim.lr"
-Spend = Callable[[Run, Row], float]  # what one step of a run took
 
 
 def _thousands_of_tokens(run: Run, row: Row) -> float:
-    """Over all that was drawn, with what dynamic sampling threw away."""
+    """Count all that a step sampled, including the groups that dynamic sampling threw away."""
     stages = run.config["curriculum"]["stages"]
     size = (stages and stages[row["stage"] - 1]["group_size"]) or run.config["rollout"]["group_size"]
     return row["completion_length"] * row["prompts_drawn"] * size / 1000
 
 
-SPENDING: dict[str, Spend] = {
+# Curves are drawn against each of these costs. The function gives the cost of one step of a run.
+COSTS: dict[str, Callable[[Run, Row], float]] = {
     "steps": lambda run, row: 1,
     "thousands of sampled tokens": _thousands_of_tokens,
     "seconds": lambda run, row: row["time/step"],
@@ -37,108 +28,99 @@ SPENDING: dict[str, Spend] = {
 
 
 def verdict_chart(family: Family) -> Chart:
-    low, high = zip(*(match.gap.interval(match.comparisons) for match in family.matches), strict=True)
-    names, axis = [match.label for match in family.matches], "difference"
-    if len(names) > 1 and len(sides := {match.sides for match in family.matches}) == 1:  # room is short
-        names, axis = [match.shared for match in family.matches], " − ".join(*sides)
-    forest = Series("", names, [match.gap.value for match in family.matches], low, high)
+    matches = family.matches
+    names, axis = [match.label for match in matches], "difference"
+    if len(names) > 1 and len(sides := {match.sides for match in matches}) == 1:  # The axis can name the sides for all.
+        names, axis = [match.shared for match in matches], " − ".join(*sides)
+    ranges = [match.gap.interval(match.comparisons) for match in matches]
+    points = Series("", names, [match.gap.value for match in matches], ranges)
     title = family.title or f"Difference in {family.metric}"
-    return plots.intervals(title, forest, f"{axis}, {unit(family.metric, True)}")
+    return plots.intervals(title, points, f"{axis}, {unit(family.metric, True)}")
 
 
 def result_charts(contest: Contest) -> list[Chart]:
-    charts = []
-    for kind, title in (("Pass@", "Pass@k, %"), ("UCC@", "UCC@k, distinct solutions")):
-        metrics = [metric for metric in contest.reference.metrics if metric.startswith(kind)]
-        ks = [int(metric.removeprefix(kind)) for metric in metrics]
-        for heat, entrants in contest.heats.items() if len(ks) > 1 else ():
+    """Chart Pass@k and UCC@k against k, for the entrants of each condition and the starting model."""
+    metrics, charts = contest.reference.metrics, []
+    for kind in ("Pass@", "UCC@"):
+        for condition, entrants in contest.conditions.items():
             series = [
-                _styled(contest, one, _band(ks, np.array([one.values[metric].mean(1) for metric in metrics]).T))
+                _styled(contest, one, band("", metrics, [one.values[metric].mean(1) for metric in metrics]))
                 for one in (contest.start, *entrants)
             ]
-            charts.append(plots.lines(" · ".join(filter(None, [title, heat])), series, "k", log_x=True))
+            charts += against_k(series, [kind], f" · {condition}" if condition else "")
     return charts
 
 
 def tuning_charts(contest: Contest) -> list[Chart]:
-    """Rival arms in their first round, where no setting has been dropped, and then each arm in every round."""
+    """Chart rival arms together in the first round, where no setting is dropped yet, and then each arm's rounds."""
     first_rounds, charts = defaultdict(list), []
     for arm in contest.record["tuning"]:
-        rounds = [_by_rate(arm["trials"], steps) for steps in arm["rounds"]]
-        if series := [one for one in rounds if one.x]:
+        if series := [line for steps in arm["rounds"] if (line := _by_rate(arm["trials"], steps)).x]:
             charts.append(plots.lines(arm["arm"], series, "learning rate", log_x=True))
             label, colour = f"{arm['method']} {series[0].label}", _colour(contest, arm["method"])
             first_rounds[arm["arm"].removeprefix(arm["method"])].append(replace(series[0], label=label, colour=colour))
     overview = [
-        plots.lines(f"Validation {contest.metric}{shared}", series, "learning rate", log_x=True)
-        for shared, series in first_rounds.items()
+        plots.lines(f"Validation {contest.metric}{condition}", series, "learning rate", log_x=True)
+        for condition, series in first_rounds.items()
     ]
     return [*overview, *charts]
 
 
 def training_charts(contest: Contest, entrants: Sequence[Entrant]) -> list[Chart]:
-    charts = []
-
-    def add(title: str, line: Callable[[Entrant], Series | None], axis: str) -> None:
-        if series := [_styled(contest, one, found) for one in entrants if (found := line(one))]:
-            charts.append(plots.lines(title, series, axis))
-
-    correct = any(row.get("correct") is not None for one in entrants for row in one.runs[0].history)
-    key = "correct" if correct else "reward"
-    for axis, spend in SPENDING.items():
-        add(f"{TITLES[key]} in training", partial(_against, key=key, spend=spend), axis)
+    has_verdicts = any(row.get("correct") is not None for one in entrants for row in one.runs[0].history)
+    metric = "correct" if has_verdicts else "reward"
+    title = f"{TITLES[metric]} in training"
+    # For each title and cost, this holds the line of each entrant.
+    lines = {(title, cost): [_logged(one, metric, cost) for one in entrants] for cost in COSTS}
     if contest.finished and entrants[0].runs[0].config["eval"]["every"]:
-        for axis, spend in SPENDING.items():
-            add(f"Test {contest.metric}", partial(_tested, contest, spend=spend), axis)
-    for key in ("entropy", "completion_length", "grad_norm"):
-        add(TITLES[key], partial(_against, key=key, spend=SPENDING["steps"]), "steps")
-    return charts
+        lines |= {(f"Test {contest.metric}", cost): [_tested(contest, one, cost) for one in entrants] for cost in COSTS}
+    for metric in ("entropy", "completion_length", "grad_norm"):
+        lines[TITLES[metric], "steps"] = [_logged(one, metric, "steps") for one in entrants]
+    return [
+        plots.lines(title, series, cost)
+        for (title, cost), own in lines.items()
+        if (series := [_styled(contest, one, line) for one, line in zip(entrants, own, strict=True) if line])
+    ]
 
 
 def _by_rate(trials: Sequence[Row], steps: int) -> Series:
-    """The best score at each learning rate, over the grid's other keys. One that diverged leaves a gap."""
-    found = defaultdict(list)
-    for trial in trials:
-        if trial["steps"] == steps:
-            found[float(trial["setting"][LR])].append(trial["score"])
-    rates = sorted(found)
-    best = [max((score for score in found[rate] if score is not None), default=math.nan) for rate in rates]
-    return Series(f"after {steps} step{'s' * (steps > 1)}", rates, best)
+    """Make a line of the best score at each learning rate in one round. A rate that diverged leaves a gap."""
+    import pandas as pd
+
+    own = [trial for trial in trials if trial["steps"] == steps]
+    rates = [float(trial["setting"]["optim.lr"]) for trial in own]
+    best = pd.Series([trial["score"] for trial in own], rates, dtype=float).groupby(level=0).max()
+    return Series(f"after {steps} step{'s' * (steps > 1)}", list(best.index), list(best))
 
 
-def _against(one: Entrant, key: str, spend: Spend) -> Series | None:
-    """A training curve, against what the runs had spent on average by each step."""
-    if (series := curve(one.runs, key)) is None:
+def _logged(one: Entrant, metric: str, cost: str) -> Series | None:
+    line = curve(one.runs, metric)
+    return line and _against(line, one.runs, cost)
+
+
+def _tested(contest: Contest, one: Entrant, cost: str) -> Series | None:
+    """Make a line of an entrant's score on the test set, at the steps where all its finished runs were evaluated."""
+    if not (pairs := [(start, run) for start, run in zip(contest.start.runs, one.runs, strict=True) if run.finished]):
         return None
-    spent = defaultdict(list)
-    for run in one.runs:
-        for row in run.history:
-            spent[row["step"]].append(spend(run, row))
-    return replace(series, x=list(accumulate(float(np.mean(spent[step])) for step in series.x)))
+    by_seed = [{0: start.results} | run.evaluations() for start, run in pairs]
+    steps = sorted(set.intersection(*map(set, by_seed)))
+    line = band("", steps, [[summaries[step][contest.metric] for summaries in by_seed] for step in steps])
+    return _against(line, [run for _, run in pairs], cost)
 
 
-def _tested(contest: Contest, one: Entrant, spend: Spend) -> Series | None:
-    pairs = [(start, run) for start, run in zip(contest.start.runs, one.runs, strict=True) if run.finished]
-    if not pairs:
-        return None
-    summaries = [{0: start.results} | run.evaluations() for start, run in pairs]
-    steps = sorted(set.intersection(*map(set, summaries)))
-    spent = np.mean([[0, *accumulate(spend(run, row) for row in run.history)] for _, run in pairs], axis=0)
-    return _band(spent[steps].tolist(), np.array([[own[step][contest.metric] for step in steps] for own in summaries]))
+def _against(line: Series, runs: Sequence[Run], cost: str) -> Series:
+    """Replace each step of a line by what the runs had spent by then, on average."""
+    spent = by_step(runs, COSTS[cost]).mean(axis=1).cumsum()
+    return replace(line, x=[spent.get(step, 0.0) for step in line.x])
 
 
-def _band(x: Sequence[float], by_seed: np.ndarray) -> Series:
-    return Series("", x, by_seed.mean(0).tolist(), by_seed.min(0).tolist(), by_seed.max(0).tolist())
-
-
-def _styled(contest: Contest, one: Entrant, series: Series) -> Series:
+def _styled(contest: Contest, one: Entrant, line: Series) -> Series:
     if one is contest.start:
-        return replace(series, label="start", colour=GREY, dashed=True)
+        return replace(line, label="start", colour=GREY, dashed=True)
     if one.is_control:
-        return replace(series, label="control", colour=COLOURS[-1], dashed=True)
-    return replace(series, label=one.method, colour=_colour(contest, one.method))
+        return replace(line, label="control", colour=COLOURS[-1], dashed=True)
+    return replace(line, label=one.method, colour=_colour(contest, one.method))
 
 
 def _colour(contest: Contest, method: str) -> str:
-    methods = list(dict.fromkeys(arm["method"] for arm in contest.record["tuning"]))
-    return COLOURS[methods.index(method) % (len(COLOURS) - 1)]  # the last is the control's
+    return COLOURS[contest.methods.index(method) % (len(COLOURS) - 1)]  # The last colour is the control's.

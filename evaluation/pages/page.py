@@ -1,14 +1,17 @@
-"""A report is a list of sections, written as one HTML file that needs no network. All text is escaped."""
+"""Write a page as one HTML file that needs no network. All text is escaped.
+
+Each kind of page has a template, which orders its sections and explains them. The code supplies their content.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from evaluation.files.ownership import check_replaceable, is_page
-from evaluation.metrics.results import atomic_writer
-from evaluation.pages.browse import Shown
-from evaluation.pages.plots import Chart
+from evaluation.files.writing import atomic_writer, check_replaceable, is_page
+from evaluation.pages.samples import clip, transcript_text
 
 
 @dataclass(frozen=True)
@@ -18,74 +21,36 @@ class Tile:
     label: str
     value: str
     detail: str = ""
-    tone: str = ""  # "better" or "worse" colours the detail
+    tone: str = ""  # The tones "better" and "worse" colour the detail.
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text. A page leaves out a table that has no rows, and fills short rows with empty cells."""
+
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     title: str = ""
-    folded: bool = False  # closed until its title is clicked
+    folded: bool = False  # A folded table is closed until its title is clicked.
 
 
-@dataclass(frozen=True)
-class Mark:
-    """A piece of text, such as a token."""
+def write_page(path: Path, template: str, refresh: float | None = None, **content: Any) -> Path:
+    """Fill the template with `content`. With `refresh`, a browser reloads the page after so many seconds.
 
-    text: str
-    tone: str = ""  # "up" or "down" colours it
-    hint: str = ""  # shown under the pointer
-
-
-@dataclass(frozen=True)
-class Passage:
-    """One text, marked in several ways side by side."""
-
-    title: str
-    lead: str
-    columns: dict[str, list[Mark]]
-
-
-@dataclass(frozen=True)
-class Section:
-    """Its parts appear in this order. A section with none is left out."""
-
-    title: str
-    note: str = ""
-    tiles: Sequence[Tile] = ()
-    charts: Sequence[Chart] = ()
-    tables: Sequence[Table] = ()
-    problems: Sequence[Shown] = ()
-    passages: Sequence[Passage] = ()
-
-
-def write_page(
-    path: Path,
-    title: str,
-    sections: Sequence[Section],
-    facts: Sequence[str] = (),
-    warnings: Sequence[str] = (),
-    refresh: float | None = None,
-) -> Path:
-    """Write the page, with `facts` in a line under its title and `warnings` in boxes below them.
-
-    With `refresh`, a browser reloads it after so many seconds.
+    Every page has a `title`, a line of `facts` under it, and `warnings` in boxes below them.
     """
-    import jinja2
-
     check_replaceable({path: is_page}, "move that file away")
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("evaluation.pages"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    filled = [part for part in sections if part.tiles or part.charts or part.tables or part.problems or part.passages]
-    html = templates.get_template("page.html").render(
-        title=title, sections=filled, facts=facts, warnings=warnings, refresh=refresh and math.ceil(refresh)
-    )
+    html = _templates().get_template(template).render(refresh=refresh and math.ceil(refresh), **content)
     with atomic_writer(path, shared=True) as file:
-        file.write(html.encode(errors="backslashreplace").decode())  # JSON can hold half a surrogate pair
+        file.write(html)
     return path
+
+
+@cache
+def _templates() -> Any:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    loader = PackageLoader("evaluation.pages")
+    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters |= {"clip": clip, "transcript": transcript_text}
+    return jinja

@@ -15,8 +15,8 @@ GREY = "#9aa3b2"
 MAX_POINTS = 300
 STYLE: Any = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "tether",  # the same data give the same file
-    "text.parse_math": False,  # a dollar sign in a label is a dollar sign
+    "svg.hashsalt": "tether",  # With a fixed salt, the same data give the same file.
+    "text.parse_math": False,  # A dollar sign in a label must not begin a formula.
     "font.size": 8.5,
     "axes.edgecolor": "#d5d9e2",
     "axes.labelcolor": "#667085",
@@ -30,14 +30,13 @@ STYLE: Any = {
 
 @dataclass(frozen=True)
 class Series:
-    """Values `y` at `x`, which holds numbers for lines and names for bars. `low` and `high` give a range."""
+    """Values `y` at `x`, which holds numbers for lines and names for bars. Each value may have a range."""
 
     label: str
     x: Sequence[Any]
     y: Sequence[float]
-    low: Sequence[float] | None = None
-    high: Sequence[float] | None = None
-    colour: str | None = None  # None takes the next of COLOURS
+    ranges: Sequence[Sequence[float]] | None = None  # [values, (low, high)]
+    colour: str | None = None  # A series without a colour takes the next of COLOURS.
     dashed: bool = False
 
 
@@ -45,11 +44,11 @@ class Series:
 class Chart:
     title: str
     svg: Markup
-    legend: list[tuple[str, str]]  # label and colour; the page draws it, so that long names can wrap
+    legend: list[tuple[str, str]]  # The page draws these labels and colours itself, so that long names can wrap.
 
 
 def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: bool = False) -> Chart:
-    """Lines with their ranges as bands. A gap stands for a value that is not finite."""
+    """Draw lines, with their ranges as bands. A gap stands for a value that is not finite."""
     with _axes(2.15) as axes:
         for one, colour in zip(series, _colours(series), strict=True):
             x, y = _thin(one.x), _thin(one.y)
@@ -58,20 +57,20 @@ def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: boo
             marked = known[1:-1] if len(x) <= 12 and not one.dashed else known[1:-1] & ~known[:-2] & ~known[2:]
             style = "--" if one.dashed else "-"
             axes.plot(x, y, style, color=colour, linewidth=1.5, marker="o", markersize=3.5, markevery=list(marked))
-            if one.low is not None and one.high is not None:
-                axes.fill_between(x, _thin(one.low), _thin(one.high), color=colour, alpha=0.14, linewidth=0)
+            if one.ranges:
+                axes.fill_between(x, *map(_thin, np.transpose(one.ranges)), color=colour, alpha=0.14, linewidth=0)
         axes.grid(axis="y")
         axes.set_xlabel(xlabel)
         axes.locator_params(axis="y", nbins=5)
         axes.yaxis.set_major_formatter(lambda value, _: f"{value:zg}")
-        if not axes.dataLim.intervaly.any():  # a share that stayed at zero
+        if not axes.dataLim.intervaly.any():  # A metric that stayed at zero is most likely a share.
             axes.set_ylim(-0.05, 1.05)
         if log_x:
             ticks = sorted({x for one in series for x in one.x})
             axes.set_xscale("log", base=2)
             axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
             axes.minorticks_off()
-            margin = max(ticks[-1] / ticks[0], 2) ** 0.06  # around the ticks, even where a value there is not finite
+            margin = max(ticks[-1] / ticks[0], 2) ** 0.06  # Every tick is in view, even if it has no finite value.
             axes.set_xlim(ticks[0] / margin, ticks[-1] * margin)
         else:
             whole = all(float(x).is_integer() for one in series for x in one.x)
@@ -81,7 +80,7 @@ def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: boo
 
 
 def bars(title: str, series: Sequence[Series], xlabel: str) -> Chart:
-    """Horizontal bars, side by side for each of the names in `x`, which the series share."""
+    """Draw horizontal bars, side by side for each of the names in `x`, which the series share."""
     names = series[0].x
     with _axes(max(2.15, 0.5 + len(names) * (0.1 + 0.08 * len(series)))) as axes:
         height = 0.7 / len(series)
@@ -93,11 +92,11 @@ def bars(title: str, series: Sequence[Series], xlabel: str) -> Chart:
 
 
 def intervals(title: str, series: Series, xlabel: str) -> Chart:
-    """A point and its range for each name in `x`, against a line at zero."""
+    """Draw a point and its range for each name in `x`, against a line at zero."""
     with _axes(max(2.15, 0.5 + 0.24 * len(series.x))) as axes:
         rows, colour = np.arange(len(series.x)), series.colour or COLOURS[0]
         axes.axvline(0, color=GREY, linewidth=1)
-        axes.hlines(rows, series.low, series.high, color=colour, linewidth=2)
+        axes.hlines(rows, *np.transpose(series.ranges or ()), color=colour, linewidth=2)
         axes.plot(series.y, rows, "o", color=colour, markersize=5)
         _name_rows(axes, series.x, xlabel)
         return _chart(title, axes, [series])
@@ -109,12 +108,12 @@ def _axes(height: float) -> Iterator[Any]:
     from matplotlib.figure import Figure
 
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
         yield Figure(figsize=(3.9, height)).add_subplot()
 
 
 def _name_rows(axes: Any, names: Sequence[str], xlabel: str) -> None:
-    names = [name.encode(errors="replace").decode() for name in names]  # matplotlib fails on half a surrogate pair
+    names = [name.encode(errors="replace").decode() for name in names]  # Half a surrogate pair breaks matplotlib.
     axes.set_yticks(range(len(names)), [name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}" for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_xlabel(xlabel)
@@ -125,12 +124,11 @@ def _name_rows(axes: Any, names: Sequence[str], xlabel: str) -> None:
 
 def _chart(title: str, axes: Any, series: Sequence[Series]) -> Chart:
     text = io.StringIO()
-    axes.figure.savefig(
-        text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     svg = text.getvalue()
     legend = [(one.label, colour) for one, colour in zip(series, _colours(series), strict=True) if one.label]
-    return Chart(title, Markup(svg[svg.index("<svg") :]), legend)  # matplotlib has escaped the labels
+    return Chart(title, Markup(svg[svg.index("<svg") :]), legend)  # matplotlib has already escaped the labels.
 
 
 def _colours(series: Sequence[Series]) -> list[str]:
@@ -138,7 +136,7 @@ def _colours(series: Sequence[Series]) -> list[str]:
 
 
 def _thin(values: Sequence[float]) -> np.ndarray:
-    """At most MAX_POINTS values, each the mean of the finite values in its stretch."""
+    """Reduce a line to at most MAX_POINTS values, each of which is the mean of the finite values in its stretch."""
     array = np.asarray(values, dtype=float)
     finite = np.isfinite(array)
     starts = np.linspace(0, len(array), min(len(array), MAX_POINTS), endpoint=False).astype(int)

@@ -4,16 +4,17 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import PurePath
 from typing import Any
 
-from evaluation.files.edits import edited
 from evaluation.files.keys import ARM, defaults_of, ignored_by, matches_any
-from evaluation.files.runs import Evaluation, Run, flatten, show
+from evaluation.files.runs import Evaluation, Item, Run, edited, flatten, show, split_edit
 from rewards.errors import UserError
+from rewards.user_code.loading import short_name
 
 INCIDENTAL = ignored_by(ARM)
-# Their values say enough without the key. They are tried first, in this order.
+# The values of these keys name an arm without the key beside them. They are tried first, in this order.
 SELF_EXPLAINING = ("method", "model.name", "optim.name", "adapter.name", "hardware.precision", "data.name", "data.path")
 
 
@@ -33,9 +34,13 @@ class Arm:
     def before(self) -> list[Evaluation]:
         return [run.before for run in self.runs if run.before]
 
+    def tally(self, item: Item) -> list[int]:
+        """Count a problem's correct samples and all its samples, over the arm's seeds."""
+        return [sum(one.items[item][count] for one in self.after) for count in ("correct", "samples")]
+
 
 def group_seeds(runs: Sequence[Run]) -> list[Arm]:
-    """Arms in the order given. Unfinished runs, and a seed's second run, don't join the others of their kind."""
+    """Group the runs into arms, in the order given. An unfinished run, or a repeat of a seed, goes in another arm."""
     arms: list[Arm] = []
     flats = [_flat(run) for run in runs]
     absent = defaults_of({key: value for flat in flats for key, value in flat.items()})
@@ -54,14 +59,14 @@ def group_seeds(runs: Sequence[Run]) -> list[Arm]:
 
 
 def _versions(run: Run, alike: Sequence[Run]) -> dict[str, str]:
-    """The code and training columns in which runs of the same settings differ, as further settings."""
+    """Find the code and the training columns in which runs of equal settings differ, and give them as settings too."""
     facts = [one.config.get("run", {}) for one in (run, *alike)]
     hashes = [one.get("hashes", {}) for one in facts]
     versions = {}
     for key in sorted({key for first in hashes for second in hashes for key in edited(first, second)}):
-        role, name, part = key.split(":", 2)
+        role, name, part = split_edit(key)
         if role != "column" or name == "data":  # `check_comparable` sees to the evaluation's problems.
-            label = f"column {part}" if role == "column" else f"{role} {name.rpartition('.')[2]} in {part}"
+            label = f"column {part}" if role == "column" else f"{role} {short_name(name)} in {part}"
             versions[label.replace(".", "/")] = hashes[0].get(key, "unknown")
     if len({one.get("eval_problems_trained_on", 0) for one in facts}) > 1:
         versions["evaluation problems trained on"] = str(facts[0].get("eval_problems_trained_on", 0))
@@ -71,17 +76,16 @@ def _versions(run: Run, alike: Sequence[Run]) -> dict[str, str]:
 
 
 def differing(arms: Sequence[Arm]) -> list[str]:
-    """The settings on which some arms disagree. One that an arm lacks, like another method's δ, doesn't count."""
+    """List the keys on which some arms disagree. A key that an arm lacks, such as another method's δ, is no dispute."""
     keys = dict.fromkeys([*SELF_EXPLAINING, *(key for arm in arms for key in arm.settings)])
     return [key for key in keys if len({arm.settings[key] for arm in arms if key in arm.settings}) > 1]
 
 
 def check_comparable(evaluations: Sequence[Evaluation]) -> None:
     """Refuse evaluations whose difference could come from the measurement instead of the model."""
-    for i, second in enumerate(evaluations):
-        for first in evaluations[:i]:  # every pair, since sampling settings may be unknown for some
-            if problem := _mismatch(first, second):
-                raise UserError(f"{first.folder} and {second.folder} {problem}")
+    for first, second in combinations(evaluations, 2):  # Some may not record their sampling, so every pair is checked.
+        if problem := _mismatch(first, second):
+            raise UserError(f"{first.folder} and {second.folder} {problem}")
 
 
 def _mismatch(first: Evaluation, second: Evaluation) -> str | None:
@@ -125,7 +129,7 @@ def _flat(run: Run) -> dict[str, Any]:
         return {}
     flat: dict[str, Any] = {"method": run.method} | flatten(run.config)
     flat["hardware.precision"] = flat.get("run.hardware.precision", flat.get("hardware.precision"))
-    if stages := flat.get("curriculum.stages"):  # a stage's null key is as good as none
+    if stages := flat.get("curriculum.stages"):  # A null key of a stage means the same as an absent one.
         flat["curriculum.stages"] = [{key: value for key, value in one.items() if value is not None} for one in stages]
     return flat
 
@@ -135,8 +139,8 @@ def _settings(flat: dict[str, Any]) -> dict[str, str]:
 
 
 def _name(arms: list[Arm]) -> None:
-    configured = [arm for arm in arms if arm.settings]
-    _split(configured, [])
+    """Name each arm by the settings that set it apart, and by its folder where those do not suffice."""
+    _split([arm for arm in arms if arm.settings], [])
     folders = _tails([os.path.abspath(arm.runs[0].folder) for arm in arms])
     for arm, folder in zip(arms, folders, strict=True):
         arm.name = arm.name or arm.settings.get("method", folder)
@@ -149,7 +153,7 @@ def _name(arms: list[Arm]) -> None:
 
 
 def _split(arms: list[Arm], words: list[str]) -> None:
-    """Name arms by the first setting that divides them, and each part by the next, until all stand alone."""
+    """Divide the arms by the first key on which they differ, and add its value to their names. Repeat in each part."""
     keys = differing(arms)
     if not keys:
         for arm in arms:
@@ -166,13 +170,13 @@ def _split(arms: list[Arm], words: list[str]) -> None:
     for i, (value, part) in enumerate(zip(values, parts.values(), strict=True), 1):
         if key in SELF_EXPLAINING and value not in ("none", "null"):
             word = value
-        else:  # a long value, such as a prompt, is numbered here and spelt out in the table of settings
+        else:  # A long value, such as a prompt, is numbered here and spelt out in the table of settings.
             word = f"{leaf}={value}" if len(value) <= 24 and value.isprintable() else f"{leaf} #{i}"
         _split(part, [*words, word])
 
 
 def _tails(paths: list[str]) -> list[str]:
-    """The shortest ending of each path that no other path has."""
+    """Shorten each path to the shortest ending that no other path has."""
     split = [PurePath(path).parts for path in paths]
     tails = []
     for path, parts in zip(paths, split, strict=True):

@@ -1,15 +1,15 @@
-"""The metrics of a comparison: each arm's scores, the paired differences, and what the reader should be told."""
+"""Compute a comparison of runs: each arm's scores, the paired differences, and what the reader should be told."""
 
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from evaluation.files.runs import Evaluation, Run
-from evaluation.metrics.results import repeats_note
+from evaluation.metrics.names import headline, repeats_note
 from evaluation.stats.arms import Arm, check_comparable, group_seeds
-from evaluation.stats.paired import Difference, Scores, differences, headline, scores
+from evaluation.stats.paired import Difference, Scores, differences, scores, shared_metrics
 from rewards.errors import UserError
 
-MAX_ALL_PAIRS = 4  # arms; more are each compared with the first
+MAX_ALL_PAIRS = 4  # Up to this many arms are compared in all pairs. More are each compared with the first.
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,18 @@ class Pair:
 
 @dataclass(frozen=True)
 class Comparison:
+    reference: Evaluation  # This is the first run's evaluation. All the others have the same problems.
     arms: list[Arm]
-    metrics: list[str]  # those that every run has
-    scores: dict[str, dict[str, Scores]]  # by arm and metric
+    metrics: list[str]  # Every run has these metrics.
+    scores: dict[str, dict[str, Scores]]  # [arm][metric]
     pairs: list[Pair]
-    gains: dict[str, dict[str, Difference]]  # over step 0, by arm and metric
+    gains: dict[str, dict[str, Difference]]  # [arm][metric] These are the gains over step 0.
     notes: list[str]
-    sets: dict[str, "Comparison"] = field(default_factory=dict)  # on each eval set that all have, and on their mean
+    sets: dict[str, "Comparison"] = field(default_factory=dict)  # Each shared set, and their mean, has its own.
 
 
 def compare(runs: list[Run], against: str | None = None, label: str | None = None) -> Comparison:
-    """On the eval set `label`, or else on each run's first."""
+    """Compare the runs on the evaluation set `label`, or else on each run's first set."""
     if any(one.after and one.after.is_nll for one in runs):
         runs = [one.by_nll() for one in runs]
     evaluated = [one for one in runs if one.after]
@@ -63,26 +64,21 @@ def _compare(runs: list[Run], against: str | None) -> Comparison:
     evaluations = [one.after for one in runs if one.after]
     check_comparable(evaluations)
     arms = group_seeds([one for one in runs if one.after])
-    metrics = _shared(evaluations[0].metrics, evaluations)
+    metrics = shared_metrics(evaluations)
     table = {arm.name: scores(arm.after, metrics) for arm in arms}
     pairs = [
         Pair(first, second, differences(table[first.name], table[second.name]))
         for first, second in _pairings(arms, against)
     ]
     gains = {
-        arm.name: differences(table[arm.name], scores(arm.before, headline(_shared(metrics, arm.before))))
+        arm.name: differences(table[arm.name], scores(arm.before, headline(shared_metrics(evaluations + arm.before))))
         for arm in arms
         if len(arm.before) == len(arm.runs) and all(one.items.keys() == arm.after[0].items.keys() for one in arm.before)
     }
     notes, first = _notes(runs), evaluations[0]
     if first.distinct < len(first.items):
         notes.append(repeats_note(len(first.items), first.distinct))
-    return Comparison(arms, metrics, table, pairs, gains, notes)
-
-
-def _shared(metrics: list[str], evaluations: list[Evaluation]) -> list[str]:
-    """An evaluation may have fewer samples than another, or be from a release without Maj@k."""
-    return [metric for metric in metrics if all(metric in one.metrics for one in evaluations)]
+    return Comparison(first, arms, metrics, table, pairs, gains, notes)
 
 
 def _pairings(arms: list[Arm], against: str | None) -> list[tuple[Arm, Arm]]:
@@ -115,7 +111,7 @@ def _notes(runs: list[Run]) -> list[str]:
 
 
 def _batch_notes(runs: list[Run]) -> list[str]:
-    """Whether SFT runs of the same seed saw the same data, which is what makes two optimisers comparable."""
+    """Say whether SFT runs of the same seed saw the same data, which is what makes two optimisers comparable."""
     notes = []
     pairs = [(a, b) for a, b in combinations(runs, 2) if a.config.get("seed") == b.config.get("seed")]
     for pair in pairs:

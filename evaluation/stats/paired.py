@@ -5,26 +5,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from evaluation.files.runs import Evaluation, Row
-from evaluation.metrics.pass_at_k import bootstrap_interval, by_problem, pass_at_k
-from evaluation.metrics.results import PERCENT, REWARD
-from evaluation.metrics.ucc import ucc_at_k
+from evaluation.files.runs import Evaluation
+from evaluation.metrics.at_k import problem_score
 
-# With fewer differing problems than this, even one that wins them all is not significant by the sign test
+RESAMPLES = 2000
+# If fewer problems than this differ, even a side that wins them all is not significant by the sign test
 # (2 / 2**5 > 0.05). The bootstrap cannot see that.
 MIN_DIFFERING = 6
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A metric is its totals over its weights: 1 a problem, or an example's tokens for NLL."""
+    """One metric on every problem. Its value is the sum of the totals over the sum of the weights.
+
+    A problem weighs 1, and an SFT example weighs its number of tokens. In a mean of sets, each set weighs 1 in all.
+    """
 
     metric: str
     totals: np.ndarray  # [seeds, problems]
     weights: np.ndarray  # [problems]
-    keys: np.ndarray | None = None  # [problems]; copies of a problem share theirs
-    sets: np.ndarray | None = None  # [problems]; in a mean of sets, each one's label. A set's weights sum to 1
+    keys: np.ndarray | None = None  # [problems] The copies of a problem have the same key.
+    sets: np.ndarray | None = None  # [problems] In a mean of sets, this is the label of each problem's set.
 
     @property
     def by_seed(self) -> np.ndarray:
@@ -34,62 +37,61 @@ class Scores:
     def value(self) -> float:
         return float(self.by_seed.mean())
 
-    @property
-    def spread(self) -> float | None:
-        """The standard deviation between seeds."""
-        return float(self.by_seed.std(ddof=1)) if len(self.totals) > 1 else None
-
 
 @dataclass(frozen=True)
 class Difference:
     metric: str
     value: float
-    interval: tuple[float, float]  # over problems
-    seed_interval: tuple[float, float] | None  # over seeds; None with one seed on each side
-    direction: str  # "better", "worse" or "within noise"
-    reason: str  # a qualification, or ""
+    interval: tuple[float, float]  # This interval is over problems.
+    seed_interval: tuple[float, float] | None  # It is None if each side has only one seed.
+    direction: str  # It is "better", "worse", "within noise" or "not finite".
+    reason: str  # It qualifies the direction, and may be empty.
 
     @property
     def verdict(self) -> str:
         return f"{self.direction} ({self.reason})" if self.reason else self.direction
 
 
+def shared_metrics(evaluations: Sequence[Evaluation]) -> list[str]:
+    """List the metrics that all the evaluations have. One with fewer samples lacks the larger values of k."""
+    each = [one.metrics for one in evaluations]
+    return [metric for metric in each[0] if all(metric in metrics for metrics in each)]
+
+
 def scores(evaluations: Sequence[Evaluation], metrics: Sequence[str]) -> dict[str, Scores]:
-    """The metrics of evaluations on the same problems, in an order that depends on the problems alone."""
-    keys = sorted(evaluations[0].items)
-    weights = np.array([evaluations[0].items[key]["tokens"] if evaluations[0].is_nll else 1 for key in keys])
-    shared, sets, scale = np.array([key for key, _ in keys]), None, np.ones(len(keys))
-    if evaluations[0].parts:
-        sets = np.array([evaluations[0].items[key]["set"] for key in keys])
-        weights = scale = np.array([1 / len(evaluations[0].parts[label].items) for label in sets])
+    """Score evaluations of the same problems, one for each seed. The order depends on the problems alone."""
+    first = evaluations[0]
+    items = sorted(first.items)
+    weights = np.array([first.items[item]["tokens"] if first.is_nll else 1 for item in items])
+    keys, sets, scale = np.array([key for key, _ in items]), None, np.ones(len(items))
+    if first.parts:
+        sets = np.array([first.items[item]["set"] for item in items])
+        weights = scale = np.array([1 / len(first.parts[label].items) for label in sets])
 
     def totals(metric: str) -> np.ndarray:
-        """[evaluations, problems]"""
-        return np.array([[_total(one.items[key], metric) for key in keys] for one in evaluations], dtype=float)
+        return scale * [[problem_score(one.items[item], metric) for item in items] for one in evaluations]
 
-    return {metric: Scores(metric, totals(metric) * scale, weights, shared, sets) for metric in metrics}
+    return {metric: Scores(metric, totals(metric), weights, keys, sets) for metric in metrics}
 
 
 def intervals(table: dict[str, Scores]) -> dict[str, tuple[float, float]]:
-    """Each metric's bootstrap interval over problems.
+    """Give each metric's bootstrap interval over problems."""
 
-    NLL is a ratio of sums, so its linearisation is resampled; with weights of 1 that is the values themselves.
-    """
-    first = next(iter(table.values()))
-    if first.sets is None:
-        columns = [
-            one.value + (one.totals.mean(0) - one.value * one.weights) / one.weights.mean() for one in table.values()
-        ]
-    else:
-        columns = [one.totals.mean(0) / one.weights for one in table.values()]
+    def resampled(one: Scores) -> np.ndarray:
+        if one.sets is not None:
+            return one.totals.mean(0) / one.weights
+        # NLL is a ratio of sums, so its linearisation is resampled. With weights of 1, that is the totals themselves.
+        return one.value + (one.totals.mean(0) - one.value * one.weights) / one.weights.mean()
+
+    first, columns = next(iter(table.values())), [resampled(one) for one in table.values()]
     lows, highs = bootstrap_interval(np.stack(columns, axis=1), first.keys, first.sets).round(9).tolist()
     return dict(zip(table, zip(lows, highs, strict=True), strict=True))
 
 
 def differences(first: dict[str, Scores], second: dict[str, Scores]) -> dict[str, Difference]:
-    """`first` minus `second`, for each metric of `second`. It is beyond noise only if both intervals leave out zero."""
+    """Subtract `second` from `first`, for each metric of `second`, and judge whether that is more than noise."""
     gaps = {
-        # Rounded, so that equal means over different seeds are equal.
+        # The gaps are rounded, so that equal means over different seeds are equal.
         metric: replace(one, totals=(first[metric].totals.mean(0) - one.totals.mean(0)).round(9)[None])
         for metric, one in second.items()
     }
@@ -113,7 +115,7 @@ def _judge(first: Scores, second: Scores, gap: Scores, interval: tuple[float, fl
 
 
 def welch(first: np.ndarray, second: np.ndarray) -> tuple[float, float] | None:
-    """Welch's interval for the difference of two means. A side with one seed is taken as fixed."""
+    """Give Welch's interval for the difference of two means. A side with one seed is taken as fixed."""
     parts = [(side.var(ddof=1) / len(side), len(side) - 1) for side in (first, second) if len(side) > 1]
     if not parts:
         return None
@@ -127,44 +129,34 @@ def welch(first: np.ndarray, second: np.ndarray) -> tuple[float, float] | None:
     return gap - half, gap + half
 
 
-def number(metric: str, value: float, signed: bool = False) -> str:
-    """A metric's value, to the digits that suit it."""
-    digits = {"Pass": 1, "Maj": 1, "UCC": 2}.get(metric.partition("@")[0], 4)
-    return f"{value:{'+' if signed else ''}z.{digits}f}"
+def bootstrap_interval(values: ArrayLike, keys: ArrayLike | None = None, sets: ArrayLike | None = None) -> np.ndarray:
+    """Give the 95% interval of the mean over rows. Values [rows] give [2], and values [rows, m] give [2, m].
+
+    `keys` names each row's problem. The copies of a problem are drawn together, since they are not independent.
+    `sets` names each row's set. The interval is then for the mean of the sets, and each set is resampled on its own.
+    """
+    values = np.asarray(values, dtype=np.float64)
+    labels = np.zeros(len(values)) if sets is None else np.asarray(sets)
+    draw = np.random.default_rng(0)  # The same samples always give the same interval.
+    means = []
+    for rows in (labels == label for label in np.unique(labels)):
+        names = None if keys is None else np.asarray(keys)[rows]
+        sums, copies = by_problem(values[rows], names), by_problem(np.ones(rows.sum()), names)
+        resamples = (draw.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
+        means.append([sums[drawn].sum(axis=0) / copies[drawn].sum() for drawn in resamples])
+    return np.percentile(np.mean(means, axis=0), [2.5, 97.5], axis=0)
 
 
-def span(metric: str, interval: Sequence[float] | None, signed: bool = False) -> str:
-    return " to ".join(number(metric, end, signed) for end in interval) if interval else "–"
+def by_problem(values: np.ndarray, keys: ArrayLike | None) -> np.ndarray:
+    """Sum the rows that have the same key, which are the copies of one problem."""
+    if keys is None:
+        return values
+    names, places = np.unique(np.asarray(keys), return_inverse=True)
+    sums = np.zeros((len(names), *values.shape[1:]))
+    np.add.at(sums, places, values)
+    return sums
 
 
-def unit(metric: str, difference: bool = False) -> str:
-    if metric.startswith(PERCENT):
-        return "points" if difference else "%"
-    if metric == REWARD:
-        return "reward"
-    return "solutions" if metric.startswith("UCC@") else "nats"
-
-
-def change(metric: str, gap: float | Sequence[float] | None) -> str:
-    """A difference or its interval. One between percentages is in points, and says so."""
-    text = number(metric, gap, signed=True) if isinstance(gap, float | int) else span(metric, gap, signed=True)
-    return f"{text} points" if gap is not None and metric.startswith(PERCENT) else text
-
-
-def headline(metrics: Sequence[str]) -> list[str]:
-    """Pass@1, and each kind of metric at the largest k. At k = 1 the others are only Pass@1 again."""
-    largest = {metric.partition("@")[0]: metric for metric in metrics if metric not in ("Maj@1", "UCC@1")}
-    return list(dict.fromkeys([metrics[0], *largest.values()]))
-
-
-def _total(row: Row, metric: str) -> float:
-    kind, _, k = metric.partition("@")
-    if kind == REWARD:
-        return row["reward"]
-    if kind == "Pass":
-        return 100 * pass_at_k(row["samples"], row["correct"], int(k))
-    if kind == "Maj":
-        return 100 * row["majority"][k]
-    if kind == "UCC":
-        return ucc_at_k(row["samples"], row["cluster_sizes"], int(k))
-    return math.nan if row["nll_sum"] is None else row["nll_sum"]
+# The names below have moved, and go once their users import the new ones.
+from evaluation.metrics.names import headline  # noqa
+from evaluation.metrics.names import number  # noqa

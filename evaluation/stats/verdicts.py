@@ -1,6 +1,4 @@
-"""Does a paired difference hold for other problems and other seeds, when it is one of many that were looked at?"""
-
-from __future__ import annotations
+"""Judge whether a paired difference would hold for other problems and seeds, when it is one of many comparisons."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-RISK = 0.05  # of any false verdict in a family of comparisons
+RISK = 0.05  # This is the chance of any false verdict in a family of comparisons.
 POWER = 0.8
 MOST_SEEDS = 200
 
@@ -20,16 +18,16 @@ class Gap:
     value: float
     seeds: int
     problems: int
-    between_seeds: float  # sampling noise included
+    between_seeds: float  # This variance includes the sampling noise.
     between_problems: float
-    within: float  # of one problem under one seed, beyond what either explains
+    within: float  # This is the variance of one problem under one seed, beyond what the problem and the seed explain.
 
     @classmethod
-    def of(cls, differences: np.ndarray) -> Gap:
-        """From differences [seeds, problems], by a two-way analysis of variance with both factors random."""
+    def of(cls, differences: np.ndarray) -> "Gap":
+        """Analyse differences [seeds, problems] by a two-way analysis of variance, with both factors random."""
         seeds, problems = differences.shape
         mean, by_seed, by_problem = differences.mean(), differences.mean(1), differences.mean(0)
-        if problems == 1:  # such as the entropy in training
+        if problems == 1:  # A metric of training, such as the entropy, has one value for each seed.
             return cls(float(mean), seeds, 1, float(by_seed.var(ddof=1)), 0.0, 0.0)
         residuals = differences - by_seed[:, None] - by_problem + mean
         within = float(np.square(residuals).sum()) / ((seeds - 1) * (problems - 1))
@@ -39,27 +37,27 @@ class Gap:
         return cls(float(mean), seeds, problems, between_seeds, between_problems, within)
 
     def interval(self, comparisons: int = 1) -> tuple[float, float]:
-        """Over problems and seeds at once. All of `comparisons` such intervals hold together, 95 times in 100."""
+        """Give the interval over both problems and seeds. So many `comparisons` all hold together, 95 times in 100."""
         return self._around(self._margin(comparisons))
 
     def seed_interval(self) -> tuple[float, float]:
-        """At 95%, for these very problems."""
+        """Give the 95% interval over seeds, with the problems held fixed."""
         return self._around(_margin(self.between_seeds, self.seeds, RISK))
 
     def problem_interval(self) -> tuple[float, float] | None:
-        """At 95%, for these very seeds."""
+        """Give the 95% interval over problems, with the seeds held fixed."""
         variance = self.between_problems + self.within / self.seeds
         return self._around(_margin(variance, self.problems, RISK)) if self.problems > 1 else None
 
     def sign(self, comparisons: int = 1) -> int:
-        """1 or -1 if the interval leaves out zero, and else 0."""
+        """Return 1 or -1 if the interval leaves out zero, and 0 if it does not."""
         low, high = self.interval(comparisons)
         return 1 if round(low, 9) > 0 else -1 if round(high, 9) < 0 else 0
 
     def seeds_to_settle(self, comparisons: int = 1) -> int | None:
-        """How many seeds would give a verdict four times in five, if the difference and its spread are as they seem.
+        """Count the seeds that would give a verdict four times in five, if the gap and its spread are as they seem.
 
-        None if `MOST_SEEDS` would not.
+        Return None if even `MOST_SEEDS` would not be enough.
         """
         for seeds in range(self.seeds + 1, MOST_SEEDS + 1):
             error = math.sqrt(self.between_seeds / seeds + self.between_problems / self.problems)
@@ -68,7 +66,7 @@ class Gap:
         return None
 
     def _margin(self, comparisons: int) -> float:
-        """Each source keeps its own t. Pooled degrees of freedom would be too many whenever a few seeds agree."""
+        """Seeds and problems each keep their own t. Pooled degrees of freedom would be too many if few seeds agree."""
         risk = RISK / comparisons
         over_problems = _margin(self.between_problems, self.problems, risk) if self.problems > 1 else 0.0
         return math.hypot(_margin(self.between_seeds, self.seeds, risk), over_problems)
@@ -78,7 +76,7 @@ class Gap:
 
 
 def standing(gap: Gap, rematch: Gap | None, comparisons: int) -> int:
-    """The gap's sign, if it is the same with the arm that is behind trained at the other's setting.
+    """Return the gap's sign if it also holds in the rematch, where both arms train at the leader's setting, and else 0.
 
     Equal methods that tune to different settings by luck differ under every seed, but not in that rematch. A win needs
     both gaps, so the second adds no risk.

@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.verdicts import NULL_WORLDS, TUNED_WORLDS, TunedWorld, World, false_winners, power
-from evaluation.metrics.gains import reasoning_gain
-from evaluation.stats.contest import STALE, STRESS, VERDICT, Contest, Entrant
+from evaluation.stats.contest import STALE, STRESS, VERDICT, Contest, Entrant, reasoning_gain
 from evaluation.stats.verdicts import Gap
 
 

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from evaluation.commands import compare
-from evaluation.metrics.results import summarise, write_json
+from evaluation.files.writing import write_json
+from evaluation.metrics.results import summarise
 from trainer.config import Config
 
 SAMPLING = {"temperature": 0.6, "top_p": 0.95, "max_new_tokens": 64}

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from evaluation.stats.paired import Scores, differences, headline, intervals, welch
+from evaluation.metrics.names import headline
+from evaluation.stats.paired import Scores, differences, intervals, welch
 
 
 def table(totals, metric="Pass@1", weights=None):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from evaluation.files.runs import load_run
-from evaluation.metrics.pass_at_k import bootstrap_interval
-from evaluation.metrics.results import print_table, summarise, write_json
+from evaluation.files.writing import write_json
+from evaluation.metrics.results import summarise
+from evaluation.pages.text import print_table
 from evaluation.report import write_report
 from evaluation.stats.comparison import compare
+from evaluation.stats.paired import bootstrap_interval
 
 FIRST, SECOND = [0, 1, 4, 0, 2, 4, 0, 3, 0, 4], [1, 0, 4, 2, 4, 4, 0, 2, 3, 4]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from evaluation.files.runs import load_run
-from evaluation.metrics.results import write_json
-from evaluation.pages.sets import mean_of
+from evaluation.files.writing import write_json
+from evaluation.metrics.results import mean_of
 from evaluation.stats.comparison import compare
 from rewards.errors import UserError
 

@@ -9,7 +9,7 @@ import trainer
 from evaluation.__main__ import main
 from evaluation.commands import report as watch
 from evaluation.files.runs import load_run
-from evaluation.metrics.results import atomic_writer, write_json
+from evaluation.files.writing import atomic_writer, write_json
 from tests.parts import SMALL_EVAL, configure
 
 RELOADS = 'http-equiv="refresh"'

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from evaluation.__main__ import main
-from evaluation.metrics.embedding import EMBEDDER, Embedder
-from evaluation.metrics.ucc import cluster_sizes
+from evaluation.metrics.clusters import EMBEDDER, Embedder, cluster_sizes
 from rewards.errors import UserError
 
 OPENING = "We read the problem with care, and write down what is given and what is asked. " * 20

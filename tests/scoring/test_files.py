@@ -11,9 +11,10 @@ import openpyxl
 import pyarrow
 import pytest
 
+from evaluation.files.cells import gold_text
 from evaluation.files.json_text import lost_backslash
 from evaluation.files.records import read_samples
-from evaluation.files.tables import gold_text, read_rows, read_shards
+from evaluation.files.tables import read_file, read_shards
 from rewards.errors import UserError
 
 ROWS = [{"problem": "é, b", "answer": "025"}, {"problem": "c\nd", "answer": "NA"}]
@@ -107,7 +108,7 @@ def test_splits_in_a_folder_are_never_mixed(tmp_path, layout):
 def test_a_title_above_the_header(tmp_path, caplog, title, delimiter):
     (tmp_path / "a.csv").write_text(f"{title}\nProblem{delimiter}Answer\nproblem{delimiter}answer\n")
     number = title.count("\n") + 2
-    assert list(read_rows(tmp_path / "a.csv")) == [(number + 1, {"Problem": "problem", "Answer": "answer"})]
+    assert list(read_file(tmp_path / "a.csv")) == [(number + 1, {"Problem": "problem", "Answer": "answer"})]
     assert f"header is in row {number}" in caplog.text
 
 
@@ -119,7 +120,7 @@ def test_a_row_under_unusual_names_is_not_taken_for_the_header(tmp_path):
 def test_a_workbook_gives_what_was_typed(tmp_path):
     cells = ["025", (25, "000"), 7, 0.1 + 0.2, (0.5, "0%"), (1 / 3, "# ?/?"), 1e-7, (1234.5, "#,##0"), r"\frac12"]
     table = [["Quiz 1"], [], [None, "Problem", "Answer"], *([None, "p", cell] for cell in cells), [], [None, "last"]]
-    found = list(read_rows(workbook(tmp_path / "a.xlsx", Notes=[["Made by", "Ann"]], Data=table)))
+    found = list(read_file(workbook(tmp_path / "a.xlsx", Notes=[["Made by", "Ann"]], Data=table)))
     expected = ["025", "025", "7", "0.3", "50%", "1/3", "0.0000001", "1234.5", r"\frac12", ""]
     assert [row["Answer"] for _, row in found] == expected and (found[0][0], found[-1][0]) == (4, 14)
 

@@ -12,9 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evaluation import pass_at_k, ucc_at_k
-from evaluation.metrics.pass_at_k import bootstrap_interval, reported_ks
-from evaluation.metrics.results import print_table, summarise, write_json
-from evaluation.metrics.ucc import cluster_sizes
+from evaluation.files.writing import write_json
+from evaluation.metrics.clusters import cluster_sizes
+from evaluation.metrics.names import reported_ks
+from evaluation.metrics.results import summarise
+from evaluation.pages.text import print_table
+from evaluation.stats.paired import bootstrap_interval
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -41,7 +41,7 @@ def save(folder, rows, name="in.jsonl"):
 
 @pytest.fixture
 def score(tmp_path, monkeypatch):
-    monkeypatch.setattr("evaluation.report.write_report", lambda folder: folder)  # drawn once, in the command's test
+    monkeypatch.setattr("evaluation.commands.score.write_report", lambda folder: folder)  # drawn once, in the command's test
 
     def run(source, *options):
         assert main(["score", str(source), "--out", str(tmp_path / "out"), *options]) == 0

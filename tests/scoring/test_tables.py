@@ -7,12 +7,17 @@ import pyarrow.parquet
 import pytest
 
 from evaluation.files import tables
-from evaluation.files.tables import find_column, gold_text, read_rows
+from evaluation.files.cells import find_column, gold_text
+from evaluation.files.tables import read_shards
 from rewards.errors import UserError
 
 GOLDS = ["025", "27.0", "1,000", "1/2", "NA", "1.10", "null", r"\frac{1}{2}"]
 ROWS = [{"problem": f'Say "é"; then,\n\n\tadd {gold}\u2028', "answer": gold} for gold in GOLDS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read_rows(path):
+    return [(number, row) for _, number, row in read_shards(path)]
 
 
 def as_csv(delimiter, **options):

@@ -1,7 +1,5 @@
 """A fair comparison: store the design → tune each arm on validation → train the best on fresh seeds → judge."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterable
@@ -10,10 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from evaluation.files.keys import matches_any
-from evaluation.metrics.results import REWARD
+from evaluation.files.runs import VERDICTS_FILE
+from evaluation.metrics.names import REWARD, duration
 from evaluation.pages.contest import announce, write_contest
-from evaluation.pages.curves import duration
-from evaluation.stats.contest import VERDICTS
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
 from trainer.config import Config
@@ -26,15 +23,15 @@ from trainer.runs.defaults import follows_default
 
 log = logging.getLogger(__name__)
 
-RUNS_A_SLOT = 6  # in one batch, after which the page is rewritten and checkpoints are removed
-# What every arm shares: the start, the data, the length of a run, and how it is scored.
+RUNS_A_SLOT = 6  # After this many runs for each slot, the page is rewritten and checkpoints are removed.
+# Every arm shares these keys: the start, the data, the length of a run, and how a run is scored.
 SHARED = (
     *("seed", "contest.*", "model.name", "model.revision", "model.stop_tokens", "data.*", "curriculum.*", "prompt.*"),
     *("eval.*", "train.steps", "train.holdout", "reward.answer", "reward.verifier", "reward.shuffle", "rollout.stop"),
     *("model.chat_template", "rollout.tools", "rollout.env", "rollout.max_turns", "rollout.max_new_tokens"),
     "train.keep_shared",
 )
-# How a run is carried out, which the contest decides for them all.
+# These keys say how a run is carried out, which the contest decides for all its runs.
 CONDUCT = (
     *("command", "output_dir", "checkpoint.*", "sweep.*", "hub.*", "hydra*"),
     *("train.baseline", "train.deadline", "train.max_seconds", "train.stop_after"),
@@ -42,17 +39,17 @@ CONDUCT = (
 
 
 class Launcher(Protocol):
-    """The command line's sweeps, as a contest needs them."""
+    """What a contest needs from the command line in order to start its runs."""
 
     @property
     def slots(self) -> int | None:
-        """How many runs go at once; None if a scheduler decides."""
+        """The number of runs that go at once, or None if a scheduler decides."""
 
     def config(self, overrides: list[str]) -> Config:
-        """The checked config of the contest's own command line with these overrides after it."""
+        """Compose and check the config of the contest's own command line, with these overrides after it."""
 
     def launch(self, runs: Runs) -> tuple[list[str], bool]:
-        """Those that may have failed, and whether a signal or the deadline has ended the contest."""
+        """Carry out the runs. Return those that may have failed, and whether a signal or the deadline came."""
 
 
 def run(config: Config, launcher: Launcher | None = None) -> None:
@@ -70,15 +67,15 @@ def run(config: Config, launcher: Launcher | None = None) -> None:
     with folder.held():
         shared = {key: value for key, value in design_keys(config).items() if not key.startswith("method.")}
         if follows_default(config, LR):
-            shared[LR] = None  # each arm's rates lie around its own default
+            shared[LR] = None  # Each arm's rates lie around its own default.
         folder.register(shared, recipes)
         folder.record["cost"] = cost
         schedule = Schedule(config, design, folder, rewarded)
         schedule.update()
         started, steps_before, stopped = time.monotonic(), schedule.steps_done(), False
-        size = launcher.slots  # the first batch is small, so that a fault in the input shows at once
+        size = launcher.slots  # Only a few runs start at first, so that a fault in the input shows at once.
         while not stopped and (runs := dict(islice(schedule.wanted().items(), size))):
-            (folder.path / VERDICTS).unlink(missing_ok=True)  # of an earlier design
+            (folder.path / VERDICTS_FILE).unlink(missing_ok=True)  # Any verdicts are those of an earlier design.
             write_contest(folder.path)
             failed, stopped = launcher.launch(runs)
             schedule.update()
@@ -100,10 +97,10 @@ def run(config: Config, launcher: Launcher | None = None) -> None:
 
 
 def check_arms(config: Config, design: Design, launcher: Launcher) -> tuple[dict[str, dict[str, Any]], list[Arm]]:
-    """Try every setting's config. Gives the keys that each arm has of its own, and the arms that read rewards."""
+    """Check the config of every setting. Return each arm's own keys, and the arms that learn from rewards."""
     base, recipes, rewarded = design_keys(config), {}, []
     by_reward = config.contest.metric == REWARD or any(k.endswith("verifier") and v == "none" for k, v in base.items())
-    common = (*SHARED, *CONDUCT, *["reward.*"] * by_reward)  # then the rewards are the test's score too
+    common = (*SHARED, *CONDUCT, *["reward.*"] * by_reward)  # Arms that are scored by reward must share the rewards.
     for arm in design.arms:
         typed = [word.partition("=")[0].lstrip("+") for word in arm.with_setting(settings(arm.grid)[0])]
         _refuse_own(arm, typed, common)

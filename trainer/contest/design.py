@@ -1,53 +1,50 @@
-"""From `contest.*` to arms, seeds and a cost. Nothing here reads a result."""
+"""Plan a contest's arms, seeds and cost from the keys `contest.*`. Nothing here reads a result."""
 
-from __future__ import annotations
-
-import hashlib
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 
-from evaluation.metrics.pass_at_k import reported_ks
-from evaluation.metrics.results import KINDS, REWARD
+from evaluation.metrics.names import KINDS, REWARD, reported_ks
 from rewards.errors import UserError
 from trainer.config import Config, Stage
 from trainer.contest.tuning import LR, Grid, Setting, is_numeric, most_steps, plan_rounds, settings, survivors
 from trainer.runs.defaults import default_rate, follows_default
 from trainer.values import CHOICES
 
-AROUND = (0.1, 0.3, 1, 3, 10)  # times `optim.lr`, when `contest.lrs` is null
-TUNING_SEEDS = 1_000_000  # they begin this far from `seed`, so that no count of reported seeds reaches them
+AROUND = (0.1, 0.3, 1, 3, 10)  # If `contest.lrs` is null, the rates are these multiples of `optim.lr`.
+TUNING_SEEDS = 1_000_000  # The tuning seeds begin this far above `seed`, so that the reported seeds never reach them.
 WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 
 
 @dataclass(frozen=True)
 class Arm:
-    method: str  # its entry in `contest.methods`
-    updates: int | None  # a rollout; None leaves `train.*` as it is
-    overrides: list[str]  # of all its runs
+    """One method at one number of updates, with the grid of settings that it is tuned over."""
+
+    method: str  # This is the arm's whole entry in `contest.methods`.
+    updates: int | None  # The arm makes this many updates a rollout. None leaves `train.*` as it is.
+    overrides: list[str]  # All the arm's runs get these.
     grid: Grid
-    rounds: list[int]  # the step at which each round of tuning ends
-    widen: int
-    short: str  # `method` without its grid, unless only that tells it from another entry
+    rounds: list[int]  # The rounds of tuning end at these steps.
+    widen: int  # Tuning may try this many rates beyond the grid.
+    short: str  # This is `method` without its grid, unless only the grid tells it from another entry.
 
     @property
     def name(self) -> str:
-        """What identifies it in the contest's folder."""
+        """The name that identifies the arm in the contest's folder."""
         return f"{self.method}, {self.updates} update{'s' * (self.updates > 1)}" if self.updates else self.method
 
     @property
     def label(self) -> str:
-        """What the results call it."""
+        """The name that the results show."""
         return self.short + self.name.removeprefix(self.method)
 
-    def shared_keys(self, other: Arm) -> list[str]:
-        """Those that the two tune over the same values, if they are rivals."""
-        rivals = other is not self and other.updates == self.updates
-        return [
-            key for key, values in self.grid.items() if rivals and len(values) > 1 and other.grid.get(key) == values
-        ]
+    def shared_keys(self, other: "Arm") -> list[str]:
+        """List the keys that two rivals tune over the same values. Rivals make the same number of updates."""
+        if other is self or other.updates != self.updates:
+            return []
+        return [key for key, values in self.grid.items() if len(values) > 1 and other.grid.get(key) == values]
 
     def with_setting(self, setting: Setting) -> list[str]:
         return [*self.overrides, *(f"{key}={value}" for key, value in setting.items())]
@@ -55,11 +52,13 @@ class Arm:
 
 @dataclass(frozen=True)
 class Design:
+    """A whole contest. Its counts of runs and steps are upper bounds."""
+
     arms: list[Arm]
-    steps: int  # of a whole run
-    seeds: list[int]  # reported
+    steps: int  # A whole run has this many steps.
+    seeds: list[int]  # The results are reported on these seeds.
     tuning_seeds: list[int]
-    allowance: int  # the steps that each arm may spend on tuning, over all its seeds
+    allowance: int  # Each arm may spend this many steps on tuning, over all its tuning seeds.
     control: bool
     stress: float | None
 
@@ -69,12 +68,11 @@ class Design:
 
     @property
     def rematch_runs(self) -> int:
-        """At most. Few contests need many, so the counts below leave them out."""
+        """Few contests need many rematches, so the other counts leave them out."""
         return sum(bool(arm.shared_keys(other)) for arm, other in combinations(self.arms, 2)) * len(self.seeds)
 
     @property
     def tuning_steps(self) -> int:
-        """At most, as are the counts below."""
         each = [most_steps(len(settings(arm.grid)), arm.rounds, arm.widen) for arm in self.arms]
         return sum(each) * len(self.tuning_seeds)
 
@@ -88,7 +86,7 @@ class Design:
         return sum(each) * len(self.tuning_seeds)
 
     def tests(self, every: int | None) -> int:
-        """Evaluations on the test set: of the starting model, and of each final run."""
+        """Count the evaluations on the test set, of the starting model and of each final run."""
         return len(self.seeds) + self.final_runs * (math.ceil(self.steps / every) if every else 1)
 
 
@@ -124,9 +122,8 @@ def describe_cost(design: Design, config: Config) -> list[str]:
         * (stage.max_new_tokens or rollout.max_new_tokens)
         for stage in stages or [Stage(design.steps)]
     )
-    finalists = (
-        f"{len(design.arms)} arms{' at two learning rates' * bool(design.stress)}{' and a control' * design.control}"
-    )
+    finalists = f"{len(design.arms)} arms" + (" at two learning rates" if design.stress else "")
+    finalists += " and a control" if design.control else ""
     samples, rematches = config.contest.holdout_samples or config.eval.samples, design.rematch_runs
     return [
         f"Tuning: {len(design.arms)} arms, each allowed {design.allowance:,} steps; at most {design.tuning_steps:,} "
@@ -140,24 +137,14 @@ def describe_cost(design: Design, config: Config) -> list[str]:
 
 
 def projected_seconds(config: Config, run: float, test: float, sample: float) -> float:
-    """At most, one job at a time, from the seconds of a run's steps, of a test, and of one validation sample."""
+    """Bound a contest's time with one job at once, from the seconds of a `run`, a `test` and a validation `sample`."""
     design, contest = plan_contest(config), config.contest
     samples = design.validations * contest.holdout * (contest.holdout_samples or config.eval.samples)
     return design.all_steps / design.steps * run + design.tests(config.eval.every) * test + samples * sample
 
 
-def folder_name(text: str) -> str:
-    """A hash keeps apart the names that had to be changed."""
-    name = text.replace(", ", ",").replace(" ", "_")
-    safe = re.sub(r"[^A-Za-z0-9=,.+_-]+", "_", name)[:100]
-    return name if safe == name else f"{safe}-{digest(text)}"
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
-
-
 def _arm(config: Config, entry: str, updates: int | None, steps: int, allowance: int) -> Arm:
+    """Read an entry of `contest.methods`, such as "quatro kl.beta=0.1 method.delta=0.1,0.01"."""
     contest, (method, *words) = config.contest, WORD.findall(entry)
     grid = {LR: [f"{rate:.6g}" for rate in contest.lrs or [_centre(config, words) * factor for factor in AROUND]]}
     overrides = [f"method={method}", *_updates(config, updates)]
@@ -195,7 +182,7 @@ def _arm(config: Config, entry: str, updates: int | None, steps: int, allowance:
 
 
 def _centre(config: Config, words: list[str]) -> float:
-    """The middle of an arm's rates: `optim.lr` if it was chosen, and else the default of its optimiser and adapter."""
+    """Give an arm's middle rate: `optim.lr` if the user set it, and else the default of its optimiser and adapter."""
     if not follows_default(config, LR):
         return config.optim.lr
     names = {"optim": config.optim.name, "adapter": config.adapter.name}
@@ -206,7 +193,7 @@ def _centre(config: Config, words: list[str]) -> float:
 
 
 def _values(word: str) -> list[str]:
-    """Of `key=a,b,c`. A list, a dict or quoted text is one value."""
+    """Split the values of `key=a,b,c`. A list, a dict or quoted text is one value."""
     text = word.partition("=")[2]
     return [text] if re.search(r"""[\[{'"]""", text) else text.split(",")
 
@@ -216,7 +203,7 @@ def _without_grid(entry: str) -> str:
 
 
 def _updates(config: Config, updates: int | None) -> list[str]:
-    """As many minibatches as can be, which cost no more than one. Epochs make up the rest."""
+    """Reach the number of updates with as many minibatches as possible, which cost nothing more, and then by epochs."""
     if updates is None:
         return []
     prompts = min(stage.prompts or config.rollout.prompts for stage in config.curriculum.stages or [Stage()])
@@ -240,9 +227,8 @@ def _faults(config: Config) -> Iterator[str]:
         yield "a contest chooses by contest.metric; set sweep.objective=null"
     if train.holdout or config.reward.shuffle:
         yield "a contest sets train.holdout and reward.shuffle itself; use contest.holdout and contest.control"
-    ks = [
-        k for k in reported_ks(config.eval.samples) if k in reported_ks(contest.holdout_samples or config.eval.samples)
-    ]
+    in_validation = reported_ks(contest.holdout_samples or config.eval.samples)
+    ks = [k for k in reported_ks(config.eval.samples) if k in in_validation]
     known = [f"{kind}{k}" for kind in KINDS for k in ks] + [REWARD]
     if contest.metric not in known:
         yield (

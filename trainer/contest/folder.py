@@ -1,12 +1,10 @@
 """A contest's folder: its design, which is stored before the first run, and what its runs have left there."""
 
-from __future__ import annotations
-
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,12 +12,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evaluation.files.edits import describe_edits, edited
 from evaluation.files.keys import ARM, defaults_of, ignored_by, matches_any
-from evaluation.files.ownership import check_replaceable, is_page, record_with
-from evaluation.files.runs import DIVERGED_FILE, flatten
-from evaluation.metrics.results import FORMAT_VERSION, write_json
-from evaluation.stats.contest import RECORD, VERDICTS, read_contest
+from evaluation.files.runs import CONTEST_FILE, VERDICTS_FILE, Run, describe_edits, edited, flatten, read_record
+from evaluation.files.writing import FORMAT_VERSION, check_replaceable, is_page, record_with, write_json
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.contest.tuning import DIVERGED
@@ -29,13 +24,13 @@ log = logging.getLogger(__name__)
 
 PARTS = ("tuning", "start", "final")
 INCIDENTAL = ("contest.dry_run", "contest.keep_models", "train.baseline")
-BINDING = ("contest.*", "seed", "eval.path", "eval.sets.*")  # a comparison of runs overlooks these, but not a design
+BINDING = ("contest.*", "seed", "eval.path", "eval.sets.*")  # A comparison ignores these keys, but a design must not.
 INPUTS = {"weights": "starting weights", "data_sha256": "training data", "eval_sha256": "test problems"}
-CHANGEABLE = ("contest.*", "hardware.*")  # the runs that exist stay valid; the page tells of the change
+CHANGEABLE = ("contest.*", "hardware.*")  # A change in these keys keeps the existing runs valid, and the page says so.
 
 
 def design_keys(config: Config) -> dict[str, Any]:
-    """The keys that decide what a contest finds."""
+    """Select the keys that decide what a contest finds."""
     return {
         key: value
         for key, value in flatten(asdict(config)).items()
@@ -49,24 +44,19 @@ class ContestFolder:
         self.record: dict[str, Any] = {}
         self._checked: set[Path] = set()
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        if not (self.path / RECORD).exists():
-            names = ("config.yaml", "results.json", "report.html", VERDICTS, *PARTS)
+    def held(self) -> AbstractContextManager[Any]:
+        """Check that the folder holds nothing but a contest, and lock it for the length of a `with` block."""
+        if not (self.path / CONTEST_FILE).exists():
+            names = ("config.yaml", "results.json", "report.html", VERDICTS_FILE, *PARTS)
             if taken := [name for name in names if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds {taken[0]} but no contest; set another output_dir")
-        ours = {RECORD: record_with("design"), VERDICTS: record_with("winners"), "report.html": is_page}
+        ours = {CONTEST_FILE: record_with("design"), VERDICTS_FILE: record_with("winners"), "report.html": is_page}
         ours[".lock"] = lambda path: not path.stat().st_size
         check_replaceable({self.path / name: test for name, test in ours.items()}, "set another output_dir")
-        lock = FileLock(self.path / ".lock", timeout=0)
         try:
-            lock.acquire()
+            return FileLock(self.path / ".lock", timeout=0).acquire()
         except Timeout:
             raise UserError(f"another process is using {self.path}; wait for it, or set another output_dir") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def register(self, design: dict[str, Any], recipes: dict[str, dict[str, Any]]) -> None:
         """Take up this design, and note how it differs from the stored one. `recipes` has each arm's own keys."""
@@ -75,7 +65,7 @@ class ContestFolder:
         self.record |= {"changes": [], "scores": {}, "inputs": {}, "hashes": {}}
         if not begun:
             return
-        stored = read_contest(self.path)
+        stored = read_record(self.path / CONTEST_FILE)
         changed = _differences(stored["design"], design)
         for name in recipes.keys() & stored["recipes"].keys():
             own = _differences(stored["recipes"][name], recipes[name])
@@ -87,26 +77,21 @@ class ContestFolder:
                 "output_dir"
             )
         tested = any(any(run.glob("eval/*/*")) for run in begun if not run.is_relative_to(self.path / "tuning"))
-        self.record |= {
-            "recipes": stored["recipes"] | recipes,
-            "changes": stored["changes"],
-            "scores": stored["scores"],
-            "inputs": stored.get("inputs", {}),
-            "hashes": stored.get("hashes", {}),
-        }
+        self.record |= {key: stored[key] for key in ("changes", "scores", "inputs", "hashes") if key in stored}
+        self.record["recipes"] = stored["recipes"] | recipes
         for key, (before, after) in changed.items():
             log.warning("The design changes, and the page will say so: %s was %r, and is now %r", key, before, after)
             when = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
             self.record["changes"].append({"key": key, "was": before, "now": after, "time": when, "tested": tested})
 
     def check_inputs(self) -> None:
-        """A file may change under its name, so every run must have read what the first one did."""
+        """Check that every run has read the same weights and data as the first, since a file may change meanwhile."""
         strays, changed = [], set()
         for run in self._runs():
             if run in self._checked or (stored := begun_record(run)) is None:
                 continue
             facts = stored["run"]
-            if stored["train"]["holdout"]:  # its own hashes are of what was left, and of the validation problems
+            if stored["train"]["holdout"]:  # A trial's own hashes are of its training and validation problems.
                 facts = {"weights": facts["weights"], **facts.get("before_holdout", {})}
             first = self.record["inputs"]
             if own := {key for key in INPUTS if key in facts and first.setdefault(key, facts[key]) != facts[key]}:
@@ -122,12 +107,13 @@ class ContestFolder:
         self._check_code()
 
     def _check_code(self) -> None:
-        """Every run must have used the same code. The user may delete the runs on either side of an edit."""
+        """Check that every run has used the same code. The user may delete the runs on either side of an edit."""
         hashes, scores = self.record["hashes"], self.record["scores"]
-        for run in [run for run in hashes if not (self.path / run).exists()]:
+        for run in [run for run in hashes if not (self.path / run).exists()]:  # Forget the runs that were deleted.
             del hashes[run]
             for key in [key for key in scores if key.startswith(f"{run}/")]:
                 del scores[key]
+        # First find the runs whose code changed within them, or since one of their scores was stored.
         edits: dict[str, list[str]] = {}
         for folder in self._runs():
             run = str(folder.relative_to(self.path))
@@ -137,8 +123,9 @@ class ContestFolder:
                 if any(key.startswith(f"{run}/") for key in scores):
                     mixed += edited(hashes.get(run, {}), own)
                 edits[run], hashes[run] = mixed, hashes.get(run, own) if mixed else own
+        # Then compare each run with the runs that were seen before it.
         first: dict[str, str] = {}
-        for run, own in hashes.items():  # They stand in the order in which they were first seen.
+        for run, own in hashes.items():
             edits[run] = edits.get(run, []) + edited(first, own)
             first = own | first
         if changed := list(dict.fromkeys(key for keys in edits.values() for key in keys)):
@@ -152,48 +139,46 @@ class ContestFolder:
 
     def save(self, **state: Any) -> None:
         self.record |= state
-        write_json(self.path / RECORD, self.record)
+        write_json(self.path / CONTEST_FILE, self.record)
 
     def score(self, run: str, step: int, metric: str) -> float | None:
-        """What a run's evaluation after this step gave, or None if there is yet to be one.
+        """Give a run's score after this step, or None if it has not been evaluated there yet.
 
-        It is kept in the record, since a run that has lost its checkpoint starts again and deletes its evaluations.
+        The record keeps it, since a run that has lost its checkpoint starts again and deletes its evaluations.
         """
         scores, key = self.record["scores"], f"{run}/eval/step-{step}"
         if key in scores:
             return scores[key]
         if (score := self.measured(run, step, metric)) is None:
-            return DIVERGED if self.diverged(run) else None
+            return DIVERGED if self._run(run).diverged else None
         return scores.setdefault(key, score)
 
     def measured(self, run: str, step: int, metric: str) -> float | None:
         file = self.path / run / "eval" / f"step-{step}" / "results.json"
-        if not file.exists():
-            return None
-        summary = json.loads(file.read_bytes())
-        if metric not in summary:
+        if (summary := read_record(file)) and metric not in summary:
             raise UserError(
                 f"contest.metric={metric} is not in {file}; a task with a verifier has Pass@k, and one with rewards "
                 "alone has Reward"
             )
-        return summary[metric]
-
-    def diverged(self, run: str) -> bool:
-        return (self.path / run / DIVERGED_FILE).exists()
+        return summary.get(metric)
 
     def ended(self, run: str) -> bool:
-        file = self.path / run / "results.json"
-        return self.diverged(run) or (file.exists() and json.loads(file.read_bytes())["finished"])
+        stored = self._run(run)
+        return stored.diverged or stored.finished
 
     def remove_checkpoints(self, runs: Iterable[str]) -> None:
         for run in runs:
             shutil.rmtree(self.path / run / "checkpoints", ignore_errors=True)
 
     def last_error(self, run: str) -> str:
-        """Jobs that run side by side write to files, where a user would have to look for it."""
+        """Quote the last line of a run's log file. Jobs that run side by side print their errors only there."""
         file = self.path / f"{run}.log"
         lines = file.read_text(errors="replace").strip().splitlines() if file.exists() else []
         return f" ({lines[-1].removeprefix('error: ')[:500]}; see {file})" if lines else ""
+
+    def _run(self, run: str) -> Run:
+        """Load only a run's results, since this is asked often and its config is slow to parse."""
+        return Run(self.path / run, {}, read_record(self.path / run / "results.json"))
 
     def _runs(self) -> list[Path]:
         return [file.parent for part in PARTS for file in sorted(self.path.glob(f"{part}/**/config.yaml"))]

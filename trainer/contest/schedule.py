@@ -1,30 +1,31 @@
-"""Which runs a contest wants next. It is worked out afresh from the folder, so a resume needs nothing else."""
+"""Decide which runs a contest needs next. That is worked out afresh from the folder, so a resume needs nothing else."""
 
-from __future__ import annotations
-
+import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 from statistics import fmean
 from typing import Any
 
 from evaluation.stats.contest import Contest
 from trainer.config import Config
-from trainer.contest.design import Arm, Design, digest, folder_name
+from trainer.contest.design import Arm, Design
 from trainer.contest.folder import ContestFolder
-from trainer.contest.tuning import DIVERGED, LR, Setting, Trial, Tuning, tune
+from trainer.contest.tuning import DIVERGED, LR, Setting, Tuning, tune
 from trainer.keys import override
 from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS
 
-Runs = dict[str, list[str]]  # each run's folder within the contest's, and its overrides
-# One evaluation of the starting model serves all arms.
-TRAIN = ["command=train", "train.baseline=false"]
+Runs = dict[str, list[str]]  # This maps each run's folder, within the contest's folder, to its overrides.
+TRAIN = ["command=train", "train.baseline=false"]  # One evaluation of the starting model serves all arms.
 NO_MODEL = ["checkpoint.models=none", "checkpoint.best_by=null"]
 
 
 @dataclass(frozen=True)
 class Finalist:
+    """An arm at a fixed setting, which is trained once for each reported seed."""
+
     name: str
     arm: Arm
     setting: Setting
@@ -37,8 +38,8 @@ class Schedule:
         """`rewarded` has the arms that learn from rewards, of which one can serve as the control."""
         self.contest, self.design, self.folder, self.rewarded = config.contest, design, folder, rewarded
         self.tunings: dict[str, Tuning] = {}
-        self.every = config.eval.every or 0  # the default curve is not in a contest's cost, or on its page
-        # The starting model is asked as the arms ask it, and not as the run that it may have come from did.
+        self.every = config.eval.every or 0  # A contest neither pays for the default curve nor shows it.
+        # The starting model is prompted as the arms are, and not as it was in the run that it may have come from.
         keys = [key.split(".") for key in (*FORMAT_KEYS, *EPISODE_KEYS, "prompt.max_tokens", "eval.max_new_tokens")]
         self.asking = [override(f"{section}.{name}", getattr(getattr(config, section), name)) for section, name in keys]
 
@@ -46,7 +47,7 @@ class Schedule:
         """Read the runs' results, store where the contest stands, and remove the checkpoints that it is done with."""
         design = self.design
         self.folder.check_inputs()
-        for run in self._starts():  # where no arm is tuned, these are the first to show a metric that the task lacks
+        for run in self._starts():  # If no arm is tuned, only these runs can show early that the task lacks the metric.
             self.folder.measured(run, 0, self.contest.metric)
         self.tunings = {
             arm.name: tune(arm.grid, arm.rounds, arm.widen, partial(self._score, arm)) for arm in design.arms
@@ -64,12 +65,14 @@ class Schedule:
         self._tidy()
 
     def wanted(self) -> Runs:
-        """One arm's tuning comes before the next's, so that few checkpoints wait on the disk. Only once every
-        setting is chosen does a run evaluate on the test set."""
+        """List the runs that are due. No run evaluates on the test set until every arm's setting is chosen.
+
+        The arms are tuned one after another, so that few checkpoints wait on the disk.
+        """
         if finalists := self._finalists():
             return self._left([]) or self._left(finalists) or self._left(self._due_rematches())
         return {
-            run: self._trial_overrides(arm, trial, seed)
+            run: self._trial_overrides(arm, trial.setting, trial.steps, seed)
             for arm in self.design.arms
             for trial in self.tunings[arm.name].wanted
             for seed, run in self._tuning_runs(arm, trial.setting).items()
@@ -78,12 +81,11 @@ class Schedule:
 
     def steps_done(self) -> int:
         tuned = sum(tuning.steps for tuning in self.tunings.values()) * len(self.design.tuning_seeds)
-        return tuned + self.design.steps * sum(map(self.folder.ended, self._final_runs()))
+        return tuned + self.design.steps * sum(map(self.folder.ended, self._final_runs(self._finalists())))
 
     def _left(self, finalists: list[Finalist]) -> Runs:
-        runs = self._starts()
-        for seed in self.design.seeds:
-            runs |= {self._final_run(one, seed): self._final_overrides(one, seed) for one in finalists}
+        """List the evaluations of the starting model, and the finalists' runs, that have not ended."""
+        runs = self._starts() | self._final_runs(finalists)
         return {run: overrides for run, overrides in runs.items() if not self.folder.ended(run)}
 
     def _score(self, arm: Arm, setting: Setting, steps: int) -> float | None:
@@ -95,26 +97,26 @@ class Schedule:
         # A run cannot go back to an earlier step, so under another design an arm is tuned afresh.
         contest = self.contest
         validation = contest.holdout, contest.holdout_samples, contest.metric, contest.tuning_seeds
-        plan = digest((arm.grid, arm.rounds, arm.widen, *validation))
-        place = f"tuning/{folder_name(arm.name)}-{plan}"
+        plan = _digest((arm.grid, arm.rounds, arm.widen, *validation))
+        place = f"tuning/{_folder_name(arm.name)}-{plan}"
         return {seed: f"{place}/{_run_name(setting, seed)}" for seed in self.design.tuning_seeds}
 
-    def _trial_overrides(self, arm: Arm, trial: Trial, seed: int) -> list[str]:
-        own = [f"seed={seed}", f"train.holdout={self.contest.holdout}", f"train.stop_after={trial.steps}"]
+    def _trial_overrides(self, arm: Arm, setting: Setting, steps: int, seed: int) -> list[str]:
+        own = [f"seed={seed}", f"train.holdout={self.contest.holdout}", f"train.stop_after={steps}"]
         own += [f"eval.samples={samples}"] if (samples := self.contest.holdout_samples) else []
-        may_go_on = str(trial.steps < arm.rounds[-1]).lower()
+        may_go_on = str(steps < arm.rounds[-1]).lower()
         saving = [f"checkpoint.final={may_go_on}", "checkpoint.keep=1", *NO_MODEL]
-        return [*arm.with_setting(trial.setting), *TRAIN, *own, "eval.every=0", *saving]
+        return [*arm.with_setting(setting), *TRAIN, *own, "eval.every=0", *saving]
 
     def _finalists(self) -> list[Finalist]:
-        """None until every arm is tuned. The control is the arm that did best on validation, with shuffled rewards."""
+        """List the finalists once every arm is tuned. The control is the best arm, with its rewards shuffled."""
         best = {name: tuning.best for name, tuning in self.tunings.items() if tuning.best}
         if len(best) < len(self.design.arms):
             return []
         finalists = [Finalist(arm.label, arm, best[arm.name].setting) for arm in self.design.arms]
         if stress := self.design.stress:
             for arm in self.design.arms:
-                # One rate for rivals, or the one that happened to choose the lowest would seem the most stable.
+                # Rivals share one high rate. Otherwise the arm that chose the lowest rate would seem the most stable.
                 alike = [arm, *(other for other in self.design.arms if LR in arm.shared_keys(other))]
                 highest = max(float(best[one.name].setting[LR]) for one in alike)
                 setting = best[arm.name].setting | {LR: f"{highest * stress:.6g}"}
@@ -126,7 +128,7 @@ class Schedule:
         return finalists
 
     def _rematches(self) -> Iterator[tuple[str, Finalist]]:
-        """Each arm at what a rival chose from the same grid, with that rival's name. Validation alone fixes these."""
+        """Yield each possible rematch: a rival's name, and an arm at the values that the rival chose from one grid."""
         chosen = [one for one in self._finalists() if not (one.is_control or one.is_stressed)]
         for one, rival in permutations(chosen, 2):
             setting = one.setting | {key: rival.setting[key] for key in one.arm.shared_keys(rival.arm)}
@@ -141,20 +143,15 @@ class Schedule:
         evaluate = ["command=evaluate", *NO_MODEL, "teacher.name=null", *self.asking]
         return {f"start/seed={seed}": [*evaluate, f"seed={seed}"] for seed in self.design.seeds}
 
-    def _final_run(self, one: Finalist, seed: int) -> str:
-        return f"final/{'control,' * one.is_control}{folder_name(one.arm.name)}/{_run_name(one.setting, seed)}"
-
-    def _final_runs(self) -> Iterator[str]:
-        return (self._final_run(one, seed) for one in self._finalists() for seed in self.design.seeds)
-
-    def _final_overrides(self, one: Finalist, seed: int) -> list[str]:
-        own = [
-            f"seed={seed}",
-            "checkpoint.final=false",
-            f"eval.every={self.every}",
-            *["reward.shuffle=true"] * one.is_control,
-        ]
-        return [*one.arm.with_setting(one.setting), *TRAIN, *own, *NO_MODEL * (not self.contest.keep_models)]
+    def _final_runs(self, finalists: list[Finalist]) -> Runs:
+        """List the finalists' runs, seed by seed."""
+        runs = {}
+        for seed, one in product(self.design.seeds, finalists):
+            own = [f"seed={seed}", "checkpoint.final=false", f"eval.every={self.every}"]
+            own += (["reward.shuffle=true"] if one.is_control else []) + ([] if self.contest.keep_models else NO_MODEL)
+            place = f"final/{'control,' if one.is_control else ''}{_folder_name(one.arm.name)}"
+            runs[f"{place}/{_run_name(one.setting, seed)}"] = [*one.arm.with_setting(one.setting), *TRAIN, *own]
+        return runs
 
     def _describe(self, arm: Arm) -> dict[str, Any]:
         tuning = self.tunings[arm.name]
@@ -179,11 +176,12 @@ class Schedule:
         }
 
     def _describe_finalist(self, one: Finalist) -> dict[str, Any]:
-        runs = [self._final_run(one, seed) for seed in self.design.seeds]
+        runs = list(self._final_runs([one]))
         facts = {"method": one.arm.short, "updates": one.arm.updates, "setting": one.setting}
         return {"arm": one.name, **facts, "control": one.is_control, "stressed": one.is_stressed, "runs": runs}
 
     def _tidy(self) -> None:
+        """Remove the checkpoints of the settings that have been dropped, and of the final runs that have ended."""
         for arm in self.design.arms:
             tuning = self.tunings[arm.name]
             latest = max((trial.steps for trial in tuning.trials), default=0)
@@ -191,9 +189,20 @@ class Schedule:
             for trial in tuning.trials:
                 if trial.setting not in alive:
                     self.folder.remove_checkpoints(self._tuning_runs(arm, trial.setting).values())
-        again = (self._final_run(one, seed) for _, one in self._rematches() for seed in self.design.seeds)
-        self.folder.remove_checkpoints(filter(self.folder.ended, [*self._final_runs(), *again]))
+        final = self._final_runs([*self._finalists(), *(one for _, one in self._rematches())])
+        self.folder.remove_checkpoints(filter(self.folder.ended, final))
 
 
 def _run_name(setting: Setting, seed: int) -> str:
-    return folder_name(",".join(f"{key}={value}" for key, value in setting.items())) + f",seed={seed}"
+    return _folder_name(",".join(f"{key}={value}" for key, value in setting.items())) + f",seed={seed}"
+
+
+def _folder_name(text: str) -> str:
+    """Make a safe name for a folder. A name that had to be changed gets a hash, which keeps it apart from others."""
+    name = text.replace(", ", ",").replace(" ", "_")
+    safe = re.sub(r"[^A-Za-z0-9=,.+_-]+", "_", name)[:100]
+    return name if safe == name else f"{safe}-{_digest(text)}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

@@ -1,6 +1,4 @@
-"""Choose an arm's setting by successive halving. The scores so far are all the state there is."""
-
-from __future__ import annotations
+"""Choose an arm's setting by successive halving. Tuning keeps no state: it is replayed from the scores so far."""
 
 import itertools
 import math
@@ -8,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 LR = "optim.lr"
-DIVERGED = -math.inf  # the score of a setting whose updates stopped being finite
+DIVERGED = -math.inf  # A setting whose updates stopped being finite gets this score.
 
-Grid = dict[str, list[str]]  # each key's values as they are typed, numbers in rising order
+Grid = dict[str, list[str]]  # Each key's values are text, as a user types them. Numbers are in rising order.
 Setting = dict[str, str]
-Score = Callable[[Setting, int], float | None]  # on validation after so many steps; None if it is yet to be run
+Score = Callable[[Setting, int], float | None]  # It gives the validation score at a step, or None before the run.
 
 
 @dataclass
@@ -25,8 +23,8 @@ class Trial:
 @dataclass
 class Tuning:
     trials: list[Trial] = field(default_factory=list)
-    best: Trial | None = None  # None while some trial has no score
-    flags: list[str] = field(default_factory=list)  # why the choice may be a poor one
+    best: Trial | None = None  # It is None until every trial has a score.
+    flags: list[str] = field(default_factory=list)  # These say why the choice may be a poor one.
 
     @property
     def wanted(self) -> list[Trial]:
@@ -34,7 +32,7 @@ class Tuning:
 
     @property
     def steps(self) -> int:
-        """Those spent on one seed. A setting that survives a round goes on from its checkpoint."""
+        """The steps spent so far on one seed. A setting that survives a round goes on from its checkpoint."""
         return sum({str(trial.setting): trial.steps for trial in self.trials if trial.score is not None}.values())
 
 
@@ -43,19 +41,19 @@ def settings(grid: Grid) -> list[Setting]:
 
 
 def survivors(count: int, rounds: int) -> list[int]:
-    """How many settings take part in each round."""
+    """Count the settings that take part in each round."""
     return [math.ceil(count / 2**number) for number in range(rounds)]
 
 
 def most_steps(count: int, rounds: list[int], widen: int) -> int:
-    """What tuning `count` settings can cost. `rounds` holds the step at which each round ends."""
+    """Count the steps that tuning `count` settings can take. `rounds` holds the step at which each round ends."""
     lengths = [end - start for start, end in itertools.pairwise([0, *rounds])]
     halving = sum(alive * length for alive, length in zip(survivors(count, len(rounds)), lengths, strict=True))
     return halving + widen * max(rounds, default=0)
 
 
 def plan_rounds(count: int, steps: int, allowance: int, widen: int) -> list[int] | None:
-    """The longest rounds that fit the allowance, each twice the last and none past `steps`. None if none fit."""
+    """Find the longest rounds that fit the allowance, or None. Each ends twice as late as the last, up to `steps`."""
     if count == 1:
         return []
     for first in range(steps, 0, -1):
@@ -67,8 +65,8 @@ def plan_rounds(count: int, steps: int, allowance: int, widen: int) -> list[int]
 
 
 def tune(grid: Grid, rounds: list[int], widen: int, score: Score) -> Tuning:
-    """Go as far as the scores allow."""
-    # Of equal scores the one nearest the grid's middle wins, so that a tie favours neither end.
+    """Halve the settings round by round, and then widen the grid. Stop at the first trial that has no score yet."""
+    # Among equal scores, the setting nearest the grid's middle wins, so that a tie favours neither end.
     alive = sorted(settings(grid), key=lambda setting: sum(_off_centre(grid[key], setting[key]) for key in grid))
     if not rounds:
         return Tuning(best=Trial(alive[0], 0, None), flags=["its grid has one setting, so it was not tuned"])
@@ -110,7 +108,7 @@ def _off_centre(values: list[str], value: str) -> float:
 
 
 def _beyond(rates: list[str], rate: str) -> str | None:
-    """The next learning rate past the edge that `rate` is at, by the ratio of the grid's last step."""
+    """If `rate` is at an edge of the grid, give the next rate past that edge, at the ratio of the last two rates."""
     if len(rates) < 2 or rate not in (rates[0], rates[-1]):
         return None
     exact = float(rate) ** 2 / float(rates[1] if rate == rates[0] else rates[-2])
