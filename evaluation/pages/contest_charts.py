@@ -7,7 +7,7 @@ from dataclasses import replace
 from evaluation.files.runs import Row, Run
 from evaluation.metrics.names import unit
 from evaluation.pages import plots
-from evaluation.pages.curves import TITLES, against_k, band, by_step, curve
+from evaluation.pages.curves import TITLES, against_k, band, curve
 from evaluation.pages.plots import COLOURS, GREY, Chart, Series
 from evaluation.stats.contest import Contest, Entrant, Family
 
@@ -110,7 +110,10 @@ def _tested(contest: Contest, one: Entrant, cost: str) -> Series | None:
 
 def _against(line: Series, runs: Sequence[Run], cost: str) -> Series:
     """Replace each step of a line by what the runs had spent by then, on average."""
-    spent = by_step(runs, COSTS[cost]).mean(axis=1).cumsum()
+    import pandas as pd
+
+    costs = [{"step": row["step"], "cost": COSTS[cost](run, row)} for run in runs for row in run.history]
+    spent = pd.DataFrame(costs).groupby("step")["cost"].mean().cumsum()
     return replace(line, x=[spent.get(step, 0.0) for step in line.x])
 
 

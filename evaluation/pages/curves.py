@@ -1,12 +1,12 @@
 """The curves that several pages share: logged metrics against the step, and results against k."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from evaluation.files.runs import Row, Run
+from evaluation.files.runs import Run
 from evaluation.pages.plots import Chart, Series, lines
 
 TITLES = {
@@ -34,15 +34,6 @@ TITLES = {
 AGAINST_K = {"Pass@": "Pass@k, %", "Maj@": "Maj@k, %", "UCC@": "UCC@k, distinct solutions"}
 
 
-def by_step(runs: Sequence[Run], value: Callable[[Run, Row], Any]) -> Any:
-    """Tabulate a value of each logged step, in a DataFrame [steps, runs]. All but finite numbers become NaN."""
-    import pandas as pd
-
-    columns = {index: {row["step"]: value(run, row) for row in run.history} for index, run in enumerate(runs)}
-    table = pd.DataFrame(columns).sort_index().apply(pd.to_numeric, errors="coerce").astype(float)
-    return table.where(np.isfinite(table))
-
-
 def band(label: str, x: Sequence[Any], values: Any) -> Series:
     """Make a line of the means over seeds, with their range. `values` is [points, seeds], and may hold NaN."""
     values = np.ma.masked_invalid(np.asarray(values, dtype=float))
@@ -52,10 +43,10 @@ def band(label: str, x: Sequence[Any], values: Any) -> Series:
 
 def curve(runs: Sequence[Run], metric: str, label: str = "") -> Series | None:
     """Make the line of a logged metric, averaged over the runs. Return None if no run has a value of it."""
-    if not any(metric in row for run in runs for row in run.history):
-        return None
-    table = by_step(runs, lambda _, row: row.get(metric))
-    return band(label, table.index, table) if table.count().any() else None
+    logged = [{row["step"]: row.get(metric) for row in run.history} for run in runs]
+    steps = sorted({step for own in logged for step in own})
+    values = [[own[step] if isinstance(own.get(step), int | float) else np.nan for own in logged] for step in steps]
+    return band(label, steps, values) if np.isfinite(np.array(values)).any() else None
 
 
 def against_k(series: Sequence[Series], kinds: Sequence[str] = tuple(AGAINST_K), suffix: str = "") -> list[Chart]:
