@@ -22,8 +22,7 @@ from trainer.data.prompts import Prompter
 from trainer.data.turns import TurnWriter
 from trainer.envs.calls import Call, choose_syntax
 from trainer.envs.tools import Tools
-from trainer.model.templates import PromptRules
-from trainer.model.turn_ends import turn_ends
+from trainer.model.templates import PromptRules, turn_ends
 from trainer.types import Problem
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

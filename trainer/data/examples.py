@@ -20,7 +20,7 @@ from trainer.data.problems import continuations, identity, problem_column, read_
 from trainer.data.prompts import Prompter, as_written, split_start
 from trainer.data.sources import Records, Row, Table, load_table
 from trainer.data.turns import TurnWriter, eos_token
-from trainer.model.turn_ends import ASKED, called
+from trainer.model.templates import ASKED, called
 from trainer.types import PLACEHOLDER, Completion, Messages, Problem
 
 

@@ -12,8 +12,7 @@ from rewards.errors import UserError
 from rewards.verifiers import GYM
 from trainer.config import MATHS_SYSTEM, PromptConfig, check_value
 from trainer.data.quoting import Quoting
-from trainer.model.templates import rules_of, with_clock
-from trainer.model.turn_ends import ASKED, REASONING_KEYS, REPLY
+from trainer.model.templates import ASKED, REASONING_KEYS, REPLY, rules_of, with_clock
 from trainer.system.downloads import one_line
 from trainer.types import PLACEHOLDER, Messages, Problem
 

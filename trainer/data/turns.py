@@ -8,7 +8,7 @@ from typing import Any
 
 from rewards.errors import UserError
 from trainer.data.prompts import WITH_TOOLS, Prompter, as_written, reasoning_of
-from trainer.model.turn_ends import ASKED, END_OF_MESSAGE, REASONING_KEYS, REPLY, called, turn_ends
+from trainer.model.templates import ASKED, END_OF_MESSAGE, REASONING_KEYS, REPLY, called, turn_ends
 from trainer.types import PLACEHOLDER, Messages
 
 WHERE = "an episode's turns"
