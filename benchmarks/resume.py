@@ -29,8 +29,8 @@ from benchmarks.gpu import GAP, Bench
 from benchmarks.synthetic import FULL, GROUP, REAL, SMALL, Size, add_options, configure, save_model
 from trainer.commands import sft, train
 from trainer.config import Config
-from trainer.preflight.rounding import check_rounding
 from trainer.preflight.table import Check
+from trainer.preflight.update import check_rounding
 
 SHALLOW = replace(REAL, shape={**FULL, "num_hidden_layers": 2, "vocab_size": 8192}, cap=200)
 # Of the distance that the weights went. A GPU's backward pass adds in no fixed order, so it need not be 0.

@@ -244,8 +244,7 @@ def test_half_precision_stays_close(tiny, unchecked, precision, limit):
 
 
 def test_rows_that_run_out_of_pages_wait_and_keep_their_tokens(tiny, unchecked, monkeypatch):
-    for module in ("attention", "cache"):
-        monkeypatch.setattr(f"trainer.kernels.triton.{module}.PAGE", 4)  # the interpreter takes any size
+    monkeypatch.setattr("trainer.kernels.triton.cache.PAGE", 4)  # the interpreter takes any size
     monkeypatch.setattr("trainer.sampler.seating.HEADROOM", 0)
     monkeypatch.setattr("trainer.sampler.rows.RowBudget.cache_bytes", lambda *_: 0)  # room for one whole row
     restored, restore = [], Stepper.restore
@@ -288,7 +287,7 @@ def test_calls_of_any_size_share_one_stepper_and_stay_within_the_budget(tiny, un
     _, sampler = learner_and_sampler(tiny(), TRITON, "hardware.cache_gb=0.01")
     sampler.keeps_graphs, seen = True, []
 
-    def decode(stepper, step, seating):
+    def decode(stepper, seating):
         seen.append((stepper, stepper.cache.pool.nbytes, len(seating.arrange())))
         return iter(())
 

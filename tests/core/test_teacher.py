@@ -15,11 +15,11 @@ from tests import parts
 from tests.oracle import plain_logp
 from tests.tiny import VOCABULARY
 from trainer import train
-from trainer.checks import check_files, input_paths
 from trainer.cli.compose import compose_jobs
 from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.evaluator import Evaluator
 from trainer.collect.teacher_kl import HeldOutKL
+from trainer.config import check_files, input_paths
 from trainer.data.prompts import Prompter
 from trainer.learn.build import load_teacher
 from trainer.learn.teacher import Teacher

@@ -13,7 +13,8 @@ from trainer.diagnose.frozen import load_batch
 from trainer.learn.update import Learner
 from trainer.methods import Quatro, ScoreCentering
 from trainer.model.fast.head import ChunkedHead
-from trainer.preflight import cost, descent, parity
+from trainer.preflight import cost, parity
+from trainer.preflight.update import check_descent
 from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler
 
@@ -182,7 +183,7 @@ def test_a_step_must_go_downhill_and_the_weights_come_back(tiny, precision, maxi
         group["maximize"] = maximize
     before = [parameter.clone() for parameter in learner.stepper.parameters]
     completions = parts.random_completions(support=3)
-    assert descent.check_descent(learner, completions[0]).status == ("fail" if maximize else "pass")
+    assert check_descent(learner, completions[0]).status == ("fail" if maximize else "pass")
     parity.check_moved(learner, completions, lambda: completions)
     assert all(map(torch.equal, before, learner.stepper.parameters)) and not learner.stepper.optimizers[0].state
 

@@ -16,10 +16,10 @@ from tests.verifiers.examples import patchy
 from trainer import methods
 from trainer.collect.build import build_evaluator
 from trainer.collect.rollout import assign_advantages
+from trainer.config import why_unread
 from trainer.data.prompts import Prompter
 from trainer.runs.beginning import plan_runtime
 from trainer.types import Completion, Group, Problem
-from trainer.unread import why_unread
 
 EXAMPLES = "tests.verifiers.examples"
 ALONE = ["reward.verifier=none", f"reward.functions=[{EXAMPLES}.patchy]", "eval=arithmetic", "eval.limit=6"]

@@ -10,7 +10,7 @@ from trainer.collect.episodes import Episodes, Limits
 from trainer.collect.evaluator import EvalSet, Evaluator
 from trainer.collect.groups import GroupSampler, Reader
 from trainer.collect.rewarder import Rewarder
-from trainer.config import Config
+from trainer.config import Config, why_unread
 from trainer.data import load_problems
 from trainer.data.generated import like_training
 from trainer.data.prompts import Prompter
@@ -24,7 +24,6 @@ from trainer.runtime import Runtime
 from trainer.sampler import Sampler
 from trainer.system.user_code import load_in_time
 from trainer.types import Problem
-from trainer.unread import why_unread
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from evaluation.metrics.results import print_table
 from rewards.errors import UserError
-from trainer.checks import check_config, is_hub_id
 from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.teacher_kl import with_teacher_kl
-from trainer.config import Config
+from trainer.config import Config, check_config, is_hub_id, override
 from trainer.data.curriculum import plan_stages
 from trainer.data.prompts import Prompter
 from trainer.data.shared import refuse_shown
 from trainer.data.tasks import tasks_sha256
-from trainer.keys import override
 from trainer.learn.build import load_teacher
 from trainer.model.origin import fetch_origin, warn_of_another_format
 from trainer.runs.beginning import plan_runtime

@@ -22,12 +22,12 @@ from trainer.learn.batching import batch_sha256, split_minibatches
 from trainer.learn.build import load_learner
 from trainer.learn.update import Learner
 from trainer.methods import ScoreCentering
-from trainer.methods.build import ignores_rewards
 from trainer.methods.guarded import guarded, load_method
 from trainer.methods.supervised import CrossEntropy
 from trainer.model import ModelInfo
-from trainer.preflight import cost, data, descent, episodes, parity, rounding
+from trainer.preflight import cost, data, parity
 from trainer.preflight.table import Check, Checklist, check_folder, judge
+from trainer.preflight.update import DESCENT, ROUNDING, check_descent, check_rounding
 from trainer.runs.beginning import plan_runtime
 from trainer.runs.defaults import with_command
 from trainer.runs.kept_models import choose_metric
@@ -136,8 +136,8 @@ def check_fixed_batch(info: ModelInfo, learner: Learner, collector: Collector, s
     checks.add(*parity.check_fixed_batch(learner, completions))
     with checks.attempt("sampler refresh"):
         checks.add(*parity.check_moved(learner, completions, sample_again))
-    with checks.attempt(descent.NAME):  # The least certain completion has the most to learn.
-        checks.add(descent.check_descent(learner, max(completions, key=_uncertainty)))
+    with checks.attempt(DESCENT):  # The least certain completion has the most to learn.
+        checks.add(check_descent(learner, max(completions, key=_uncertainty)))
 
 
 def _uncertainty(completion: Completion) -> float:
@@ -158,21 +158,21 @@ def check_step(learner: Learner, collector: Collector, stages: list[Stage], stag
         groups += rollout.groups
         position += len(rollout.drawn)
         step += 1
-        signal = ignores_rewards(config) or any(map(data.has_signal, rollout.groups))
+        signal = config.ignores_rewards or any(map(data.has_signal, rollout.groups))
         if signal or position >= SIGNAL_GROUPS:
             break
     reward_signal, *others = data.check_groups(groups, suffix)
-    if ignores_rewards(config):
+    if config.ignores_rewards:
         reward_signal = Check(reward_signal.name, "skip", "does not apply: only the teacher gives signal")
     checks.add(reward_signal, *others)
     if collector.groups.episodes:
-        checks.add(*episodes.check_episodes(groups, bool(config.rollout.tools), learner, suffix))
+        checks.add(*data.check_episodes(groups, bool(config.rollout.tools), learner, suffix))
     minibatches = split_minibatches(rollout.groups, config.train.minibatches)
-    with checks.attempt(name := rounding.NAME + suffix):
+    with checks.attempt(name := ROUNDING + suffix):
         if len(minibatches) * config.train.epochs == 1:
             checks.add(Check(name, "skip", "does not apply: with one update a rollout, every ratio is 1"))
         else:
-            checks.add(replace(rounding.check_rounding(learner, list(chain(*minibatches))), name=name))
+            checks.add(replace(check_rounding(learner, list(chain(*minibatches))), name=name))
 
     while True:
         scale = learner.stepper.scaler.get_scale()
@@ -208,8 +208,8 @@ def check_sft(runtime: Runtime, checks: Checklist) -> None:
     checks.facts["fixture"] = {"batch_sha256": batch_sha256(batch)}
     with checks.attempt("fast against plain"):
         checks.add(parity.check_paths(learner, CrossEntropy(), batch))
-    with checks.attempt(descent.NAME):
-        checks.add(descent.check_descent(learner, max(batch, key=lambda example: example.trained_tokens)))
+    with checks.attempt(DESCENT):
+        checks.add(check_descent(learner, max(batch, key=lambda example: example.trained_tokens)))
 
     longest = sorted(train.completions, key=lambda example: len(example.prompt) + len(example.ids))[-size:]
     with checks.attempt("peak memory"):

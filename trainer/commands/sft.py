@@ -105,7 +105,7 @@ def load_supervised_data(runtime: Runtime) -> SupervisedData:
 
     # A run that began without Pass@k has no score to start from.
     begun = runtime.ranks.on_main(lambda: begun_record(Path(str(config.output_dir))))
-    if config.sft.evaluate and begun and not begun["sft"].get("evaluate"):
+    if config.sft.evaluate and begun and not begun["sft"]["evaluate"]:
         log.warning("%s began without Pass@k and stays so; score its model/ with command=evaluate", config.output_dir)
         config.sft.evaluate = False
     evaluator = build_evaluator(runtime, prompter) if config.sft.evaluate else None

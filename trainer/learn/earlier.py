@@ -15,7 +15,7 @@ from torch import Tensor
 from rewards.errors import UserError
 from trainer.learn.passes import Passes
 from trainer.model.collate import collate
-from trainer.model.fast.snapshot import Snapshot
+from trainer.model.fast.change import Snapshot
 from trainer.model.policy import Policy
 from trainer.types import Batch, Completion, Scores
 

@@ -1,12 +1,17 @@
 """Build a method from the config's `method` section, and check it."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rewards.errors import UserError
 from rewards.user_code.loading import resolve
-from trainer.config import Config
 from trainer.methods.protocol import AVERAGES, Method, check_draws
+
+if TYPE_CHECKING:
+    from trainer.config import Config
 
 
 def build_method(config: Config, given: Method | None = None) -> Method:
@@ -33,21 +38,6 @@ def method_name(config: Config, given: Method | None = None) -> str:
     return module if package == "trainer.methods" else target
 
 
-def distils(config: Config) -> bool:
-    return config.method.get("_target_") in ("trainer.methods.Distill", "trainer.methods.distill.Distill")
-
-
-def ignores_rewards(config: Config) -> bool:
-    return distils(config) and not config.method.get("reward_weight")
-
-
-def reads_teacher(config: Config) -> bool:
-    """Say whether the command has a use for `teacher.name`. A user's method is taken to have one."""
-    if config.command in ("evaluate", "sft"):
-        return config.command == "evaluate"
-    return distils(config) or not str(config.method.get("_target_")).startswith("trainer.methods.")
-
-
 def method_class(config: Config) -> Callable[..., Method]:
     return resolve(config.method["_target_"], "method._target_", classes=True)
 
@@ -60,3 +50,7 @@ def _construct(config: Config) -> Method:
     except (ValueError, TypeError) as error:
         raise UserError(f"method._target_={target}: {error}; check the method's keys") from error
     return kind(**arguments)
+
+
+def ignores_rewards(config: Config) -> bool:  # OLD NAME
+    return config.ignores_rewards

@@ -13,7 +13,6 @@ from evaluation.stats.contest import RECORD
 from trainer.collect.build import build_episodes
 from trainer.config import Config
 from trainer.envs.build import build_world
-from trainer.methods.build import reads_teacher
 from trainer.model import ModelInfo, describe_model
 from trainer.model.build import plan_model, refuse_idle_adapter
 from trainer.model.teacher_plan import plan_teacher
@@ -57,7 +56,7 @@ def plan_runtime(config: Config, objects: Objects = NO_OBJECTS) -> Runtime:
     sampler = plan_sampler(config, model, begun and begun["sampler"])
     info.tokenizer.prompt_rules = ranks.on_main(lambda: _prompt_rules(info, folder))
     teacher = None
-    if config.teacher.name and reads_teacher(config):
+    if config.teacher.name and config.reads_teacher:
         teacher = plan_teacher(config, model, longest_sequence(config, info.max_positions))
         # The student stops at the teacher's ends of turn too, or it would learn to write one and then run on.
         model.info = replace(model.info, stop_ids=(*info.stop_ids, *teacher.stop_ids))

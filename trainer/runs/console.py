@@ -11,7 +11,6 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from evaluation.pages.transcripts import transcript_text
 from trainer.collect.rollout import Collector, Rollout
-from trainer.methods.build import ignores_rewards
 from trainer.runs.folder import RunFolder
 from trainer.runs.tracking import Tracker
 from trainer.types import Group
@@ -54,7 +53,7 @@ class Monitor:
         self.folder.log_extra(rollout.step, rollout.drawn)
         if self.steps_seen <= EARLY_STEPS:
             self._check_signal(row)
-        if not ignores_rewards(self.collector.config):
+        if not self.collector.config.ignores_rewards:
             self._check_reward_functions(rollout)
         if rollout.step == 1 or rollout.step % SAMPLES_EVERY == 0:
             samples = _best_and_worst(rollout.groups)

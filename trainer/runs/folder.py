@@ -15,12 +15,12 @@ import yaml
 from filelock import FileLock, Timeout
 
 from evaluation.files.edits import describe_edits, edited
-from evaluation.files.keys import RESUME, defaults_of, ignored_by, matches_any
+from evaluation.files.keys import matches_any
 from evaluation.files.ownership import check_replaceable, is_page
 from evaluation.files.runs import DIVERGED_FILE, RAW_FOLDER, flatten
 from evaluation.metrics.results import FORMAT_VERSION, REWARD, atomic_writer, write_json
 from rewards.errors import UserError
-from trainer.config import Config
+from trainer.config import RESUME, Config, comparison_facts, defaults_of, free_keys
 from trainer.system.disk import numbered
 from trainer.system.run_config import read_record
 from trainer.types import Group
@@ -38,7 +38,7 @@ OURS = (
     "log_extra",
     DIVERGED_FILE,
 )
-FREE_KEYS = ignored_by(RESUME)
+FREE_KEYS = free_keys(RESUME)
 NAMED_CODE = {
     "reward.functions": "reward",
     "reward.verifier": "verifier",
@@ -54,6 +54,7 @@ class RunFolder:
         """`run` says what really runs. Its `steps`, `weights`, `data_sha256` and `eval_sha256` guard a resume."""
         assert config.output_dir is not None
         self.path = Path(config.output_dir)
+        run = run | {"comparison": comparison_facts(config)}
         self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
         self._lock = FileLock(self.path / ".lock", timeout=0)
         self._edited: list[str] = []  # These keys of `run.hashes` differ from the stored run's.
@@ -219,7 +220,7 @@ def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     if was["sampler"] != now["sampler"]:
         found.append(f"rollout.sampler ({was['sampler']}, now {now['sampler']}; a run keeps its sampler)")
     if not found:  # Otherwise the differences below would only repeat those of the keys.
-        if "hashes" in was:  # For an older run, `_edits` reports these.
+        if not was.get("content_may_differ"):  # Otherwise `_edits` reports these.
             found += [f"the content of {name} ({name}.path, or the Hub set)" for name in _other_content(was, now)]
         if was["weights"] != now["weights"]:
             found.append(f"the weights of model.name (its revision or hash was {', '.join(was['weights'])})")
@@ -236,8 +237,8 @@ def _other_content(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _edits(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """List the changes that `train.accept_edits` allows. The hash in a lambda's or closure's name counts too."""
-    found = edited(stored["run"].get("hashes", {}), new["run"].get("hashes", {}))
-    if "hashes" not in stored["run"] and not _differences(stored, new):  # Its release may have misread the same file.
+    found = edited(stored["run"]["hashes"], new["run"].get("hashes", {}))
+    if stored["run"].get("content_may_differ") and not _differences(stored, new):
         found += [f"content:{section}:" for section in _other_content(stored["run"], new["run"])]
     before, after = _both_settings(stored, new)
     for key, role in NAMED_CODE.items():
@@ -254,7 +255,7 @@ def _unhashed(key: str, settings: dict[str, Any]) -> Any:
 
 
 def _both_settings(stored: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By dotted key. The stored run gets the keys that a later release added, with the values that it behaved as."""
+    """Return both runs' settings by dotted key. A key that is newer than the stored run counts as its default."""
     after = _settings(new)
     return defaults_of(after) | _settings(stored), after
 

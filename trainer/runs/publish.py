@@ -12,8 +12,7 @@ import yaml
 
 from evaluation.metrics.results import by_set, start_note
 from rewards.errors import UserError
-from trainer.checks import is_hub_id
-from trainer.config import Config
+from trainer.config import Config, is_hub_id
 from trainer.system.downloads import asked_wait, one_line, outlast, passing_fault
 
 log = logging.getLogger(__name__)

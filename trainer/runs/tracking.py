@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rewards.errors import UserError
-from trainer.config import Config
-from trainer.values import CHOICES
+from trainer.config import CHOICES, Config
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,0 @@
-from trainer.model.fast.change import Snapshot  # noqa: F401

@@ -1,1 +1,0 @@
-from trainer.preflight.data import check_episodes  # noqa: F401
