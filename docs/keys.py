@@ -19,8 +19,8 @@ def rows() -> Iterator[str]:
     for name, key in KEYS.items():
         if not key.description:  # It is a section.
             continue
-        twin = KEYS.get(name.replace("eval.", "data.")) if name.startswith("eval.") else None
-        meaning = f"As `{name.replace('eval.', 'data.')}`" if twin else key.description
+        in_data = name.replace("eval.", "data.")
+        meaning = f"The same as `{in_data}`" if in_data != name and in_data in KEYS else key.description
         if key.choices:
             meaning += f" ({', '.join(map(written, key.choices))})"
         entries = (

@@ -48,7 +48,7 @@ def load_config(*overrides: str, config_dir: Folder | Sequence[Folder] | None = 
     plan = compose_plan(["--run", *options, *overrides], warn=False, awaits_objects=True)
     sys.path.extend(str(folder) for folder in plan.config_dirs if str(folder) not in sys.path)
     (job,) = plan.jobs
-    job.config.history.given, job.config.history.loaded = job.given, typed_config(job.config)
+    job.config.history.given, job.config.history.loaded = job.given, asdict(job.config)
     return job.config
 
 
@@ -124,5 +124,5 @@ def _call(function: str, original: Config, **given: Any) -> Result:
 
 def _keys_set_by_user(config: Config) -> dict[str, str]:
     """Give the keys of `load_config`'s overrides, each as it was written, and the keys that have been edited since."""
-    before, now = (flatten(asdict(one), deep=True) for one in (config.history.loaded, config))
+    before, now = flatten(config.history.loaded or asdict(Config()), deep=True), flatten(asdict(config), deep=True)
     return config.history.given | {key: key for key in now if "." in key and before.get(key) != now[key]}

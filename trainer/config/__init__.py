@@ -4,40 +4,17 @@
 `root.py` puts them together. Importing this package loads neither torch nor Hydra.
 """
 
-# ruff: noqa: F401
-from trainer.config.checks import (
-    check_config,
-    check_files,
-    check_value,
-    input_paths,
-    is_hub_id,
-    typed_config,
-    unknown_key,
-)
+# ruff: noqa: F401, I001
+from trainer.config.checks import check_config, check_files, check_value, typed_config
+from trainer.config.checks import input_paths, is_hub_id, unknown_key
 from trainer.config.commands import CheckpointConfig, ContestConfig, DiagnoseConfig, HubConfig, SFTConfig, WandbConfig
 from trainer.config.data import IN_MEMORY, DataConfig, EvalConfig, PromptConfig, SourceConfig, StageConfig
 from trainer.config.facts import LAUNCH, RESUME, SEEDS
-from trainer.config.model import (
-    CHATML_TOOLS,
-    PAGED_CANNOT_SHARD,
-    AdapterConfig,
-    HardwareConfig,
-    ModelConfig,
-    TeacherConfig,
-)
+from trainer.config.model import AdapterConfig, HardwareConfig, ModelConfig, TeacherConfig
+from trainer.config.model import CHATML_TOOLS, PAGED_CANNOT_SHARD
 from trainer.config.root import MATHS_SYSTEM, Config
-from trainer.config.table import (
-    CHOICES,
-    KEYS,
-    comparison_facts,
-    defaults_of,
-    free_keys,
-    is_open,
-    is_path,
-    is_text,
-    keys_help,
-    schema,
-)
+from trainer.config.table import CHOICES, KEYS, is_open, is_path, is_text, keys_help, schema
+from trainer.config.table import comparison_facts, defaults_of, free_keys
 from trainer.config.text import literal, override, quoted, suggest
 from trainer.config.training import DIMUON_NEEDS_LORA, KLConfig, OptimConfig, RewardConfig, RolloutConfig, TrainConfig
 from trainer.config.unread import warn_of_unread, why_unread

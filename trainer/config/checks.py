@@ -82,9 +82,11 @@ def check_value(name: str, value: Any, strict: bool = True) -> Any:
     if key.choices and value is not None and value not in key.choices:
         hint = suggest(value, key.choices)
         raise UserError(f"unknown choice {name}={value}{hint} (choose from {', '.join(key.choices)})")
+    # Two mappings hold keys of a section. Their entries are checked as those keys, and are stored as they were given.
     if name == "eval.sets":
-        for inner, own in ((f"{name}.{label}.{leaf}", value[label][leaf]) for label in value for leaf in value[label]):
-            check_value(inner, own)
+        for label, own_keys in value.items():
+            for leaf, own in own_keys.items():
+                check_value(f"{name}.{label}.{leaf}", own)
     if re.fullmatch(r"curriculum\.stages\.\d+\.data", name):
         for leaf, own in value.items():
             if own is not None or not find_key(f"{name}.{leaf}"):  # A stage may clear any key of `data`.
@@ -100,7 +102,7 @@ def unknown_key(name: str, values: Mapping[str, Any] | None = None) -> str:
         listed = ", ".join(arguments) or "no keys"
         return f"unknown key {name}{suggest(leaf, arguments, 'method.')} (this method has {listed})"
     known = [*(key for key in KEYS if "*" not in key), *(f"method.{argument}" for argument in arguments)]
-    if "." in section:  # It lies in a stage or a further eval set.
+    if "." in section:  # It lies in a stage or a further evaluation set.
         leaves = {key.rpartition(".")[2] for key in KEYS}
         hint = suggest(leaf, [other for other in leaves if find_key(f"{section}.{other}")], f"{section}.")
     elif elsewhere := [key for key in known if key.endswith(f".{leaf}")]:

@@ -25,7 +25,7 @@ class SFTConfig(Section):
     split_seed: Seed = key(1234, "The seed that chooses the validation examples")
     test_split: Name | None = key(None, "A split of the Hub set to score once, at the end", unread=[TEST_FILE])
     test_path: Name | None = key(None, "A local file to score in place of that split", may_differ=RESUME, input="file")
-    evaluate: bool = key(False, "Also measure Pass@k; naming an eval set turns this on", may_differ=SEEDS)
+    evaluate: bool = key(False, "Also measure Pass@k; naming an evaluation set turns this on", may_differ=SEEDS)
 
 
 NAME_THE_MODEL = [
@@ -58,13 +58,13 @@ NOT_EMPTY = must_be("a list of one number or more", bool)
 @dataclass
 class ContestConfig(Section):
     methods: Annotated[list[str], METHOD_LIST] = key(
-        ["quatro", "gspo", "dppo", "grpo"], "The rivals, each a choice of `method=` with any overrides of its own"
+        ["quatro", "gspo", "dppo", "grpo"], "The methods to compare, each a preset with any overrides of its own"
     )
     lrs: Annotated[list[Positive], NOT_EMPTY] | None = key(
         None, "The learning rates to try; null is `optim.lr` times 0.1, 0.3, 1, 3 and 10"
     )
     updates: Annotated[list[Count], NOT_EMPTY] | None = key(
-        None, "Enter each method at each of these numbers of updates a rollout; null leaves `train.*` as it is"
+        None, "Enter each method at each of these numbers of updates per rollout; null leaves `train.*` as it is"
     )
     seeds: Annotated[Any, SEED_LIST] = key(5, "The seeds to report: a list, or how many to take from `seed` on")
     budget: Positive = key(4.0, "How much each arm may spend on tuning, counted in whole runs")
@@ -135,7 +135,7 @@ class WandbConfig(Section):
         "How to log to wandb; null is `WANDB_MODE`, or else online if you are logged in",
         choices=("online", "offline", "disabled"),
     )
-    project: Name | None = key(None, "The project; null is `WANDB_PROJECT`, or else `tether`", unread=[NO_WANDB])
+    project: Name | None = key(None, "The wandb project; null is `WANDB_PROJECT`, or else `tether`", unread=[NO_WANDB])
     group: str | None = key(None, "The group of runs; a sweep sets it to its folder's name", unread=[NO_WANDB])
 
 

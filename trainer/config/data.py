@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 from evaluation.files.runs import MEAN
-from trainer.config.facts import INCIDENTAL, LAUNCH, RESUME, SEEDS, Section, key, only, when
+from trainer.config.facts import INCIDENTAL, PER_LAUNCH, RESUME, SEEDS, Section, key, only, when
 from trainer.config.ranges import Count, Name, Natural, NonNegative, Share, Verifier, must_be
 from trainer.config.reading import NO_EVAL_SET, NO_SAMPLING, NO_STEPS
 
@@ -18,7 +18,6 @@ MATH_500 = "HuggingFaceH4/MATH-500"
 GENERATORS = ("countdown", "reasoning_gym")
 WORD_PROBLEMS = ("arithmetic", "calculator")
 IN_MEMORY = "in-memory#"  # Rows that were given in Python are named by this and a hash.
-TRAINING_ONLY = "command=evaluate takes its problems from eval.path or eval.name"
 
 
 def unread_in_data(config: "Config", name: str) -> str | None:
@@ -29,7 +28,9 @@ def unread_in_data(config: "Config", name: str) -> str | None:
     if name == "data.name" and str(data.name).startswith(IN_MEMORY):
         return "an evaluation takes its problems from eval_data="
     is_shared = data.name in GENERATORS and any(one.name == data.name for one in config.eval.every_set().values())
-    return None if is_shared and name in ("data.name", "data.task", "data.args") else TRAINING_ONLY
+    if is_shared and name in ("data.name", "data.task", "data.args"):
+        return None
+    return "command=evaluate takes its problems from eval.path or eval.name"
 
 
 def unread_in_eval(config: "Config", name: str) -> str | None:
@@ -79,9 +80,9 @@ Filter = dict[str, Annotated[Any, KEPT_VALUES]]
 class SourceConfig(Section):
     """These keys say where problems come from: from `path` if it is set, and else from the set called `name`."""
 
-    name: Name | None = key(None, "A Hub set, `arithmetic`, `countdown` or `reasoning_gym`", unread=BY_KIND)
-    subset: str | None = key(None, "The subset of that set", unread=BY_KIND)
-    split: Name = key("train", "The split of that set", unread=BY_KIND)
+    name: Name | None = key(None, "A set on the Hub, or `arithmetic`, `countdown` or `reasoning_gym`", unread=BY_KIND)
+    subset: str | None = key(None, "The subset of the named set", unread=BY_KIND)
+    split: Name = key("train", "The split of the named set", unread=BY_KIND)
     # A resume compares the content of the files, so their path may change.
     path: Name | None = key(
         None, "A local file, folder or pattern to read in place of `name`", may_differ=RESUME, input="file"
@@ -122,14 +123,14 @@ NO_EMBEDDING = when(lambda config: config.eval.similarity != "embedding", "only 
 class EvalConfig(SourceConfig):
     """Evaluation is off when both `name` and `path` are null."""
 
-    split: Name = key("test", "The split of that set", unread=BY_KIND)
+    split: Name = key("test", "The split of the named set", unread=BY_KIND)
     path: Name | None = key(
         None, "A local file, folder or pattern to read in place of `name`", may_differ=INCIDENTAL, input="file"
     )
     samples: Count = key(16, "How many samples to draw for each problem, which is also the largest k")
     every: Natural | None = key(
         None,
-        "The steps between whole evaluations; null draws a small curve in their place, and 0 does neither",
+        "The steps between full evaluations; null draws a small curve in their place, and 0 does neither",
         unread=[NO_STEPS],
         may_differ=INCIDENTAL,
     )
@@ -207,17 +208,17 @@ class StageConfig(Section):
     steps: Count = key(0, "How many steps the stage takes")
     data: dict[str, Any] = key({}, "The keys of `data` to replace")
     filter: Filter = key({}, "Filters to add to `data.filter`")
-    prompts: Count | None = key(None, "Replaces `rollout.prompts`")
-    group_size: Count | None = key(None, "Replaces `rollout.group_size`")
-    max_new_tokens: Count | None = key(None, "Replaces `rollout.max_new_tokens`")
-    max_prompt_tokens: Count | None = key(None, "Replaces `prompt.max_tokens`")
+    prompts: Count | None = key(None, "The stage's own `rollout.prompts`")
+    group_size: Count | None = key(None, "The stage's own `rollout.group_size`")
+    max_new_tokens: Count | None = key(None, "The stage's own `rollout.max_new_tokens`")
+    max_prompt_tokens: Count | None = key(None, "The stage's own `prompt.max_tokens`")
 
 
 @dataclass
 class CurriculumConfig(Section):
     stages: list[StageConfig] = key([], "The stages of the run, each with its `steps` and its own settings")
     stop_after: Count | None = key(
-        None, "Stop after this stage, counting from 1", unread=[only("train")], may_differ=INCIDENTAL | LAUNCH
+        None, "Stop after this stage, counting from 1", unread=[only("train")], may_differ=PER_LAUNCH
     )
 
     def faults(self, config: "Config") -> Iterator[str]:

@@ -20,6 +20,7 @@ class Where(Flag):
 
 RESUME, SEEDS, LAUNCH = Where.RESUME, Where.SEEDS, Where.LAUNCH
 INCIDENTAL = RESUME | SEEDS  # The key says how a run is carried out, and not what it learns or measures.
+PER_LAUNCH = INCIDENTAL | LAUNCH  # The key is also one that a second launch of the same run may well change.
 
 # Given a config and a dotted key, such a rule says why the key changes nothing, or gives None.
 Unread = Callable[["Config", str], str | None]
@@ -31,7 +32,7 @@ class Key:
     """The facts of a key. Those that are stated for a whole section hold for every key in it."""
 
     default: Any
-    description: str  # The table in docs/config.md and --help show this.
+    description: str  # The table in docs/config.md shows this.
     choices: Sequence[str] = ()
     unread: Sequence[Unread] = ()  # A user who sets the key is warned with the first reason that these rules give.
     may_differ: Where | None = None

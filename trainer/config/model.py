@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.config.facts import INCIDENTAL, LAUNCH, RESUME, Section, key, when
+from trainer.config.facts import INCIDENTAL, PER_LAUNCH, RESUME, Section, key, when
 from trainer.config.ranges import BelowOne, Count, Name, Names, Positive, Texts
 from trainer.config.reading import NO_MICRO_BATCHES, NO_MODEL, NO_SAMPLING, NO_STEPS, NO_TRAINING, NOT_ADAMW, REPLAYED
 
@@ -47,7 +47,9 @@ class TeacherConfig(Section):
     name: Name | None = key(
         None, "The model that scores the samples of `method=distill`, named as in `model.name`", input="model"
     )
-    revision: Name | None = key(None, "Its branch, tag or commit on the Hub", unread=[NO_TEACHER, LOCAL_TEACHER])
+    revision: Name | None = key(
+        None, "The teacher's branch, tag or commit on the Hub", unread=[NO_TEACHER, LOCAL_TEACHER]
+    )
 
 
 @dataclass
@@ -64,7 +66,6 @@ class AdapterConfig(Section):
     )
 
 
-SIZING = INCIDENTAL | LAUNCH  # A second launch may change these keys to suit another machine.
 NO_SAMPLER = [NO_SAMPLING, REPLAYED]
 ON_CPU = when(lambda config: config.hardware.device == "cpu", "hardware.device is cpu")
 PLAIN_PATH = when(lambda config: not config.model.fast, "model.fast is false")
@@ -87,17 +88,21 @@ class HardwareConfig(Section):
         "auto", "AdamW's kernel", choices=("auto", "fused", "paged_8bit"), unread=[NO_TRAINING, NOT_ADAMW]
     )
     gradient_checkpointing: bool = key(
-        False, "Save memory, and make updates about a third slower", unread=[NO_TRAINING], may_differ=SIZING
+        False, "Save memory, and make updates about a third slower", unread=[NO_TRAINING], may_differ=PER_LAUNCH
     )
     strategy: str = key(
-        "ddp", "How several ranks share the model", choices=("ddp", "fsdp2"), unread=[NO_TRAINING], may_differ=SIZING
+        "ddp",
+        "How several ranks share the model",
+        choices=("ddp", "fsdp2"),
+        unread=[NO_TRAINING],
+        may_differ=PER_LAUNCH,
     )
-    sample_rows: Count = key(512, "The most completions to decode at once", unread=NO_SAMPLER, may_differ=SIZING)
+    sample_rows: Count = key(512, "The most completions to decode at once", unread=NO_SAMPLER, may_differ=PER_LAUNCH)
     cache_gb: Positive | None = key(
         None,
         "The size of the KV cache in GB; null is 80% of a GPU's free memory, or 2 GB on a CPU",
         unread=NO_SAMPLER,
-        may_differ=SIZING,
+        may_differ=PER_LAUNCH,
     )
     cuda_graphs: bool = key(
         True, "Replay decode steps as CUDA graphs", unread=[*NO_SAMPLER, ON_CPU], may_differ=INCIDENTAL
@@ -112,13 +117,13 @@ class HardwareConfig(Section):
         True, "Let `kernels=auto` choose the `cpu` back end", unread=[PLAIN_PATH, NAMED_KERNELS], may_differ=INCIDENTAL
     )
     kernels: str = key(
-        "auto", "The back end of the fast path", choices=("auto", "torch", "cpu", "triton"), may_differ=SIZING
+        "auto", "The back end of the fast path", choices=("auto", "torch", "cpu", "triton"), may_differ=PER_LAUNCH
     )
     pass_tokens: Count | None = key(
         None,
         "The default of `train.micro_batch_tokens` on the fast path, unless the model is sharded",
         unread=[NO_MICRO_BATCHES, OWN_MICRO_BATCH, PLAIN_PATH],
-        may_differ=SIZING,
+        may_differ=PER_LAUNCH,
     )
 
     def faults(self, config: "Config") -> Iterator[str]:

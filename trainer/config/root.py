@@ -2,7 +2,7 @@
 
 The default run is Qwen2.5-Math-1.5B on MATH train, scored on MATH-500. It follows two published recipes:
 github.com/sail-sg/understand-r1-zero (arXiv 2503.20783) for the rollout, the lengths, a constant rate and no KL
-penalty, and run_qwen2.5-math-7b_grpo.sh in github.com/TianHongZXY/RLVR-Decomposed for four updates a rollout.
+penalty, and run_qwen2.5-math-7b_grpo.sh in github.com/TianHongZXY/RLVR-Decomposed for four updates per rollout.
 """
 
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ class Config(Section, _HasHistory):
     output_dir: str | None = key(None, "The run's folder; null is a fresh `outputs/DATE/TIME`", may_differ=INCIDENTAL)
     model: ModelConfig = section(ModelConfig())
     hardware: HardwareConfig = section(HardwareConfig(), may_differ=RESUME)
-    # `method`, `data`, `eval` and `prompt` hold the default choices of conf/config.yaml. A test keeps the two equal.
+    # `method`, `data`, `eval` and `prompt` hold the default presets of conf/config.yaml. A test keeps the two equal.
     method: dict[str, Any] = key(
         QUATRO, "The method's class and its arguments, which `method=` sets", unread=[NO_ROLLOUTS]
     )
@@ -103,7 +103,7 @@ class Config(Section, _HasHistory):
 
     @property
     def evaluates(self) -> bool:
-        """Whether the command samples an eval set."""
+        """Whether the command samples an evaluation set."""
         return bool(self.eval.name or self.eval.path) and (self.command != "sft" or self.sft.evaluate)
 
     @property

@@ -22,6 +22,8 @@ def _list_keys(section: Any, prefix: str = "") -> dict[str, Key]:
     keys = {}
     for item in fields(section):
         name, default = prefix + item.name, getattr(section, item.name)
+        if "key" not in item.metadata:
+            raise ValueError(f"declare {name} as `key(default, description)`, so that docs/config.md can describe it")
         keys[name] = replace(item.metadata["key"], default=default, type=item.type)
         if is_dataclass(default):
             keys |= _list_keys(default, f"{name}.")
@@ -33,7 +35,7 @@ CHOICES = {name: key.choices for name, key in KEYS.items() if key.choices}
 
 
 def find_key(name: str) -> Key | None:
-    """Give the facts of a dotted key, which may be one of a stage or of a further eval set."""
+    """Give the facts of a dotted key, which may be one of a stage or of a further evaluation set."""
     name = re.sub(r"^(curriculum\.stages|eval\.sets)\.[^.]+\.", r"\1.*.", name)
     for mapping, section in BORROWED.items():
         name = name.replace(mapping, section, 1)
@@ -89,7 +91,7 @@ def comparison_facts(config: Config) -> dict[str, Any]:
 
 
 def schema() -> dict[str, Any]:
-    """Give every key as it is before any group is chosen, so that no choice inherits from the default one."""
+    """Give every key as it is before any preset is chosen, so that no preset inherits from the default one."""
     values = asdict(Config(method={}, data=DataConfig(), eval=EvalConfig(), prompt=PromptConfig()))
     values["optim"]["lr"] = None  # This shows whether a file has chosen a rate.
     return values

@@ -9,7 +9,7 @@ from rewards.user_code.loading import NAME_FORMS
 from rewards.verifiers import CORRECTNESS, NONE
 from trainer.config import ranges, reading
 from trainer.config.data import GENERATORS, MATH_500, WORD_PROBLEMS, EvalConfig
-from trainer.config.facts import BY_COMMAND, INCIDENTAL, LAUNCH, RESUME, Section, key, only, when
+from trainer.config.facts import BY_COMMAND, INCIDENTAL, LAUNCH, PER_LAUNCH, RESUME, Section, key, only, when
 from trainer.config.ranges import Count, Name, Natural, NonNegative, Positive, Share, Texts, must_be, names_code
 from trainer.config.reading import NO_EVAL_SET, NO_ROLLOUTS, NO_SAMPLING, NO_STEPS, NO_TRAINING, REPLAYED
 
@@ -58,7 +58,7 @@ class RolloutConfig(Section):
         may_differ=INCIDENTAL,  # A resume compares the sampler that really ran.
     )
     tools: Texts = key([], "The functions that the model may call, each a dotted path or `file.py:name`")
-    env: Name | None = key(None, "The environment: a class with `reset` and `step`, named so too", unread=[NO_SAMPLING])
+    env: Name | None = key(None, "The name of an environment's class, with `reset` and `step`", unread=[NO_SAMPLING])
     max_turns: Count = key(8, "The most turns that the model takes in an episode", unread=NO_TURNS)
     tool_timeout: Positive = key(
         30.0, "The seconds allowed for a tool call, a `reset` or a `step`", unread=NO_TURNS, may_differ=RESUME
@@ -97,7 +97,7 @@ class RolloutConfig(Section):
 
 
 def _measures_only_verdicts(config: "Config") -> bool:
-    """Tell whether the command trains on no rewards, and every eval set is sure to have a verifier."""
+    """Tell whether the command trains on no rewards, and every evaluation set is sure to have a verifier."""
 
     def has_verifier(one: EvalConfig) -> bool:
         if named := one.verifier or (None if one.name in GENERATORS else config.reward.verifier):
@@ -211,13 +211,13 @@ class TrainConfig(Section):
         None,
         "The most tokens in a micro-batch; null is `hardware.pass_tokens`, or else 4,096 on a GPU",
         unread=[reading.NO_MICRO_BATCHES],
-        may_differ=INCIDENTAL | LAUNCH,
+        may_differ=PER_LAUNCH,
     )
     max_seconds: Positive | None = key(
         None,
         "Stop after this long in training, counted anew on a resume",
         unread=[NO_TRAINING],
-        may_differ=INCIDENTAL | LAUNCH,
+        may_differ=PER_LAUNCH,
     )
     deadline: Positive | None = key(
         None, "The Unix time by which the run must have evaluated, saved and ended", may_differ=INCIDENTAL
@@ -235,11 +235,11 @@ class TrainConfig(Section):
         None,
         "Evaluate and stop after this step; the learning rate still follows the schedule for `steps`",
         unread=[only("train")],
-        may_differ=INCIDENTAL | LAUNCH,
+        may_differ=PER_LAUNCH,
     )
     holdout: Count | None = key(
         None,
-        "Keep this many problems out of training, and evaluate on them in place of the eval sets",
+        "Keep this many problems out of training, and evaluate on them in place of the evaluation sets",
         unread=[only("train")],
     )
     baseline: bool = key(True, "Evaluate before the first step", unread=[NO_STEPS, NO_EVAL_SET], may_differ=INCIDENTAL)
@@ -247,11 +247,11 @@ class TrainConfig(Section):
         False,
         "Resume although your code, or a column that it reads, has changed",
         unread=[reading.NOT_IN_DIAGNOSIS],
-        may_differ=INCIDENTAL | LAUNCH,
+        may_differ=PER_LAUNCH,
     )
     keep_shared: bool = key(
         False,
-        "Also train on the problems that are in an eval set",
+        "Also train on the problems that are in an evaluation set",
         unread=[reading.NOT_IN_DIAGNOSIS, NO_EXAMPLES, NO_EVAL_SET],
         may_differ=INCIDENTAL,  # A resume and a comparison look at the problems that were really trained on.
         sticky=True,

@@ -5,6 +5,7 @@ the config has changed. A run, a sweep or a contest that has begun keeps the val
 """
 
 import copy
+import copyreg
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -50,7 +51,7 @@ class History:
     open: dict[str, OpenKey]
     kept: Settings = field(default_factory=dict)  # A run began with these values, in place of today's defaults.
     given: Mapping[str, str] = field(default_factory=dict)  # The user set these keys, and wrote each in this way.
-    loaded: Config = field(default_factory=Config)  # This copy from `build_config` shows what has been edited since.
+    loaded: dict[str, Any] | None = None  # These values from `build_config` show what has been edited since.
 
 
 def build_config(
@@ -86,7 +87,7 @@ def build_config(
             config = resolve_again(config, preset)[0]
             config.output_dir, config.history.kept = folder, kept
     check_config(config, awaits_objects)
-    config.history.given, config.history.loaded = dict(given), typed_config(config)
+    config.history.given, config.history.loaded = dict(given), asdict(config)
     return config
 
 
@@ -113,14 +114,29 @@ def open_keys(config: Config) -> dict[str, OpenKey]:
 
 def carry_open(source: Config, target: Config) -> Config:
     """Give `target`, which is a copy of `source`, the same history and so the same open keys."""
-    keys = {key: one._replace(placed=attrgetter(key)(target)) for key, one in open_keys(source).items()}
-    target.history = replace(history(source), open=keys)
-    return target
+    return _with_history(target, replace(history(source), open=open_keys(source)))
+
+
+def _with_history(config: Config, past: History) -> Config:
+    keys = {key: one._replace(placed=attrgetter(key)(config)) for key, one in past.open.items()}
+    config.history = replace(past, open=keys)
+    return config
+
+
+def _unpickled(values: dict[str, Any], past: History) -> Config:
+    config = Config()
+    vars(config).update(values)
+    return _with_history(config, past)
+
+
+# Pickle does not keep the identity of a number, so the open keys of a copy must be placed again.
+copyreg.pickle(Config, lambda config: (_unpickled, (vars(config), replace(history(config), open=open_keys(config)))))
 
 
 def with_command(config: Config, command: str) -> Config:
     """Give the config that the same command line would give under another command."""
-    other = carry_open(config, replace(copy.deepcopy(config), command=command))
+    other = copy.deepcopy(config)
+    other.command = command
     settle(other)
     return other
 
