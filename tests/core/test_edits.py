@@ -95,7 +95,7 @@ def test_a_resume_stops_at_an_edit_until_it_is_accepted(tiny, tmp_path, write):
 def test_an_edit_stops_a_run_that_has_taken_a_step_and_before_that_may_cost_its_baseline(tmp_path):
     def start(method, verifier, step=0, accept=False):
         hashes = {"method:mine.M:mine": method, "verifier:mine.right:mine": verifier}
-        facts = {"steps": 2, "weights": [], "kernels": {"optimizer": "adamw"}, "hashes": hashes}
+        facts = {"steps": 2, "sampler": "builtin", "weights": [], "kernels": {"optimizer": "adamw"}, "hashes": hashes}
         folder = RunFolder(Config(output_dir=str(tmp_path), train=TrainConfig(accept_edits=accept)), facts)
         try:
             folder.claim()

@@ -9,7 +9,7 @@ from trainer.commands import preflight
 from trainer.config import AdapterConfig, Config
 from trainer.runs.folder import RunFolder
 
-RUN = {"steps": 2, "weights": ["w"], "kernels": {"optimizer": "torch"}}
+RUN = {"steps": 2, "sampler": "builtin", "weights": ["w"], "kernels": {"optimizer": "torch"}}
 
 
 def put(path):
