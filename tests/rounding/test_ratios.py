@@ -155,7 +155,7 @@ def test_preflight_passes_the_true_ratios_and_fails_those_of_two_passes(publishe
     learner, _ = load(published("qwen2"), "bf16", f"method={method}", "optim.lr=1e-6")
     before = [weight.clone() for weight in learner.stepper.parameters]
     check = check_rounding(learner, long_completions(0))
-    assert check.status == "pass" and check.figures["tokens"] == TOKENS + 5
+    assert check.status == "pass" and check.metrics["tokens"] == TOKENS + 5
     torch.testing.assert_close(learner.stepper.parameters, before, rtol=0, atol=0)
 
     def two_passes(self, snapshot, completions, tokens):

@@ -12,7 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from rewards.errors import UserError
-from trainer.config import AdapterConfig, ModelConfig
+from trainer.config import AdapterConfig, ModelConfig, check_value
 from trainer.model.adapters import (
     add_lora,
     default_targets,
@@ -29,7 +29,6 @@ from trainer.model.describe import text_config
 from trainer.model.files import CHECKPOINT_WEIGHTS, Source, deciding, fetch_weights, find_sources, read_json
 from trainer.system.downloads import one_line
 from trainer.system.hardware import DTYPES
-from trainer.values import check_value
 
 # These patterns rename the weights of a multimodal model to those of its text-only class.
 TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}

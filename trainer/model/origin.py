@@ -9,8 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from trainer.config import Config, ModelConfig
-from trainer.keys import override
+from trainer.config import Config, ModelConfig, override
 from trainer.model.files import locate
 from trainer.system.downloads import download
 from trainer.system.run_config import find_run, trained_format

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rewards.errors import UserError
-from trainer.keys import CHATML_TOOLS
+from trainer.config import CHATML_TOOLS
 from trainer.system.downloads import one_line
 from trainer.types import PLACEHOLDER
 
@@ -53,8 +53,8 @@ class PromptRules:
     """What a run keeps from its start, so that its prompts are the same when it resumes."""
 
     clock: str | None = None  # A template that writes the date is given this time, in ISO form.
-    # This is false in a run that began before these rules were recorded. Such a run goes on without quoting its data's
-    # control tokens, without closing empty think blocks in SFT, and without stopping at its teacher's end of turn.
+    # A run from before these rules has this false. It goes on without quoting its data's control tokens, without
+    # closing empty think blocks in SFT, and without stopping at its teacher's end of turn.
     revised: bool = True
 
 

@@ -9,10 +9,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rewards.errors import UserError
-from trainer.config import OptimConfig
+from trainer.config import DIMUON_NEEDS_LORA, PAGED_CANNOT_SHARD, OptimConfig, check_value
 from trainer.optim.muon import Dimuon, ShardedMuon
 from trainer.system.hardware import PAGED_NEEDS_BITSANDBYTES
-from trainer.values import DIMUON_NEEDS_LORA, PAGED_CANNOT_SHARD, check_value
 
 
 def build_optimizers(model: nn.Module, config: OptimConfig, kernel: str) -> list[Optimizer]:

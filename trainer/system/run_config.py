@@ -17,6 +17,7 @@ EPISODE_KEYS = ("rollout.tools", "rollout.env")  # These name the code that a mo
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
+    """Read the folder's config.yaml, brought up to date. Return None if it is missing or is another program's."""
     path = folder / "config.yaml"
     try:
         stored = yaml.safe_load(path.read_text()) if path.exists() else None

@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from rewards.errors import UserError
-from trainer.config import Config, HardwareConfig, Stage
+from trainer.config import Config, HardwareConfig, StageConfig
 from trainer.model.policy import Policy
 from trainer.sampler.rows import CPU_CACHE_GB, GPU_CACHE_SHARE, LOGIT_COPIES
 from trainer.sampler.vllm.process import contained
@@ -77,7 +77,7 @@ def longest_sequence(config: Config, positions: int | None) -> int:
     """Return the most tokens that a prompt and its completion have together, in any stage or evaluation."""
     lengths = [
         (stage.max_prompt_tokens or config.prompt.max_tokens) + (stage.max_new_tokens or config.rollout.max_new_tokens)
-        for stage in config.curriculum.stages or [Stage()]
+        for stage in config.curriculum.stages or [StageConfig()]
         if config.command != "evaluate"
     ]
     if config.eval.name or config.eval.path:
