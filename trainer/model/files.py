@@ -14,7 +14,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.utils import filter_repo_objects
 
-from evaluation.metrics.results import FORMAT_VERSION
+from evaluation.files.writing import FORMAT_VERSION
 from rewards.errors import UserError
 from trainer.config import ModelConfig
 from trainer.system.disk import file_sha256, numbered

@@ -58,8 +58,9 @@ def _whole_config(source: Source, text: Any) -> Any:
 
 
 def _read(source: Source, config: Any, kind: Any = AutoTokenizer) -> Any:
+    options = {"config": config} if kind is AutoTokenizer else {}  # Another class would keep it, and fail to save.
     try:
-        return kind.from_pretrained(source.folder, config=config, trust_remote_code=False)
+        return kind.from_pretrained(source.folder, trust_remote_code=False, **options)
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
         reason = one_line(error)
         raise UserError(f"model.name={source.name}: its tokenizer did not load ({reason}); save it again") from error

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evaluation.files.ownership import check_replaceable, record_with
-from evaluation.metrics.results import write_json
+from evaluation.files.writing import check_replaceable, record_with, write_json
 from rewards.errors import UserError
 from trainer.diagnose.record import valid_json
 from trainer.system.hardware import is_out_of_memory

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from evaluation.files.upgrade import upgrade
-from evaluation.metrics.results import FORMAT_VERSION
+from evaluation.files.writing import FORMAT_VERSION
 from rewards.errors import UserError
 
 MODEL_FOLDERS = ("model", "adapter", "checkpoints", "eval")  # A run keeps models in these of its folders.
