@@ -101,7 +101,7 @@ def saved_factors(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def merge_saved(model: Any, folder: Path) -> Any:
-    """Fold the adapter in `folder` into an fp32 model."""
+    """Merge the adapter in `folder` into an fp32 model."""
     return merge(model, *read_saved(folder), folder)
 
 
@@ -144,7 +144,7 @@ def merge(model: Any, config: Any, saved: dict[str, Tensor], folder: Path) -> An
         resized = fit_vocabulary(model, config, saved)
         head, tied = model.get_output_embeddings(), is_tied(model)
         adapted = get_peft_model(model, config)
-        # peft itself would only warn, and leave the adapter without effect.
+        # For weights that do not match, peft would only warn, and leave the adapter without effect.
         wrong = get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - saved.keys()
         if not wrong:
             wrong = {key for key in set_peft_model_state_dict(adapted, saved).unexpected_keys if not COPY.search(key)}

@@ -58,7 +58,7 @@ def _empty_state(optimizer: Any, group_index: int, index: int) -> dict[str, Any]
     elif isinstance(optimizer, Dimuon):
         state["momentum"] = torch.zeros_like(parameter)
     else:
-        # bitsandbytes pages only the buffers that it allocates itself; its `load_state_dict` loses the paging.
+        # bitsandbytes pages only the buffers that it allocates itself, and its `load_state_dict` would lose that.
         optimizer.init_state(group, parameter, group_index, index)
     return state
 

@@ -159,7 +159,7 @@ class NativeSoftmax(Softmax):
 
     def distribution(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.library.dense(logits, torch.float32)
-        logp, probabilities, entropy = map(logits.new_empty, (logits.shape, logits.shape, len(logits)))
+        logp, probabilities, entropy = map(logits.new_empty, (logits.shape, logits.shape, logits.shape[:1]))
         self.library("distribution", logits, logp, probabilities, entropy, *logits.shape, float(temperature))
         return logp, probabilities, entropy
 

@@ -18,7 +18,7 @@ HIDDEN = -1e30  # The mask is finite, so that an empty prompt gets a weight of 0
 class DecodeMetadata(NamedTuple):
     """Where one decode step writes, and what it may read. The biases are masks, and `Seats` explains the rest."""
 
-    rows: Tensor  # 0, 1, 2, ...
+    rows: Tensor  # This counts 0, 1, 2 and so on.
     counts: Tensor
     own_bias: Tensor  # [rows, 1, 1, tokens]
     prompt_bias: Tensor  # [slots, 1, 1, prompt tokens]

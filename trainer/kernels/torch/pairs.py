@@ -53,7 +53,7 @@ class Pairs:
         return self._pair(then, F.rms_norm(x.value + x.change, gain.shape, gain, self.eps))
 
     def rotate(self, x: Pair, rotation: tuple[Tensor, Tensor]) -> Pair:
-        """The rotation is linear, so it turns a change as it turns a value."""
+        """The rotary embedding is linear, so it rotates a change just as it rotates a value."""
         (cos, signed_sin), half = rotation, x.value.shape[2] // 2
         return Pair(*(torch.addcmul(part * cos, part.roll(half, -1), signed_sin).to(self.dtype) for part in x))
 

@@ -1,7 +1,7 @@
 """Compute how far each token's log-probability has moved since earlier weights, without subtracting two of them.
 
 Two forward passes in half precision round differently as soon as any weight moves. Summed over a completion, that noise
-is many times the true log ratio. So this forward pass runs the earlier weights, and carries each activation's change
+is many times the true log ratio. So this *change pass* runs the earlier weights, and carries each activation's change
 beside its value.
 
 The training forward pass cannot supply the values. Published weights are often exact bf16 numbers, so a small step

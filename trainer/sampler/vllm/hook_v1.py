@@ -1,4 +1,4 @@
-"""The logits processor that hands a step to `Draws`, for vLLM's V1 model runner, which needs no Triton."""
+"""Hand each step's logits to `Draws`. vLLM imports this for its V1 model runner, which needs no Triton."""
 
 from typing import Any
 

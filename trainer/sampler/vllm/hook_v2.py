@@ -1,4 +1,4 @@
-"""The logits processor that hands a step to `Draws`, for vLLM's V2 model runner, which GPUs use. vLLM imports it."""
+"""Hand each step's logits to `Draws`. vLLM imports this for its V2 model runner, which GPUs use."""
 
 from typing import Any
 
