@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from evaluation.files.runs import Run, describe_edits, flatten, load_run, show
+from evaluation.files.keys import flatten
+from evaluation.files.runs import Run, describe_edits, load_run, show
 from evaluation.metrics.names import duration, repeats_note
 from evaluation.pages import plots
 from evaluation.pages.curves import TITLES, curve
@@ -17,6 +18,7 @@ from evaluation.pages.samples import choose_samples
 from evaluation.pages.text import shared_note, start_note
 
 ACTIVITIES = {"time/sample": "sampling", "time/grade": "grading", "time/update": "updating"}
+UNREAD = ("contest.", "run.comparison.")
 
 
 def write_report(folder: Path) -> Path:
@@ -138,8 +140,9 @@ def _time(run: Run, logged: list[str]) -> list[Chart]:
 
 
 def _settings(run: Run) -> list[Table]:
-    config = {section: keys for section, keys in run.config.items() if section != "contest"}  # No run reads those keys.
+    """Tabulate the settings, without the keys of a contest and the table for comparisons, which no run reads."""
+    config = {key: value for key, value in flatten(run.config).items() if not key.startswith(UNREAD)}
     return [
-        Table(["Key", "Value"], [[key, show(value)] for key, value in flatten(tree).items()], title, folded=True)
-        for title, tree in (("How it was measured", run.results.get("measured") or {}), ("Config", config))
+        Table(["Key", "Value"], [[key, show(value)] for key, value in keys.items()], title, folded=True)
+        for title, keys in (("How it was measured", flatten(run.results.get("measured") or {})), ("Config", config))
     ]

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from evaluation.files.upgrade import upgrade
 from evaluation.files.writing import FORMAT_VERSION
 from evaluation.metrics.names import KINDS, REWARD
 from rewards.errors import UserError
@@ -180,6 +181,9 @@ class Run:
         last = max(found)
         baseline = {"baseline": summary(0)} if last and 0 in found else {}
         results = summary(last) | {"step": last, "finished": False} | baseline
+        if "shared_problems" in (facts := self.config.get("run", {})):
+            results["shared_problems"] = facts["shared_problems"]
+            results |= {"shared_trained_on": True} if facts["eval_problems_trained_on"] else {}
         return replace(self, results=with_best_start(results, self.folder))
 
 
@@ -202,7 +206,7 @@ def find_runs(folder: Path) -> list[Run]:
 
 
 def read_record(path: Path) -> Row:
-    """Read a config.yaml, a results.json or a contest.json. A file that does not exist gives an empty record."""
+    """Read a config.yaml, a results.json or a contest.json, in today's format. An absent file gives an empty record."""
     if not path.exists():
         return {}
     try:
@@ -213,7 +217,7 @@ def read_record(path: Path) -> Row:
         raise UserError(f"{path} is damaged or was not written by Tether; restore it, or leave its folder out")
     if record["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} has the newer format_version {record['format_version']}; upgrade Tether")
-    return record
+    return upgrade(record, path)
 
 
 def read_contest(folder: Path) -> Row:
@@ -300,21 +304,10 @@ def describe_edits(keys: Iterable[str]) -> str:
     return "; ".join(describe(*split_edit(key)) for key in keys)
 
 
-def flatten(tree: Any, prefix: str = "", *, deep: bool = False) -> Row:
-    """Turn {"a": {"b": 1}} into {"a.b": 1}.
-
-    `deep` gives every key that an override can name: it enters lists of mappings by index, and keeps empty mappings.
-    """
-    if deep and isinstance(tree, list) and tree and all(isinstance(item, dict) for item in tree):
-        tree = dict(enumerate(tree))
-    if not isinstance(tree, dict) or (deep and not tree):
-        return {prefix.removesuffix("."): tree}
-    flat = {}
-    for key, value in tree.items():
-        flat.update(flatten(value, f"{prefix}{key}.", deep=deep))
-    return flat
-
-
 def show(value: Any) -> str:
     """Write a config value as a user would type it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+# The names below have moved, and go once their users import the new ones.
+from evaluation.files.keys import flatten  # noqa

@@ -8,12 +8,11 @@ from itertools import combinations
 from pathlib import PurePath
 from typing import Any
 
-from evaluation.files.keys import ARM, defaults_of, ignored_by, matches_any
-from evaluation.files.runs import Evaluation, Item, Run, edited, flatten, show, split_edit
+from evaluation.files.keys import flatten, recipes
+from evaluation.files.runs import Evaluation, Item, Run, edited, show, split_edit
 from rewards.errors import UserError
 from rewards.user_code.loading import short_name
 
-INCIDENTAL = ignored_by(ARM)
 # The values of these keys name an arm without the key beside them. They are tried first, in this order.
 SELF_EXPLAINING = ("method", "model.name", "optim.name", "adapter.name", "hardware.precision", "data.name", "data.path")
 
@@ -42,11 +41,9 @@ class Arm:
 def group_seeds(runs: Sequence[Run]) -> list[Arm]:
     """Group the runs into arms, in the order given. An unfinished run, or a repeat of a seed, goes in another arm."""
     arms: list[Arm] = []
-    flats = [_flat(run) for run in runs]
-    absent = defaults_of({key: value for flat in flats for key, value in flat.items()})
-    recipes = [_settings(flat | {k: v for k, v in absent.items() if k not in flat}) if flat else {} for flat in flats]
-    for run, recipe in zip(runs, recipes, strict=True):
-        settings = recipe | _versions(run, [one for one, other in zip(runs, recipes, strict=True) if other == recipe])
+    found = [{key: show(value) for key, value in recipe.items()} for recipe in recipes([_flat(run) for run in runs])]
+    for run, recipe in zip(runs, found, strict=True):
+        settings = recipe | _versions(run, [one for one, other in zip(runs, found, strict=True) if other == recipe])
         for arm in arms:
             same = arm.settings == settings and arm.runs[0].finished == run.finished
             if same and run.config and all(other.config["seed"] != run.config["seed"] for other in arm.runs):
@@ -113,11 +110,13 @@ def _mismatch(first: Evaluation, second: Evaluation) -> str | None:
         )
     known = bool(ours.get("sampling") and theirs.get("sampling"))
     ours, theirs = flatten(ours), flatten(theirs)
-    ours, theirs = (defaults_of(ours | theirs) | one for one in (ours, theirs))
+    # A setting that one side does not record was off there.
+    off = {key: False if isinstance(value, bool) else None for key, value in (ours | theirs).items()}
+    ours, theirs = off | ours, off | theirs
     clashes = [
-        f"{key} ({ours.get(key)!r} and {theirs.get(key)!r})"
-        for key in ours | theirs
-        if ours.get(key) != theirs.get(key)
+        f"{key} ({ours[key]!r} and {theirs[key]!r})"
+        for key in off
+        if ours[key] != theirs[key]
         and key not in ("problems_sha256", "examples_sha256", "sampling.seed")
         and (known or not key.startswith("sampling"))
     ]
@@ -132,10 +131,6 @@ def _flat(run: Run) -> dict[str, Any]:
     if stages := flat.get("curriculum.stages"):  # A null key of a stage means the same as an absent one.
         flat["curriculum.stages"] = [{key: value for key, value in one.items() if value is not None} for one in stages]
     return flat
-
-
-def _settings(flat: dict[str, Any]) -> dict[str, str]:
-    return {key: show(value) for key, value in flat.items() if not matches_any(key, INCIDENTAL)}
 
 
 def _name(arms: list[Arm]) -> None:

@@ -8,7 +8,7 @@ from rewards.errors import UserError
 from tests import parts
 from trainer.collect.rollout import shuffle_rewards
 from trainer.contest.holdout import hold_out
-from trainer.data.curriculum import Phase
+from trainer.data.curriculum import Stage
 from trainer.data.tasks import Task
 from trainer.types import Group, Problem
 
@@ -18,8 +18,8 @@ def tasks(*texts):
 
 
 def split(texts, count, test=()):
-    (phase,), held = hold_out([Phase(1, 1, 1, tasks(*texts), 0, 1, 1, 1)], count, tasks(*test))
-    return [task.problem.text for task in phase.tasks], [problem.text for problem in held]
+    (stage,), held = hold_out([Stage(1, 1, 1, tasks(*texts), 0, 1, 1, 1)], count, tasks(*test))
+    return [task.problem.text for task in stage.tasks], [problem.text for problem in held]
 
 
 def test_a_held_out_problem_takes_its_copies_along_and_no_test_problem_stays():
@@ -34,8 +34,8 @@ def test_a_held_out_problem_takes_its_copies_along_and_no_test_problem_stays():
 
 def test_an_environments_rows_of_one_text_are_told_apart_by_their_columns():
     rows = [Task(Problem(str(level), "Let us play.", "", columns={"level": level}), ()) for level in range(6)]
-    (phase,), held = hold_out([Phase(1, 1, 1, rows * 2, 0, 1, 1, 1)], 2, rows[:1], by_columns=True)
-    trained, held = {task.problem.id for task in phase.tasks}, {problem.id for problem in held}
+    (stage,), held = hold_out([Stage(1, 1, 1, rows * 2, 0, 1, 1, 1)], 2, rows[:1], by_columns=True)
+    trained, held = {task.problem.id for task in stage.tasks}, {problem.id for problem in held}
     assert (len(trained), len(held)) == (3, 2) and trained | held == set("12345")
 
 

@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rewards.errors import UserError
-from trainer.checks import check_config
-from trainer.config import Config, ContestConfig, TrainConfig
+from trainer.config import Config, ContestConfig, TrainConfig, check_config
 from trainer.contest.design import plan_contest
 from trainer.contest.schedule import Schedule
 from trainer.contest.tuning import DIVERGED, LR, Trial, Tuning, plan_rounds, tune

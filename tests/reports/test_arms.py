@@ -4,10 +4,12 @@ import pytest
 
 from evaluation.files.runs import Run
 from evaluation.stats.arms import group_seeds
+from trainer.config import Config, comparison_facts
 
 
 def run(method="quatro", folder="run", finished=True, **settings):
-    config = {"seed": 0, "command": "train", "run": {"method": method}, "method": {"_target_": method}}
+    facts = {"method": method, "comparison": comparison_facts(Config())}
+    config = {"seed": 0, "command": "train", "run": facts, "method": {"_target_": method}}
     for key, value in settings.items():
         group, _, leaf = key.rpartition("__")
         (config.setdefault(group, {}) if group else config)[leaf] = value

@@ -41,7 +41,8 @@ def save(folder, rows, name="in.jsonl"):
 
 @pytest.fixture
 def score(tmp_path, monkeypatch):
-    monkeypatch.setattr("evaluation.commands.score.write_report", lambda folder: folder)  # drawn once, in the command's test
+    # The report is drawn once, in the test of the whole command.
+    monkeypatch.setattr("evaluation.commands.score.write_report", lambda folder: folder)
 
     def run(source, *options):
         assert main(["score", str(source), "--out", str(tmp_path / "out"), *options]) == 0

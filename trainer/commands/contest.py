@@ -18,7 +18,7 @@ from trainer.contest.design import Arm, Design, describe_cost, plan_contest
 from trainer.contest.folder import ContestFolder, design_keys
 from trainer.contest.schedule import Runs, Schedule
 from trainer.contest.tuning import LR, settings
-from trainer.methods.build import build_method, ignores_rewards
+from trainer.methods.build import build_method
 from trainer.runs.defaults import follows_default
 
 log = logging.getLogger(__name__)
@@ -119,7 +119,8 @@ def check_arms(config: Config, design: Design, launcher: Launcher) -> tuple[dict
                     "so budgets would differ; keep rollout.prompts × rollout.group_size the same"
                 )
         recipes[arm.name] = {key: value for key, value in own.items() if key not in arm.grid}
-        rewarded += [arm] * (not any(map(ignores_rewards, configs)))
+        if not any(one.ignores_rewards for one in configs):
+            rewarded.append(arm)
     if design.control and not rewarded:
         raise UserError("no arm learns from rewards, so shuffling them is no control; set contest.control=false")
     return recipes, rewarded

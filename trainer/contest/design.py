@@ -8,10 +8,9 @@ from itertools import combinations
 
 from evaluation.metrics.names import KINDS, REWARD, reported_ks
 from rewards.errors import UserError
-from trainer.config import Config, Stage
+from trainer.config import CHOICES, Config, StageConfig
 from trainer.contest.tuning import LR, Grid, Setting, is_numeric, most_steps, plan_rounds, settings, survivors
 from trainer.runs.defaults import default_rate, follows_default
-from trainer.values import CHOICES
 
 AROUND = (0.1, 0.3, 1, 3, 10)  # If `contest.lrs` is null, the rates are these multiples of `optim.lr`.
 TUNING_SEEDS = 1_000_000  # The tuning seeds begin this far above `seed`, so that the reported seeds never reach them.
@@ -120,7 +119,7 @@ def describe_cost(design: Design, config: Config) -> list[str]:
         * (stage.prompts or rollout.prompts)
         * (stage.group_size or rollout.group_size)
         * (stage.max_new_tokens or rollout.max_new_tokens)
-        for stage in stages or [Stage(design.steps)]
+        for stage in stages or [StageConfig(steps=design.steps)]
     )
     finalists = f"{len(design.arms)} arms" + (" at two learning rates" if design.stress else "")
     finalists += " and a control" if design.control else ""
@@ -206,7 +205,8 @@ def _updates(config: Config, updates: int | None) -> list[str]:
     """Reach the number of updates with as many minibatches as possible, which cost nothing more, and then by epochs."""
     if updates is None:
         return []
-    prompts = min(stage.prompts or config.rollout.prompts for stage in config.curriculum.stages or [Stage()])
+    usual = config.rollout.prompts
+    prompts = min((stage.prompts or usual for stage in config.curriculum.stages), default=usual)
     minibatches = max(count for count in range(1, min(updates, prompts) + 1) if updates % count == 0)
     return [f"train.minibatches={minibatches}", f"train.epochs={updates // minibatches}"]
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evaluation.files.keys import ARM, defaults_of, ignored_by, matches_any
-from evaluation.files.runs import CONTEST_FILE, VERDICTS_FILE, Run, describe_edits, edited, flatten, read_record
+from evaluation.files.keys import flatten, matches_any
+from evaluation.files.runs import CONTEST_FILE, VERDICTS_FILE, Run, describe_edits, edited, read_record
 from evaluation.files.writing import FORMAT_VERSION, check_replaceable, is_page, record_with, write_json
 from rewards.errors import UserError
-from trainer.config import Config
+from trainer.config import SEEDS, Config, defaults_of, free_keys
 from trainer.contest.tuning import DIVERGED
 from trainer.runs.folder import begun_record, has_progress
 
@@ -31,11 +31,9 @@ CHANGEABLE = ("contest.*", "hardware.*")  # A change in these keys keeps the exi
 
 def design_keys(config: Config) -> dict[str, Any]:
     """Select the keys that decide what a contest finds."""
-    return {
-        key: value
-        for key, value in flatten(asdict(config)).items()
-        if (matches_any(key, BINDING) or not matches_any(key, ignored_by(ARM))) and key not in INCIDENTAL
-    }
+    free, keys = free_keys(SEEDS), flatten(asdict(config))
+    decisive = [key for key in keys if matches_any(key, BINDING) or not matches_any(key, free)]
+    return {key: keys[key] for key in decisive if key not in INCIDENTAL}
 
 
 class ContestFolder:
@@ -77,7 +75,7 @@ class ContestFolder:
                 "output_dir"
             )
         tested = any(any(run.glob("eval/*/*")) for run in begun if not run.is_relative_to(self.path / "tuning"))
-        self.record |= {key: stored[key] for key in ("changes", "scores", "inputs", "hashes") if key in stored}
+        self.record |= {key: stored[key] for key in ("changes", "scores", "inputs", "hashes")}
         self.record["recipes"] = stored["recipes"] | recipes
         for key, (before, after) in changed.items():
             log.warning("The design changes, and the page will say so: %s was %r, and is now %r", key, before, after)

@@ -10,11 +10,10 @@ from statistics import fmean
 from typing import Any
 
 from evaluation.stats.contest import Contest
-from trainer.config import Config
+from trainer.config import Config, override
 from trainer.contest.design import Arm, Design
 from trainer.contest.folder import ContestFolder
 from trainer.contest.tuning import DIVERGED, LR, Setting, Tuning, tune
-from trainer.keys import override
 from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS
 
 Runs = dict[str, list[str]]  # This maps each run's folder, within the contest's folder, to its overrides.
