@@ -15,7 +15,6 @@ from typing import Any
 
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
-from rewards.user_code.loading import resolve as load_function  # noqa: F401
 
 Values = list[float | None]
 _LOOP_IN_USE = threading.Lock()

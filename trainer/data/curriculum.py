@@ -100,6 +100,3 @@ def take(items: Sequence[T], position: int, count: int, *stream: int) -> list[T]
 def _shuffle(size: int, seed: int) -> np.ndarray:
     # numpy promises that a bit generator's raw stream never changes, which it does not for `permutation`.
     return np.random.PCG64(seed).random_raw(size).argsort(kind="stable")
-
-
-Phase, plan_phases = Stage, plan_stages
