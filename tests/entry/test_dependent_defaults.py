@@ -1,8 +1,10 @@
 """The defaults that follow other keys, and what a run, a sweep or a contest that has begun keeps."""
 
 import json
+import pickle
 import shlex
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import yaml
@@ -83,6 +85,15 @@ def test_the_defaults_follow_edits_by_hand(called, make):
     assert (ran.optim.lr, ran.eval.max_new_tokens) == (1e-6, 2000)
 
 
+def test_a_pickled_config_keeps_its_open_keys_and_its_chosen_ones(called):
+    config = trainer.load_config()
+    config.eval.max_new_tokens = 3000
+    config = pickle.loads(pickle.dumps(config))
+    config.adapter.name, config.rollout.max_new_tokens = "lora", 3500
+    ran = trainer.train(config)
+    assert (ran.optim.lr, ran.eval.max_new_tokens) == (1e-5, 3000)
+
+
 @pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("line", "tokens"),
@@ -153,6 +164,30 @@ def test_each_arm_of_a_contest_is_tuned_around_its_own_rate(tmp_path, stored, ce
     config = compose(f"{line} output_dir={tmp_path}")
     assert [arm.grid["optim.lr"][2] for arm in plan_contest(config).arms] == centres
     assert config.train.keep_shared == bool(stored)
+
+
+@pytest.mark.parametrize(
+    ("stored", "line", "expected"),
+    [
+        ((2.5e-5, 25), "", (2.5e-5, 25)),
+        ((2.5e-5, 25), "train.steps=50", (2.5e-5, 50)),
+        ((2.5e-5, 25), f"--config-dir {Path(__file__).parents[2]}/examples experiment=show_working", (2.5e-5, 25)),
+        ((3e-6, 25), "optim.lr=3e-6", (3e-6, 25)),
+        ((2.5e-5, 25), "optim.lr=1e-5", (1e-5, 25)),  # The run's folder then refuses this rate.
+        ((1e-5, 25), "", (1e-5, 36)),
+        ((2.5e-5, 36), "optim.lr=2.5e-5", (2.5e-5, 36)),
+    ],
+)
+def test_a_folder_keeps_the_former_values_of_its_preset(stored, line, expected, tmp_path, caplog):
+    begun = Config()
+    begun.optim.lr, begun.train.steps = stored
+    begin(tmp_path / "seed=0", begun)
+    single = compose(f"experiment=quickstart {line} output_dir='\"{tmp_path}/seed=0\"'")
+    old, new = compose_jobs(shlex.split(f"-m experiment=quickstart {line} seed=0,1 output_dir={tmp_path}"))
+    assert (single.optim.lr, single.train.steps) == (old.optim.lr, old.train.steps) == expected
+    assert ("keeps the values it began with" in caplog.text) == (expected[1] != 36)
+    fresh = compose(f"experiment=quickstart {line}")
+    assert (new.optim, new.train) == (fresh.optim, fresh.train)
 
 
 def test_an_evaluation_asks_a_model_as_its_run_did(called, tmp_path):

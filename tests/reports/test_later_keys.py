@@ -1,24 +1,25 @@
 """A key that a later release adds does not part old and new seeds of one recipe."""
 
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-import yaml
 
-from evaluation.files.keys import LATER_DEFAULTS, defaults_of
-from evaluation.files.runs import Run, flatten
+import rewards
+from evaluation.files.keys import flatten
+from evaluation.files.runs import Run
+from evaluation.files.upgrade import FORMER_SWITCHES, upgrade
 from evaluation.stats import arms
-from trainer.cli.files import CONF
-from trainer.config import Config, Stage
+from trainer.api.names import function_name
+from trainer.config import Config, StageConfig, comparison_facts, defaults_of
+from trainer.methods import Quatro
 
 # The keys of the first release. This never changes.
 RELEASED = {
     "model": "name revision stop_tokens fast",
     "hardware": """device precision attention optimizer gradient_checkpointing strategy sample_rows cache_gb
         cuda_graphs compile native""",
-    "method": """_target_ average center clip_high clip_low delta divergence min_advantage ratio ratio_cap
-        stabiliser support_size weighting""",
     "data": "name subset split path limit problem_column answer_column filter",
     "eval": """name subset split path limit problem_column answer_column samples every max_new_tokens temperature
         top_p similarity threshold""",
@@ -37,50 +38,79 @@ RELEASED = {
     "sweep": "parallel",
     "hub": "repo private",
     "stage": "steps data filter prompts group_size max_new_tokens max_prompt_tokens",
-    "methods": "cispo dapo dppo dr_grpo grpo gspo importance_sampling quatro score_centering",
 }
-DEFAULTS = flatten(asdict(Config()))
+DEFAULTS = flatten(asdict(Config(method={})), deep=True)
 LATER = [key for key in DEFAULTS if "." in key and key.split(".")[1] not in RELEASED.get(key.split(".")[0], "").split()]
+CONFIG = Path("config.yaml")
 
 
-def run(seed, settings):
-    config = {"run": {"method": "quatro"}} | settings | {"seed": seed}
-    return Run(Path(f"run{seed}"), config, {"finished": True})
+def new(changes=None):
+    """Give the record that a run with these dotted keys writes today."""
+    config = Config()
+    for key, value in (changes or {}).items():
+        section, name = key.split(".")
+        keys = getattr(config, section)
+        (keys if isinstance(keys, dict) else vars(keys))[name] = value
+    return asdict(config) | {"run": {"method": "quatro", "prompts": {}, "comparison": comparison_facts(config)}}
 
 
-def names(*settings):
-    return [arm.name for arm in arms.group_seeds([run(seed, one) for seed, one in enumerate(settings)])]
+def old(*lacking):
+    """Give the record of a default run from before these keys, and before records said how to compare them."""
+    record = new()
+    del record["run"]["comparison"]
+    for key in lacking:
+        section, name = key.split(".")
+        del record[section][name]
+    return record
+
+
+def names(*records):
+    configs = [upgrade(deepcopy(record), CONFIG) | {"seed": seed} for seed, record in enumerate(records)]
+    runs = [Run(Path(f"run{config['seed']}"), config, {"finished": True}) for config in configs]
+    return [arm.name for arm in arms.group_seeds(runs)]
 
 
 @pytest.mark.parametrize("key", LATER)
 def test_old_and_new_seeds_are_one_arm(key):
-    old = {name: value for name, value in DEFAULTS.items() if name != key}
-    assert names(old, DEFAULTS) == names(DEFAULTS, old) == ["quatro"], f"add {key} to LATER_DEFAULTS"
+    assert names(old(key), new()) == names(new(), old(key)) == ["quatro"]
 
 
 def test_a_folder_that_lacks_a_key_is_read_as_having_its_default():
     later = {key: DEFAULTS[key] for key in LATER}
-    assert later and defaults_of(later) == later, "a run from before these keys would not resume; see LATER_DEFAULTS"
+    read = defaults_of(later) | flatten(upgrade(old(*LATER), CONFIG), deep=True)
+    assert later and {key: read[key] for key in later} == later | FORMER_SWITCHES
 
 
 @pytest.mark.parametrize("key", ["data.skip_invalid", "eval.unique", "reward.keep_stop", "reward.keep_opening"])
 def test_another_value_is_another_arm(key):
-    old, leaf = {name: value for name, value in DEFAULTS.items() if name not in LATER}, key.split(".")[1]
-    assert names(old, DEFAULTS | {key: True}, DEFAULTS) == [f"{leaf}=false", f"{leaf}=true"]
+    leaf = key.split(".")[1]
+    assert names(old(*LATER), new({key: True}), new()) == [f"{leaf}=false", f"{leaf}=true"]
 
 
-def test_keys_to_come(monkeypatch):
-    assert names(DEFAULTS, DEFAULTS | {"tools.path": None, "tools.on": False}) == ["quatro"]
-    assert names(DEFAULTS, DEFAULTS | {"tools.turns": 0}) == ["turns=null", "turns=0"]
-    monkeypatch.setitem(LATER_DEFAULTS, "method.on", True)
-    assert names(DEFAULTS, DEFAULTS | {"method.on": True}, DEFAULTS | {"method.on": False}) == ["on=true", "on=false"]
+def test_keys_to_come():
+    assert names(new(), new() | {"tools": {"path": None, "on": False}}) == ["quatro"]
+    changed = new() | {"tools": {"turns": 0}}
+    changed["run"]["comparison"]["defaults"]["tools.turns"] = None
+    assert names(new(), changed) == ["turns=null", "turns=0"]
+
+
+def test_an_entry_of_a_mapping_is_never_taken_for_a_default():
+    filtered = {"data.filter": {"level": [1]}}
+    earlier = new(filtered)
+    del earlier["run"]["comparison"]
+    assert names(old(), new(filtered)) == names(new(), earlier) == ["level=null", "level=[1]"]
 
 
 def test_later_keys_of_stages_and_methods():
-    stage = asdict(Stage(steps=2))
-    old = {name: value for name, value in stage.items() if name in RELEASED["stage"].split()}
-    assert names(*(DEFAULTS | {"curriculum.stages": [one]} for one in (old, stage | {"to_come": None}))) == ["quatro"]
-    for method in RELEASED["methods"].split():
-        keys = yaml.safe_load((CONF / f"method/{method}.yaml").read_text())
-        for name in keys.get("method", keys).keys() - set(RELEASED["method"].split()):
-            assert f"method.{name}" in LATER_DEFAULTS
+    stage = asdict(StageConfig(steps=2))
+    first = {name: value for name, value in stage.items() if name in RELEASED["stage"].split()}
+    assert names(*(new({"curriculum.stages": [one]}) for one in (first, stage | {"to_come": None}))) == ["quatro"]
+    before = old("method.stabiliser")
+    assert Quatro().stabiliser and defaults_of(flatten(new()))["method.stabiliser"]
+    assert names(before, new(), new({"method.stabiliser": False})) == ["stabiliser=true", "stabiliser=false"]
+
+
+def test_a_moved_verifier_gets_its_new_name_wherever_it_is_stored():
+    was, now = "rewards.puzzles.Countdown#f41cb5a1", "".join(function_name(rewards.countdown))
+    assert upgrade(new({"reward.verifier": was}), CONFIG)["reward"]["verifier"] == now
+    assert upgrade({"measured": {"verifier": was}}, Path("results.json")) == {"measured": {"verifier": now}}
