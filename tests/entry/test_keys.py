@@ -52,7 +52,8 @@ from trainer.config import LAUNCH, free_keys, keys_help, why_unread
 
 assert Path(trainer.__file__).is_relative_to(Path.cwd())
 config = trainer.load_config("train.patience=5", "command=evaluate")
-assert config.train.patience == 5 and why_unread(config, "train.patience") and not why_unread(Config(), "train.patience")
+assert config.train.patience == 5
+assert why_unread(config, "train.patience") and not why_unread(Config(), "train.patience")
 mistakes = {"patience=0": "train.patience must be 1 or more", "chatter=hihg": "did you mean high"}
 for override, said in mistakes.items():
     with pytest.raises(trainer.UserError, match=said):
@@ -65,7 +66,8 @@ with pytest.raises(trainer.UserError, match=r"differs in train.patience \\(3, no
     begin("old", patience=5)
 
 def arms(*folders):
-    return {arm.name.removesuffix(" (unfinished)"): len(arm.runs) for arm in group_seeds([*map(load_run, map(Path, folders))])}
+    runs = [load_run(Path(folder)) for folder in folders]
+    return {arm.name.removesuffix(" (unfinished)"): len(arm.runs) for arm in group_seeds(runs)}
 
 begin("same", seed=1, chatter="high")
 begin("other", seed=2, patience=5)

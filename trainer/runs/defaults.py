@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evaluation.files.keys import Settings
-from evaluation.files.upgrade import upgrade
 from evaluation.stats.contest import RECORD, read_contest
 from rewards.errors import UserError
 from trainer.config import KEYS as FACTS
@@ -280,7 +279,7 @@ def _stored(folder: Path) -> Settings | None:
 @lru_cache(maxsize=4096)  # Each job of a sweep looks at all the others.
 def _read(folder: Path, *_version: int) -> Settings | None:
     record = begun_record(folder)
-    return record and _settings(upgrade(record, folder / "config.yaml"))
+    return record and _settings(record)
 
 
 def _settings(sections: dict[str, Any]) -> Settings:
