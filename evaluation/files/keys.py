@@ -41,8 +41,10 @@ def recipes(records: Sequence[Settings]) -> list[Settings]:
         for other in records:
             same_method = other.get("method._target_") == recipe.get("method._target_")
             for key in sorted(compared.intersection(other) - recipe.keys()):
-                if same_method or not key.startswith("method."):
-                    recipe[key] = other.get(DEFAULT_OF + key, other[key])
+                default = other.get(DEFAULT_OF + key, other[key])
+                # A record also gives null for a method's argument whose default it does not know.
+                if not key.startswith("method.") or (same_method and (default is not None or other[key] is None)):
+                    recipe[key] = default
     return found
 
 

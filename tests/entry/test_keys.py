@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
-from evaluation.metrics.ucc import SIMILARITIES
 
 import rewards
 from evaluation.files.keys import flatten
+from evaluation.metrics.clusters import SIMILARITIES
 from rewards.errors import UserError
 from trainer.config import CHOICES, KEYS, LAUNCH, Config, check_config, check_value, free_keys, typed_config
 from trainer.config.table import _list_keys

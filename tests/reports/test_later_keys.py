@@ -108,6 +108,7 @@ def test_later_keys_of_stages_and_methods():
     before = old("method.stabiliser")
     assert Quatro().stabiliser and defaults_of(flatten(new()))["method.stabiliser"]
     assert names(before, new(), new({"method.stabiliser": False})) == ["stabiliser=true", "stabiliser=false"]
+    assert not any("null" in name for name in names(before, old()))  # Neither record knows the default.
 
 
 def test_a_moved_verifier_gets_its_new_name_wherever_it_is_stored():
