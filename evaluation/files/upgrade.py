@@ -22,7 +22,7 @@ FORMER_SWITCHES = {
     "eval.mend_backslashes": False,
 }
 # The other keys that came after the first release, and before records carried their defaults.
-SOURCE_KEYS = {"skip_invalid": False, "unique": False, "verifier": None, "task": None, "args": {}, "size": None}
+SOURCE_KEYS: Record = {"skip_invalid": False, "unique": False, "verifier": None, "task": None, "args": {}, "size": None}
 ADDED_KEYS: dict[str, Record] = {
     "model": {"chat_template": None},
     "hardware": {"kernels": "auto", "pass_tokens": None},

@@ -29,13 +29,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, must_be("a name, not empty", bool)]
 Texts = Annotated[list[str], must_be("a list of texts, none of them empty", all)]
 Names = Annotated[list[str], must_be("a list of one name or more", lambda names: names and all(names))]
-
-
-def names_code(text: str) -> bool:
-    """Tell whether `text` has the form of a name of the user's code. That of a Python object may end in a hash."""
-    return is_name(text.partition("#")[0])
-
-
+# The name of a verifier that was given in Python may end in # and a hash.
 Verifier = Annotated[
-    str, must_be(f"maths, none, or {NAME_FORMS}", lambda name: name in ("maths", "none") or names_code(name))
+    str, must_be(f"maths, none, or {NAME_FORMS}", lambda name: name in ("maths", "none") or is_name(name.split("#")[0]))
 ]

@@ -126,7 +126,7 @@ class Config(Section, _HasHistory):
         arguments = dict(self.method)
         module, _, name = str(arguments.pop("_target_", "")).rpartition(".")
         if not module:
-            yield "method._target_ must be the dotted path of the method's class, such as my_method.MyMethod"
+            yield "method._target_ must name the method's class, as in my_method.MyMethod or my_method.py:MyMethod"
         if self.command in RL_COMMANDS and self.distils and not self.teacher.name:
             yield "method=distill needs a teacher; set teacher.name to a model with the same tokenizer as model.name"
         if module != methods.__name__:

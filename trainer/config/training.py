@@ -8,9 +8,9 @@ from rewards.maths.extract import ANSWER_MODES
 from rewards.user_code.loading import NAME_FORMS
 from rewards.verifiers import CORRECTNESS, NONE
 from trainer.config import ranges, reading
-from trainer.config.data import GENERATORS, MATH_500, WORD_PROBLEMS, EvalConfig
+from trainer.config.data import GENERATORS, MATH_500, WORD_PROBLEMS, EvalConfig, StageConfig
 from trainer.config.facts import BY_COMMAND, INCIDENTAL, LAUNCH, PER_LAUNCH, RESUME, Section, key, only, when
-from trainer.config.ranges import Count, Name, Natural, NonNegative, Positive, Share, Texts, must_be, names_code
+from trainer.config.ranges import Count, Name, Natural, NonNegative, Positive, Share, Texts, must_be
 from trainer.config.reading import NO_EVAL_SET, NO_ROLLOUTS, NO_SAMPLING, NO_STEPS, NO_TRAINING, REPLAYED
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class RolloutConfig(Section):
             yield from self._shape_faults(config)
         named = [("rollout.tools", tool) for tool in self.tools] + ([("rollout.env", self.env)] if self.env else [])
         for name, code in named:
-            if not names_code(code):
+            if "." not in code:
                 yield f"{name}: {code} must be {NAME_FORMS}"
             if self.tools.count(code) > 1:
                 yield f"rollout.tools lists {code} twice; list it once"
@@ -84,7 +84,7 @@ class RolloutConfig(Section):
     def _shape_faults(self, config: "Config") -> Iterator[str]:
         minibatches = config.train.minibatches
         stages = {f"curriculum.stages.{index}": stage for index, stage in enumerate(config.curriculum.stages)}
-        for place, stage in (stages or {"rollout": self}).items():
+        for place, stage in (stages or {"": StageConfig()}).items():
             size_key = f"{place if stage.group_size else 'rollout'}.group_size"
             prompts_key, prompts = f"{place if stage.prompts else 'rollout'}.prompts", stage.prompts or self.prompts
             if (stage.group_size or self.group_size) < 2 and not config.ignores_rewards:
@@ -163,7 +163,7 @@ class RewardConfig(Section):
         if weights is not None and len(weights) != len(functions):
             yield f"reward.weights has {len(weights)} entries for {len(functions)} reward.functions; give one for each"
         for name in functions:
-            if "." not in name:  # A function that was given in Python may have any name, such as `__main__.my-reward`.
+            if "." not in name:
                 yield f"reward.functions: {name} must be {NAME_FORMS}"
 
 
