@@ -72,7 +72,7 @@ def summarise(
         "unanswered": counts["unanswered"] / counts["samples"],
         "timeouts": counts["timeouts"],
     }
-    measured = {"answer": answer, **({"verifier": verifier} if verifier else {})}
+    measured: Row = {"answer": answer, **({"verifier": verifier} if verifier else {})}
     measured |= {"similarity": similarity, "threshold": threshold, **({"embedder": embedder.name} if embedder else {})}
     metrics = [f"{kind}{k}" for kind in KINDS for k in ks]
     return _write_and_average(samples_file, problems, metrics, facts, counts["samples"], measured, sampling)

@@ -35,7 +35,8 @@ def write_comparison(path: Path, result: Comparison, texts: dict[str, str], coun
     facts = [f"{runs} run{'s' * (runs > 1)}", f"{len(first.items):,} {'examples' if first.is_nll else 'problems'}"]
     models = {arm.settings.get("model.name") for arm in result.arms}
     facts += [Path(model).name for model in models if model and len(models) == 1]
-    content = _content(result, texts) | {"training": _training(result.arms, first.is_nll), "counts_file": counts_file}
+    content = _content(result, texts)
+    content |= {"training": _training(result.arms, first.is_nll), "counts_file": counts_file}
     write_page(path, "comparison.html", title=title, facts=facts, warnings=result.notes, **content)
 
 
