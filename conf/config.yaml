@@ -1,4 +1,4 @@
-# The default choices. The default values are in trainer/config.py, and docs/config.md lists every key.
+# These are the default choices. The default values are in trainer/config, and docs/config.md lists every key.
 # Later entries win, and the command line beats them all.
 defaults:
   - _self_

@@ -1,39 +1,39 @@
-"""`python -m evaluation`: score, compare and report."""
+"""`tether score`, `tether compare` and `tether report`, which `python -m evaluation` runs too."""
 
 import argparse
+import importlib
 import logging
 import sys
-from importlib.util import find_spec
+from pathlib import Path
+
+COMMANDS = {
+    "score": "grade a file of samples, and give its metrics",
+    "compare": "compare runs in one report",
+    "report": "redraw the page of a run, a sweep or a contest",
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
-    found = find_spec("rewards")
-    if found and found.submodule_search_locations is None:
-        return _fail(f"{found.origin} hides Tether's own rewards package; rename it, for instance to my_rewards.py")
-
-    from evaluation.commands import compare, score
-    from evaluation.commands import report as watch
+    # `python -m` searches the working folder first, and a user's rewards.py there must not shadow Tether's package.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from rewards.errors import UserError
 
-    parser = argparse.ArgumentParser(prog="python -m evaluation", description="Score samples, and report on runs.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    score.add_arguments(commands.add_parser("score", help="grade a file of samples, and give its metrics"))
-    compare.add_arguments(commands.add_parser("compare", help="compare runs in one report"))
-    watch.add_arguments(commands.add_parser("report", help="redraw the page of a run, a sweep or a contest"))
-    args = parser.parse_args(arguments)
+    del sys.path[0]
+    parser = argparse.ArgumentParser(prog="tether", description="Score samples, and report on runs.")
+    parsers = parser.add_subparsers(dest="command", required=True)
+    modules = {name: importlib.import_module(f"evaluation.commands.{name}") for name in COMMANDS}
+    for name, module in modules.items():
+        module.add_arguments(parsers.add_parser(name, help=COMMANDS[name]))
+    options = parser.parse_args(arguments)
     logging.basicConfig(format="warning: %(message)s")
     try:
-        {"score": score.run, "compare": compare.run, "report": watch.run}[args.command](args)
+        modules[options.command].run(options)
     except (UserError, OSError) as error:
-        return _fail(str(error))
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _fail(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return 1
 
 
 if __name__ == "__main__":

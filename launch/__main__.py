@@ -1,14 +1,11 @@
-"""`python -m launch`: run the trainer on Hugging Face Jobs under a cost cap."""
+"""`tether launch`, or `python -m launch`, runs the trainer on Hugging Face Jobs under a cost cap."""
 
-from trainer.__main__ import as_program, set_up_logging
+import sys
 
+from trainer.__main__ import exit_with  # This comes first, since it keeps a user's rewards.py from shadowing Tether's.
 
-def run(arguments: list[str]) -> int:
-    from launch import cli  # only after `as_program` has checked that nothing shadows our packages
-
-    set_up_logging(is_main=True)
-    return cli.run(arguments)
-
+# isort: split
+from launch.cli import run
 
 if __name__ == "__main__":
-    as_program(run)
+    exit_with(run, sys.argv[1:])

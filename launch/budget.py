@@ -1,50 +1,23 @@
-"""From a cost cap to a time-out."""
+"""Turn a cost cap into a time-out."""
 
 import math
 import re
+import tomllib
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 
 from rewards.errors import UserError
-from trainer.keys import suggest
+from trainer.config import suggest
 
-# Dollars an hour, from huggingface.co/docs/hub/jobs-pricing. Only --dry-run uses them; a launch asks the Hub.
-STORED_PRICES = {
-    "cpu-basic": "0.01",
-    "cpu-upgrade": "0.03",
-    "cpu-xl": "1.00",
-    "cpu-performance": "1.90",
-    "t4-small": "0.40",
-    "t4-medium": "0.60",
-    "l4x1": "0.80",
-    "l4x4": "3.80",
-    "l40sx1": "1.80",
-    "l40sx4": "8.30",
-    "l40sx8": "23.50",
-    "a10g-small": "1.00",
-    "a10g-large": "1.50",
-    "a10g-largex2": "3.00",
-    "a10g-largex4": "5.00",
-    "a100-large": "2.50",
-    "a100x4": "10.00",
-    "a100x8": "20.00",
-    "h200": "5.00",
-    "h200x2": "10.00",
-    "h200x4": "20.00",
-    "h200x8": "40.00",
-    "rtx-pro-6000": "2.75",
-    "rtx-pro-6000x2": "5.50",
-    "rtx-pro-6000x4": "11.00",
-    "rtx-pro-6000x8": "22.00",
-}
-SPARE_MINUTES = 1  # billing is by the started minute, and includes the machine's start
-LEAST_MINUTES = 5  # installing and loading a model take about this long
+SPARE_MINUTES = 1  # A job is billed by the started minute, and for its machine's start too.
+LEAST_MINUTES = 5  # Installing, and loading a model, take about this long.
 
 
 @dataclass(frozen=True)
 class Budget:
-    hourly: Fraction  # dollars; exact, so that rounding cannot add a minute
-    minutes: int  # the job's time-out
+    hourly: Fraction  # The price in dollars is exact, so that rounding cannot add a minute.
+    minutes: int  # This is the job's time-out.
 
     @property
     def most(self) -> Fraction:
@@ -54,9 +27,7 @@ class Budget:
 def plan_budget(flavor: str, hourly_prices: dict[str, Fraction], max_cost: Fraction) -> Budget:
     if flavor not in hourly_prices:
         known = ", ".join(hourly_prices)
-        raise UserError(
-            f"no price for --flavor {flavor}{suggest(flavor, hourly_prices)} (there are prices for {known})"
-        )
+        raise UserError(f"no price for --flavor {flavor}{suggest(flavor, hourly_prices)} (choose from {known})")
     hourly = hourly_prices[flavor]
     if hourly <= 0:
         raise UserError(f"--flavor {flavor} is listed with no price, so no cap can be set; choose another")
@@ -68,11 +39,9 @@ def plan_budget(flavor: str, hourly_prices: dict[str, Fraction], max_cost: Fract
 
 
 def stored_prices() -> dict[str, Fraction]:
-    return {flavor: Fraction(price) for flavor, price in STORED_PRICES.items()}
+    return tomllib.loads(Path(__file__).with_name("prices.toml").read_text(encoding="utf-8"), parse_float=Fraction)
 
 
 def gpu_count(flavor: str) -> int:
-    if flavor.startswith("cpu"):
-        return 0
     several = re.search(r"x(\d+)$", flavor)
-    return int(several[1]) if several else 1
+    return int(several[1]) if several else int(not flavor.startswith("cpu"))

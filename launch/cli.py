@@ -1,4 +1,4 @@
-"""The launch command and those that look after a launch."""
+"""The launch command, and the commands that look after a launch."""
 
 import argparse
 import os
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from huggingface_hub import JobInfo
 
-from launch import hf_jobs
 from launch.budget import Budget, plan_budget, stored_prices
-from launch.request import build_request, check_plan, user_secrets
+from launch.hf_jobs import ENDED, Account
+from launch.request import Request, build_request, check_plan, user_secrets
 from rewards.errors import UserError
 from trainer.cli.arguments import Parser, parse_arguments
 from trainer.cli.compose import compose_plan
@@ -33,12 +33,11 @@ def run(arguments: list[str]) -> int:
 
 def launch(arguments: list[str]) -> int:
     options, trainer_arguments = parse_launch(arguments)
-    plan = compose_plan(trainer_arguments)
-    plan = with_arms(plan, warn=True) if plan.is_contest else plan
+    plan = with_arms(compose_plan(trainer_arguments))
     check_plan(plan, options.flavor)
     secrets = user_secrets(options.secret)
-    account = None if options.dry_run else hf_jobs.log_in(options.namespace)
-    budget = plan_budget(options.flavor, hf_jobs.live_prices(account) if account else stored_prices(), options.max_cost)
+    account = None if options.dry_run else Account(options.namespace)
+    budget = plan_budget(options.flavor, account.prices() if account else stored_prices(), options.max_cost)
     names = list(dict.fromkeys(["HF_TOKEN", *secrets]))
     request = build_request(options, trainer_arguments, plan, budget.minutes * 60, names)
     describe(request, budget, 1 if plan.is_contest else len(plan.jobs), names, stored=account is None)
@@ -49,19 +48,19 @@ def launch(arguments: list[str]) -> int:
         print("Dry run: nothing was sent.")
         return 0
 
-    job = hf_jobs.submit(account, request, {"HF_TOKEN": str(account.api.token), **secrets})
+    job = account.submit(request, secrets)
     target = shlex.join([request.name, *(["--namespace", options.namespace] if options.namespace else [])])
     print(f"Started {job.url}\nOutputs go to {account.folder(request.name)}")
-    print("".join(f"  python -m launch {action} {target}\n" for action in ACTIONS), end="", flush=True)
+    print("".join(f"  tether launch {action} {target}\n" for action in ACTIONS), end="", flush=True)
     return 0 if options.detach else follow(account, job, target)
 
 
 def parse_launch(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser(
-        prog="python -m launch",
+        prog="tether launch",
         usage="%(prog)s --flavor FLAVOR --max-cost DOLLARS [options] -- [the trainer's arguments]",
         description="Run Tether on Hugging Face Jobs under a cost cap. The same launch again resumes.",
-        epilog="afterwards:\n" + "\n".join(f"  python -m launch {a + ' NAME':<13}{t}" for a, t in ACTIONS.items()),
+        epilog="afterwards:\n" + "\n".join(f"  tether launch {a + ' NAME':<13}{t}" for a, t in ACTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -82,7 +81,7 @@ def parse_launch(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         raise UserError(f"unknown argument {unknown[0]}; the trainer's arguments go after --")
     asked = parse_arguments(arguments[cut + 1 :])
     if asked.help or asked.cfg or asked.ask_hydra:
-        raise UserError("--help and --cfg need no job, nor does --info; give them to `python -m trainer`")
+        raise UserError("--help and --cfg need no job, nor does --info; give them to `tether` itself")
     return options, arguments[cut + 1 :]
 
 
@@ -90,7 +89,7 @@ def dollars(text: str) -> Fraction:
     return Fraction(text.removeprefix("$"))
 
 
-def describe(request: hf_jobs.Request, budget: Budget, runs: int, secrets: list[str], *, stored: bool) -> None:
+def describe(request: Request, budget: Budget, runs: int, secrets: list[str], *, stored: bool) -> None:
     source = "a stored price, which may be out of date" if stored else "the Hub's price now"
     files = [os.path.relpath(file) for file in request.shipment.files]
     megabytes = sum(file.stat().st_size for file in request.shipment.files) / 1e6
@@ -103,49 +102,50 @@ def describe(request: hf_jobs.Request, budget: Budget, runs: int, secrets: list[
         "Ships": "Tether" + (f"; {listed} ({megabytes:.1f} MB)" if files else ""),
         "Installs": f"on {request.image}: {' '.join(request.requirements)}",
         "Secrets": ", ".join(secrets),
-        "Command": shlex.join(request.command),
+        "Command": shlex.join([*request.command, "--", *request.arguments]),
     }
     print("\n".join(f"{label:<10}{text}" for label, text in rows.items()), flush=True)
 
 
 def look_after(arguments: list[str]) -> int:
     action = arguments[0]
-    parser = Parser(prog=f"python -m launch {action}", description=ACTIONS[action])
+    parser = Parser(prog=f"tether launch {action}", description=ACTIONS[action])
     parser.add_argument("name", help="the name that the launch printed")
     parser.add_argument("--namespace", help="the organisation that was billed (default: you)")
     if action == "fetch":
         parser.add_argument("--out", type=Path, help="the folder to fill (default: outputs/NAME)")
         parser.add_argument("--checkpoints", action="store_true", help="download the checkpoints too")
     options = parser.parse_args(arguments[1:])
-    account = hf_jobs.log_in(options.namespace)
+    account = Account(options.namespace)
     if action == "fetch":
         out = (options.out or Path("outputs", options.name)).expanduser()
-        hf_jobs.fetch(account, options.name, out, checkpoints=options.checkpoints)
+        account.fetch(options.name, out, checkpoints=options.checkpoints)
         print(f"Fetched into {out}")
         return 0
-    job = hf_jobs.latest_job(account, options.name)
+    if not (job := next(iter(account.jobs(options.name)), None)):
+        raise UserError(f"{account.namespace} has no job named {options.name}; give the name that the launch printed")
     if action == "logs":
         return follow(account, job, shlex.join(arguments[1:]))
     if action == "status":
         return report(job)
-    if job.status.stage in hf_jobs.ENDED:
+    if job.status.stage in ENDED:
         print(f"{options.name} has already ended")
     else:
-        hf_jobs.cancel(account, job)
+        account.api.cancel_job(job_id=job.id, namespace=account.namespace)
         print(f"Cancelled {job.url}")
     return 0
 
 
-def follow(account: hf_jobs.Account, job: JobInfo, target: str) -> int:
+def follow(account: Account, job: JobInfo, target: str) -> int:
     try:
-        return report(hf_jobs.follow(account, job))
-    except BaseException:  # Ctrl-C or a lost connection
-        print(f"The job goes on, and is billed. To stop it: python -m launch cancel {target}")
+        return report(account.follow(job))
+    except BaseException:  # The user pressed Ctrl-C, or the connection was lost.
+        print(f"The job goes on, and is billed. To stop it: tether launch cancel {target}")
         raise
 
 
 def report(job: JobInfo) -> int:
-    """Print the job's stage. The exit status is 1 when it has ended in any way but success."""
+    """Print how the job stands. The exit status is 1 when the job has ended in any way but success."""
     stage, message = job.status.stage, job.status.message
     print(f"{stage}{f': {message}' if message else ''} ({job.url})")
-    return int(stage in hf_jobs.ENDED and stage != "COMPLETED")
+    return int(stage in ENDED and stage != "COMPLETED")

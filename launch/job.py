@@ -1,4 +1,4 @@
-"""What runs on the rented machine: install, then train until the deadline. It needs only the standard library."""
+"""This program runs on the rented machine, with only the standard library. It installs Tether, and then trains."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def deadline(started: float, timeout: float) -> float:
-    """The run must end by this time. The rest covers the machine's start and the bucket's last uploads."""
+    """Return the time by which the run must end. What is left covers the machine's start and the last uploads."""
     return started + timeout - min(max(0.05 * timeout, 60), 300)
 
 
@@ -58,7 +58,7 @@ def main() -> int:
 
 
 def install(inputs: Path, home: Path, secrets: list[str]) -> str | None:
-    """A venv with the requirements and the shipped code. What the image has already is not fetched again."""
+    """Make a venv with the requirements and the shipped code, and return its Python. The image's packages count."""
     venv.create(home, system_site_packages=True, symlinks=True)
     python = str(home / "bin" / "python")
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
@@ -73,11 +73,11 @@ def run_until(command: list[str], folder: Path, end: float) -> int:
     # torchrun kills its ranks 30 s after passing a signal on, which is too soon for a large model to save.
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
     process = subprocess.Popen(command, cwd=folder, env=environment)
-    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # a cancelled job saves if it has the time
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # A cancelled job saves if it has the time.
     try:
         status = process.wait(end - time.time())
     except subprocess.TimeoutExpired:
-        process.terminate()  # the run misjudged its time; this stop saves, and the time-out would not
+        process.terminate()  # The run misjudged its time. This stop lets it save, unlike the job's time-out.
         status = process.wait()
     return status if status >= 0 else 128 - status
 

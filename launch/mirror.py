@@ -20,17 +20,17 @@ from pathlib import Path, PurePosixPath
 
 from launch.job import run_until
 
-Content = tuple[int, str]  # a file's size and Xet hash
+Content = tuple[int, str]  # A file's content is known by its size and its Xet hash.
 SCRATCH = (".lock", ".draft", ".export", ".*.partial", "damaged-step-*")
-# Files that say that their folder is whole. Each kind goes up only when all before it has arrived.
+# A mark is a file that says that its folder is whole. Each kind of mark goes up only when all earlier files are there.
 MARKS = (
     ("*/model/config.json", "*/model/adapter_config.json", "*/adapter/adapter_config.json"),
     ("*/eval/*/results.json",),
     ("*/checkpoints/step-*/state.json",),
     ("*/results.json",),
 )
-LOGS_EVERY = 60.0  # seconds between copies when no checkpoint or evaluation calls for one
-PATIENCE, BYTES_A_SECOND = 60.0, 20e6  # the wait for an upload to arrive, and its growth with the size
+LOGS_EVERY = 60.0  # Copies are this many seconds apart, unless a checkpoint or an evaluation calls for one.
+PATIENCE, BYTES_A_SECOND = 60.0, 20e6  # An upload may take this many seconds, plus its size at this speed.
 LAST_TRIES = 3
 
 
@@ -38,11 +38,11 @@ class Mirror:
     def __init__(self, disk: Path, mount: Path, listing: Callable[[], dict[str, Content]] | None) -> None:
         """`listing` gives what the bucket really holds. Without it, `mount` is taken for an ordinary folder."""
         self.disk, self.mount, self.listing = disk, mount, listing
-        self.sent: dict[str, object] = {}  # each file in the mount, and the stamp that it had on the disk
+        self.sent: dict[str, object] = {}  # Each file in the mount maps to the stamp that it had on the disk.
         self.unconfirmed: dict[str, Content] = {}
 
     def restore(self) -> None:
-        """Bring back what earlier jobs left, but for folders that a kill cut short."""
+        """Bring back what earlier jobs left, except for folders whose upload a kill cut short."""
         names = set(_stamps(self.mount))
         whole = {PurePosixPath(name).parent for name in names if _turn(name)}
         self.disk.mkdir(parents=True, exist_ok=True)
@@ -53,15 +53,16 @@ class Mirror:
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.suffix == ".safetensors" and (not checkpoint or _finished(self.mount / folder.parent.parent)):
-                path.symlink_to(self.mount / name)  # exports and finished runs are large, and may never be read
+                path.symlink_to(self.mount / name)  # Exports and finished runs are large, and may never be read.
             else:
                 shutil.copyfile(self.mount / name, path)
         self.sent = dict.fromkeys(names) | _stamps(self.disk)
 
     def follow(self, ended: threading.Event) -> None:
+        """Copy after each checkpoint and evaluation, and at intervals, until the run has ended."""
         copied_at, failed = time.monotonic(), False
         while not ended.wait(1):
-            with suppress(FileNotFoundError):  # the run removed a file while it was listed
+            with suppress(FileNotFoundError):  # The run removed a file while its folder was being listed.
                 marked = any(_turn(name) for name in self._changed(_stamps(self.disk)))
                 if (marked and not failed) or time.monotonic() - copied_at > LOGS_EVERY:
                     failed, copied_at = not self.attempt(), time.monotonic()
@@ -69,13 +70,13 @@ class Mirror:
     def attempt(self) -> bool:
         try:
             self.copy_up()
-        except Exception as error:  # the Hub's client has kinds of its own, and none must end the copying
+        except Exception as error:  # The Hub's client has errors of its own, and none of them may end the copying.
             print(f"warning: the copy in the bucket is behind: {error}", file=sys.stderr, flush=True)
             return False
         return True
 
     def copy_up(self) -> None:
-        """A kill at any point leaves a bucket that the run can go on from."""
+        """Copy the changes, in such an order that a kill at any point leaves a bucket from which the run resumes."""
         with tempfile.TemporaryDirectory(dir=self.disk.parent) as still:
             stamps = self._snapshot(Path(still))
             changed, gone = self._changed(stamps), self.sent.keys() - stamps.keys()
@@ -90,7 +91,7 @@ class Mirror:
                 try:
                     if not unanswered:
                         self._confirm()
-                except ConnectionError as error:  # the files may well arrive, and are of no use without their marks
+                except ConnectionError as error:  # The files may well arrive, and are useless without their marks.
                     unanswered = error
         if unanswered:
             raise unanswered
@@ -107,7 +108,7 @@ class Mirror:
                 for name in self._changed(stamps):
                     (still / name).parent.mkdir(parents=True, exist_ok=True)
                     (still / name).unlink(missing_ok=True)
-                    hold = os.link if name.endswith(".safetensors") else shutil.copyfile  # those never change
+                    hold = os.link if name.endswith(".safetensors") else shutil.copyfile  # Weights never change.
                     hold(self.disk / name, still / name)
                 if _stamps(self.disk).keys() == stamps.keys():
                     return stamps
@@ -132,7 +133,7 @@ class Mirror:
             self.unconfirmed = {name: ours for name, ours in self.unconfirmed.items() if there.get(name) != ours}
             if self.unconfirmed and time.monotonic() > give_up:
                 lost, self.unconfirmed = sorted(self.unconfirmed), {}
-                self.sent |= dict.fromkeys(lost)  # to be written again
+                self.sent |= dict.fromkeys(lost)  # The next copy writes these files again.
                 raise TimeoutError(f"{len(lost)} files did not arrive, such as {lost[0]}")
             if self.unconfirmed:
                 time.sleep(pause := min(2 * pause, 5.0))
@@ -142,7 +143,7 @@ class Mirror:
             (self.mount / name).unlink(missing_ok=True)
             del self.sent[name]
             self.unconfirmed.pop(name, None)
-            with suppress(OSError):  # not empty
+            with suppress(OSError):  # The first folder that is not empty ends the loop.
                 for folder in PurePosixPath(name).parents[:-1]:
                     (self.mount / folder).rmdir()
 
@@ -154,15 +155,15 @@ def _finished(run: Path) -> bool:
 
 
 def _turn(name: str) -> int:
-    """0 for an ordinary file, else which of the marks it is."""
+    """Return a file's turn in the upload: 0 for an ordinary file, and else the number of its kind of mark."""
     return next((n for n, marks in enumerate(MARKS, 1) if any(fnmatch(f"/{name}", mark) for mark in marks)), 0)
 
 
 def _stamps(root: Path) -> dict[str, object]:
-    """Each file, with what changes when it does."""
+    """Map each file to a stamp that changes whenever the file does."""
 
     def fail(error: OSError) -> None:
-        raise error  # a folder that cannot be listed must not pass for an empty one
+        raise error  # A folder that cannot be listed must not be taken for an empty one.
 
     def wanted(names: list[str]) -> list[str]:
         return sorted(name for name in names if not any(fnmatch(name, pattern) for pattern in SCRATCH))
@@ -171,14 +172,14 @@ def _stamps(root: Path) -> dict[str, object]:
     for folder, folders, files in os.walk(root, onerror=fail) if root.exists() else ():
         folders[:] = wanted(folders)
         for path in (Path(folder, name) for name in wanted(files)):
-            if path.suffix == ".safetensors" or not path.is_symlink():  # wandb's links lead out of the run
+            if path.suffix == ".safetensors" or not path.is_symlink():  # wandb's links lead out of the run.
                 status = path.lstat()
                 stamps[path.relative_to(root).as_posix()] = status.st_ino, status.st_size, status.st_mtime_ns
     return stamps
 
 
 def bucket_listing(url: str) -> dict[str, Content]:
-    """What the Hub holds under hf://buckets/OWNER/BUCKET/FOLDER. The mount would answer from its own queue."""
+    """Ask the Hub what it holds under hf://buckets/OWNER/BUCKET/FOLDER. The mount would answer from its own queue."""
     from huggingface_hub import BucketFile, HfApi
     from huggingface_hub.errors import HTTPError
 
@@ -194,7 +195,7 @@ def bucket_listing(url: str) -> dict[str, Content]:
 
 
 def run_mirrored(command: list[str], mirror: Mirror) -> int:
-    """The command's status, or 1 if its files did not all reach the bucket."""
+    """Run the command and return its status, or 1 if its files did not all reach the bucket."""
     try:
         mirror.restore()
     except OSError as error:
@@ -221,7 +222,7 @@ def main() -> int:
     parser.add_argument("--bucket", help="the mount's address on the Hub")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
-    os.environ["TETHER_UPLOADS"] = "1"  # the trainer then leaves time for the last one
+    os.environ["TETHER_UPLOADS"] = "1"  # The trainer then leaves time for the last upload.
     listing = (lambda: bucket_listing(options.bucket)) if options.bucket else None
     return run_mirrored(options.command, Mirror(options.disk, options.mount, listing))
 

@@ -1,58 +1,66 @@
-"""From the launch's options to the job that will be asked for, checking on the way what would fail there."""
+"""Turn a launch's options into the job to ask for, and refuse beforehand what would fail on the rented machine."""
 
 import hashlib
 import logging
 import os
-import pkgutil
 import re
 import sys
 from argparse import Namespace
+from dataclasses import dataclass
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from evaluation.files.keys import LAUNCH, ignored_by
 from launch.budget import gpu_count
-from launch.hf_jobs import INPUTS, OUTPUTS, Request
 from launch.requirements import job_requirements
-from launch.shipping import gather
+from launch.shipping import Shipment, gather, named_code
 from rewards import RewardMix
 from rewards.errors import UserError
-from rewards.user_code.blame import blame
-from trainer.checks import check_files
+from rewards.user_code.loading import add_search_folder, resolve
 from trainer.cli.arguments import parse_arguments
 from trainer.cli.compose import Plan
 from trainer.cli.files import CONF
-from trainer.config import Config
+from trainer.config import LAUNCH, Config, check_files, free_keys
 from trainer.envs.session import load_world
 from trainer.runs.kept_models import choose_metric
 from trainer.runs.tracking import wandb_variables
 
 log = logging.getLogger(__name__)
 
-# What a second launch may well change, and which so plays no part in the default name.
-CHANGED_TO_RESUME = ignored_by(LAUNCH)
+INPUTS, OUTPUTS = "/tether/inputs", "/tether/outputs"  # The job finds the bucket's folders at these paths.
+
+
+@dataclass
+class Request:
+    name: str
+    flavor: str
+    image: str
+    timeout: int  # The time-out is in seconds.
+    command: list[str]  # This command starts launch/job.py, which passes `arguments` on to the trainer.
+    arguments: list[str]
+    env: dict[str, str]
+    shipment: Shipment
+    requirements: list[str]
 
 
 def check_plan(plan: Plan, flavor: str) -> None:
     if (plan.is_sweep or plan.is_contest) and (plan.launcher != "tether" or plan.searches):
         raise UserError("a launch sweeps a grid on one machine; leave out hydra/launcher and hydra/sweeper")
-    sys.path.extend(str(folder) for folder in (*plan.files.own_folders, Path.cwd()))
+    for folder in (*plan.files.own_folders, Path.cwd()):
+        add_search_folder(folder)
     for job in plan.jobs:
         config = job.config
         check_files(config)
         choose_metric(config)
         _check_hardware(config, flavor)
         if config.command in ("diagnose", "preflight") and gpu_count(flavor) > 1 and not plan.is_sweep:
-            raise UserError(
-                f"command={config.command} uses one GPU, and {flavor} has several; choose a flavor with one"
-            )
+            raise UserError(f"command={config.command} uses one GPU, but {flavor} has several; choose another flavor")
+        for key, name in named_code(config):
+            resolve(name, key, classes=True)
         RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
         load_world(config.rollout, {})
-        with blame(f"method._target_: cannot load {config.method['_target_']}"):
-            pkgutil.resolve_name(config.method["_target_"])
 
 
 def build_request(options: Namespace, arguments: list[str], plan: Plan, timeout: int, secrets: list[str]) -> Request:
@@ -80,15 +88,13 @@ def build_request(options: Namespace, arguments: list[str], plan: Plan, timeout:
     elif gpus > 1 and configs[0].sweep.parallel == 1:
         trainer_arguments.append(f"sweep.parallel={gpus}")
     image = options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}"
-    return Request(
-        name, options.flavor, image, timeout, [*command, "--", *trainer_arguments], env, shipment, requirements
-    )
+    return Request(name, options.flavor, image, timeout, command, trainer_arguments, env, shipment, requirements)
 
 
 def user_secrets(names: list[str]) -> dict[str, str]:
-    """The variables named by --secret, and wandb's key if there is a login."""
+    """Return the variables that --secret names, and wandb's key if there is a login."""
     for name in names:
-        if "=" in name:  # the value is not repeated, since this line may be logged
+        if "=" in name:  # The error does not repeat the value, since it may be logged.
             raise UserError("--secret takes the name of an environment variable, not NAME=VALUE")
         if name not in os.environ:
             raise UserError("--secret takes the name of an environment variable, and one that you gave is not set")
@@ -97,10 +103,13 @@ def user_secrets(names: list[str]) -> dict[str, str]:
 
 
 def _default_name(plan: Plan, overrides: list[str]) -> str:
-    """The same overrides give the same name, whatever the flavor and the cap, so a second launch resumes."""
+    """The same overrides give the same name, whatever the flavor and the cap, so a second launch resumes.
+
+    Keys that may change on a resume, such as train.steps, play no part in the name.
+    """
     if plan.folder:
         return plan.folder.name
-    learnt = sorted(line for line in overrides if line.partition("=")[0].lstrip("+") not in CHANGED_TO_RESUME)
+    learnt = sorted(line for line in overrides if line.partition("=")[0].lstrip("+") not in free_keys(LAUNCH))
     if plan.files.primary != CONF / "config.yaml":
         learnt.append(os.path.relpath(plan.files.primary))
     digest = hashlib.sha256(repr((plan.is_sweep, learnt)).encode()).hexdigest()[:8]
@@ -119,7 +128,7 @@ def _check_hardware(config: Config, flavor: str) -> None:
 
 
 def _with_users(requirements: list[str], wanted: list[str], imports: set[str]) -> list[str]:
-    """Add the --with requirements, which replace our own for the same package."""
+    """Add the --with requirements, which replace Tether's own for the same package."""
     try:
         lines = {canonicalize_name(Requirement(line).name): line for line in (*requirements, *wanted)}
     except InvalidRequirement as error:

@@ -1,18 +1,17 @@
-"""What a job installs: Tether's dependencies, at the versions installed here, so that what was tried is what runs."""
+"""A job installs Tether's dependencies at the versions that are installed here, so that what was tried is what runs."""
 
 import tomllib
 from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from trainer.cli import ROOT
 from trainer.config import Config
 
 DISTRIBUTION = "tether-rl"
-ROOT = Path(__file__).resolve().parent.parent  # a checkout, or site-packages
 JOB_PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": "x86_64"}
-FOLLOWS_TORCH = ("triton",)  # a CUDA build of torch names its own version, which need not be the one here
+FOLLOWS_TORCH = ("triton",)  # A CUDA build of torch asks for its own version, which need not be the one here.
 
 
 def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
@@ -27,7 +26,7 @@ def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
         extras.add("embedding")
     if any("reasoning_gym" in _set_names(config) for config in configs):
         extras.add("reasoning-gym")
-    # vLLM dictates the versions of torch and others, so those here hold only if it is installed beside them.
+    # vLLM dictates the versions of torch and others, so the local versions count only if vLLM is installed too.
     tried = "vllm" not in extras or _installed("vllm")
     return [_pinned(requirement) if tried else str(requirement) for requirement in _declared(extras)]
 
@@ -43,14 +42,14 @@ def own_version() -> str:
 
 
 def _checkout_project() -> dict | None:
-    """In a checkout, pyproject.toml may be newer than the installed metadata."""
+    """Read the project from a checkout's pyproject.toml, which may be newer than the installed metadata."""
     file = ROOT / "pyproject.toml"
     project = tomllib.loads(file.read_text(encoding="utf-8")).get("project", {}) if file.exists() else {}
     return project if project.get("name") == DISTRIBUTION else None
 
 
 def _declared(extras: set[str]) -> list[Requirement]:
-    """Those that apply on the job's machine, whatever this one is, without their markers."""
+    """Return the requirements that apply on the job's machine, whatever this one is, without their markers."""
     if project := _checkout_project():
         optional = project["optional-dependencies"]
         lines = [*project["dependencies"], *(line for extra in sorted(extras) for line in optional[extra])]
@@ -74,7 +73,7 @@ def _installed(name: str) -> Version | None:
 
 def _pinned(requirement: Requirement) -> str:
     version = None if requirement.name in FOLLOWS_TORCH else _installed(requirement.name)
-    if version is None or version.is_prerelease:  # a nightly or a source build is on no index
+    if version is None or version.is_prerelease:  # A nightly or a source build is on no index.
         return str(requirement)
     extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-    return f"{requirement.name}{extras}=={version.public}"  # without +cpu: the job wants the index's CUDA build
+    return f"{requirement.name}{extras}=={version.public}"  # Without +cpu, the job gets the index's CUDA build.

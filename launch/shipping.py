@@ -6,30 +6,33 @@ The user's files keep their places relative to the working folder, so that paths
 import ast
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from evaluation.files.runs import flatten
 from evaluation.files.shards import matches
-from launch.requirements import DISTRIBUTION, ROOT, own_version
+from launch.requirements import DISTRIBUTION, own_version
 from rewards.errors import UserError
-from trainer.checks import input_paths
+from rewards.user_code.loading import file_of, is_name
+from trainer.cli import ROOT
 from trainer.cli.compose import Plan
 from trainer.cli.files import CONF, GROUPS
-from trainer.cli.overrides import flatten
-from trainer.keys import quoted
+from trainer.config import Config, input_paths, quoted
 
 PACKAGES = ("conf", "evaluation", "launch", "rewards", "trainer")
+CODE_KEY = re.compile(r"reward\.functions|rollout\.(tools|env)|method\._target_|(?!method\.).+\.verifier")
 
 
 @dataclass
 class Shipment:
-    files: list[Path]  # the user's, absolute
-    root: Path  # the folder above them all, and above the working folder
-    arguments: list[str]  # the trainer's, with every local path relative to the working folder
-    imports: set[str]  # what the user's code imports from outside the shipment and the standard library
+    files: list[Path]  # These are the absolute paths of the user's files.
+    root: Path  # This folder holds all those files, and the working folder too.
+    arguments: list[str]  # In these arguments of the trainer, every local path is relative to the working folder.
+    imports: set[str]  # The user's code imports these modules, which are neither shipped nor in the standard library.
 
     @property
     def folder(self) -> str:
@@ -42,19 +45,17 @@ def gather(plan: Plan, overrides: list[str], include: list[Path]) -> Shipment:
             raise UserError(f"--include: there is no file or folder {path}")
     named = [*include, *(path for job in plan.jobs for path in input_paths(job.config).values())]
     files = {file for path in named for match in matches(Path(os.path.abspath(path))) for file in _files_in(match)}
-    # A checkpoint as model.name needs its run's record.
+    # A checkpoint that serves as model.name needs the record of its run.
     records = {file.parents[2] / "config.yaml" for file in files if file.match("checkpoints/step-*/state.json")}
     files.update(filter(Path.is_file, records))
     folders = plan.files.own_folders
-    groups = {*GROUPS, *(group for job in plan.jobs for group in job.tree.hydra.runtime.choices)}
+    groups = {*GROUPS, *(group for job in plan.jobs for group in job.tree["hydra"]["runtime"]["choices"])}
     for folder in folders:
         files.update(folder.glob("*.yaml"), *((folder / group).rglob("*.yaml") for group in groups))
-    dotted = [path for job in plan.jobs for path in (*job.config.reward.functions, job.config.method["_target_"])]
-    dotted += [path for job in plan.jobs for path in (*job.config.rollout.tools, job.config.rollout.env) if path]
-    modules, imports = _local_modules({path.partition(".")[0] for path in dotted}, [Path.cwd(), *folders])
+    modules, imports = _local_code({one for job in plan.jobs for one in named_code(job.config)}, [Path.cwd(), *folders])
     files.update(modules)
 
-    arguments = [f"--config-dir={os.path.relpath(folder)}" for folder in plan.config_dirs]
+    arguments = [f"--config-dir={os.path.relpath(folder)}" for folder in plan.files.dirs]
     if plan.files.path != CONF:
         arguments.append(f"--config-path={os.path.relpath(plan.files.path)}")
     if plan.files.name != "config":
@@ -64,13 +65,20 @@ def gather(plan: Plan, overrides: list[str], include: list[Path]) -> Shipment:
     return Shipment(sorted(files), root, arguments, imports)
 
 
+def named_code(config: Config) -> list[tuple[str, str]]:
+    """List each function or class that the config names, by a dotted path or by a file, with the key that names it."""
+    values = {key: value for key, value in flatten(asdict(config), deep=True).items() if CODE_KEY.fullmatch(key)}
+    names = [(key, name) for key, value in values.items() for name in (value if isinstance(value, list) else [value])]
+    return [(key, name) for key, name in names if name and is_name(name)]
+
+
 def stage(shipment: Shipment, requirements: list[str], folder: Path) -> str:
-    """Lay the job's inputs out in `folder`, as links. Returns a name that changes whenever they do."""
+    """Lay the job's inputs out in `folder`, as links, and return a name that changes whenever they do."""
     places = {f"files/{file.relative_to(shipment.root)}": file for file in shipment.files}
     places |= {f"code/{file.relative_to(ROOT)}": file for name in PACKAGES for file in _files_in(ROOT / name)}
     texts = {
         "requirements.txt": "".join(f"{line}\n" for line in requirements),
-        # Enough for importlib.metadata to give the version that a run records.
+        # This is enough for importlib.metadata to give the version that a run records.
         f"code/{DISTRIBUTION.replace('-', '_')}-{own_version()}.dist-info/METADATA": (
             f"Metadata-Version: 2.1\nName: {DISTRIBUTION}\nVersion: {own_version()}\n"
         ),
@@ -86,7 +94,7 @@ def stage(shipment: Shipment, requirements: list[str], folder: Path) -> str:
 
 
 def _files_in(path: Path) -> Iterator[Path]:
-    """A file, or a folder's files without the hidden ones, which is where credentials tend to be."""
+    """Yield a file, or a folder's files. Hidden files are left out, since that is where credentials tend to be."""
     if path.is_file():
         yield path
     elif path.is_dir():
@@ -95,25 +103,36 @@ def _files_in(path: Path) -> Iterator[Path]:
                 yield from _files_in(child)
 
 
-def _local_modules(names: set[str], folders: list[Path]) -> tuple[set[Path], set[str]]:
-    """The files of the named modules and of the local ones that they import; and the names that are not local."""
-    files: set[Path] = set()
-    elsewhere: set[str] = set()
-    waiting, seen = set(names), {*PACKAGES, *sys.stdlib_module_names}
-    while waiting := waiting - seen:
-        seen.add(name := waiting.pop())
-        found = [file for folder in folders for file in _module_files(folder / name)]
-        if not found:
-            elsewhere.add(name)
-        files.update(found)
-        waiting.update(module for file in found if file.suffix == ".py" for module in _imports(file))
+def _local_code(named: set[tuple[str, str]], folders: list[Path]) -> tuple[set[Path], set[str]]:
+    """Return the files of the named code and of the local modules that it imports, and then its other imports."""
+    files, waiting, elsewhere = set[Path](), set[str](), set[str]()
+    for key, name in named:
+        if (file := file_of(name)) is None:
+            waiting.add(name.partition(".")[0])
+        elif name.startswith(("/", "~")):
+            raise UserError(f"{key}: a job cannot find {name}; name the file as {os.path.relpath(file)}")
+        else:
+            top = file = Path(os.path.abspath(file))
+            while (top.parent / "__init__.py").exists():  # A file in a package needs the whole package.
+                top = top.parent
+            files.update(_files_in(top))
+            folders = [*folders, file.parent, top.parent]  # The file may import its neighbours.
+    seen = {*PACKAGES, *sys.stdlib_module_names}
+    while (
+        waiting := {*waiting, *(module for file in files if file.suffix == ".py" for module in _imports(file))} - seen
+    ):
+        for name in waiting:
+            if not (found := [file for folder in folders for file in _module_files(folder / name)]):
+                elsewhere.add(name)
+            files.update(found)
+        seen |= waiting
     return files, elsewhere
 
 
 def _module_files(path: Path) -> list[Path]:
     if (path / "__init__.py").exists():
         return list(_files_in(path))
-    # A plain folder may only share the module's name, as datasets/ does, so its other files stay.
+    # A plain folder may only share the module's name, as datasets/ does, so only its Python files go.
     return [file for file in (*_files_in(path.with_suffix(".py")), *_files_in(path)) if file.suffix == ".py"]
 
 
@@ -130,9 +149,10 @@ def _imports(file: Path) -> Iterator[str]:
 
 
 def _with_relative_paths(plan: Plan, overrides: list[str]) -> list[str]:
+    """Add overrides that name each local input by its path from the working folder."""
     local = [input_paths(job.config) for job in plan.jobs]
     for key in sorted({key for paths in local for key in paths}):
-        here: list[Any] = [flatten(asdict(job.config)).get(key) for job in plan.jobs]
+        here: list[Any] = [flatten(asdict(job.config), deep=True).get(key) for job in plan.jobs]
         there = [os.path.relpath(value) if key in paths else value for value, paths in zip(here, local, strict=True)]
         if here == there:
             continue

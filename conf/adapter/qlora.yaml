@@ -1,2 +1,2 @@
-# LoRA on a 4-bit base. Needs bitsandbytes.
+# QLoRA is LoRA on a 4-bit base. It needs bitsandbytes.
 name: qlora

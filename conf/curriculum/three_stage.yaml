@@ -1,5 +1,5 @@
-# MATH from easy to hard, in 500 steps. A stage may also set data, prompts, group_size, max_new_tokens and
-# max_prompt_tokens; what it leaves out comes from the run.
+# These stages take MATH from easy to hard in 500 steps. A stage may also set data, prompts, group_size, max_new_tokens
+# and max_prompt_tokens. What it leaves out comes from the run.
 stages:
   - steps: 100
     filter: { level: [Level 1, Level 2] }

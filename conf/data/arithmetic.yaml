@@ -1,2 +1,2 @@
-# Generated add and subtract word problems; nothing is downloaded.
+# These word problems add and subtract. They are generated, so nothing is downloaded.
 name: arithmetic

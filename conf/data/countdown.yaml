@@ -1,2 +1,2 @@
-# Generated puzzles with their own verifier; nothing is downloaded. `data.args` sets the rules.
+# These puzzles have their own verifier. They are generated, so nothing is downloaded. `data.args` sets the rules.
 name: countdown

@@ -1,2 +1,2 @@
-# Chats, for command=sft. CC BY-NC 4.0.
+# The set holds chats, for command=sft. Its licence is CC BY-NC 4.0.
 name: HuggingFaceH4/no_robots

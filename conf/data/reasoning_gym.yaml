@@ -1,2 +1,2 @@
-# Any task of reasoning-gym, with its own scorer: set `data.task`, and its arguments in `data.args`.
+# Name any task of reasoning-gym in `data.task`, and give its arguments in `data.args`. The task brings its own scorer.
 name: reasoning_gym

@@ -1,3 +1,3 @@
-# AIME 2025, 30 problems.
+# AIME 2025 has 30 problems.
 name: math-ai/aime25
 samples: 32

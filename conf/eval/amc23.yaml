@@ -1,3 +1,3 @@
-# AMC 2023, 40 problems.
+# AMC 2023 has 40 problems.
 name: math-ai/amc23
 samples: 32

@@ -1,2 +1,2 @@
-# Generated word problems with long numbers, for a model with a calculator; nothing is downloaded.
+# These word problems have long numbers, for a model with a calculator. They are generated, so nothing is downloaded.
 name: calculator

@@ -1,2 +1,2 @@
-# Held-out puzzles. Beside data=countdown they follow `data.args`, unless `eval.args` says otherwise.
+# These puzzles are held out. Beside data=countdown they follow `data.args`, unless `eval.args` says otherwise.
 name: countdown

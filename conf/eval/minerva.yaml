@@ -1,2 +1,2 @@
-# Minerva's 272 undergraduate science problems, from MIT OpenCourseWare.
+# Minerva has 272 undergraduate science problems, from MIT OpenCourseWare.
 name: math-ai/minervamath

@@ -1,2 +1,2 @@
-# No evaluation, unless eval.path names a file.
+# There is no evaluation, unless eval.path names a file.
 name: null

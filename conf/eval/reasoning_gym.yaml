@@ -1,2 +1,3 @@
-# Held-out problems. Beside data=reasoning_gym they follow `data.task` and `data.args`, unless `eval` names its own.
+# These problems are held out.
+# Beside data=reasoning_gym they follow `data.task` and `data.args`, unless `eval` has its own.
 name: reasoning_gym

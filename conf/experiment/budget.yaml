@@ -1,5 +1,5 @@
 # @package _global_
-# The smallest run on Qwen2.5-Math-1.5B: 800 training completions in all.
+# This is the smallest run on Qwen2.5-Math-1.5B, with 800 training completions in all.
 #
 # Twenty problems show little. One problem is 5 points of Pass@k, and the 95% interval of a score near 50 is about
 # ±22 points, so take this as a check that everything runs. To compare methods, raise eval.limit and sweep seeds.

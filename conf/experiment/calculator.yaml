@@ -1,5 +1,5 @@
 # @package _global_
-# Minutes on a CPU: SmolLM2-135M-Instruct learns by RL to use a calculator.
+# SmolLM2-135M-Instruct learns by RL to use a calculator, in minutes on a CPU.
 # It starts from the model/ of a run of experiment=calculator_sft, since the model calls no tool until then.
 defaults:
   - override /model: smollm2-135m

@@ -1,5 +1,5 @@
 # @package _global_
-# The warm start for experiment=calculator: a few chats that show SmolLM2-135M-Instruct the form of a tool call.
+# This is the warm start for experiment=calculator. A few chats show SmolLM2-135M-Instruct the form of a tool call.
 defaults:
   - override /model: smollm2-135m
   - override /data: calculator

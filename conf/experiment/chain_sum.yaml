@@ -1,5 +1,5 @@
 # @package _global_
-# A few minutes on a CPU: SmolLM2-135M-Instruct on reasoning-gym's chain_sum. It needs the extra `reasoning-gym`.
+# SmolLM2-135M-Instruct learns reasoning-gym's chain_sum in a few minutes on a CPU. It needs the extra `reasoning-gym`.
 defaults:
   - override /model: smollm2-135m
   - override /hardware: auto

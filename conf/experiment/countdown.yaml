@@ -1,5 +1,5 @@
 # @package _global_
-# A minute on one CPU core: SmolLM2-135M-Instruct learns to find two of eight digits that make a target.
+# SmolLM2-135M-Instruct learns to find two of eight digits that make a target, in a minute on one CPU core.
 # It starts from the model/ of a run of experiment=countdown_sft, which teaches the form of these puzzles.
 defaults:
   - override /model: smollm2-135m

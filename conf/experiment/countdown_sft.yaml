@@ -1,5 +1,5 @@
 # @package _global_
-# The warm start for experiment=countdown. Its puzzles have four numbers, so none is among the eight-number ones of RL.
+# This is the warm start for experiment=countdown. Its puzzles have four numbers, so RL's, which have eight, are unseen.
 defaults:
   - override /model: smollm2-135m
   - override /data: countdown

@@ -1,5 +1,5 @@
 # @package _global_
-# A few minutes on a CPU: SmolLM2-135M-Instruct distilled from SmolLM2-360M-Instruct, on generated word problems.
+# SmolLM2-135M-Instruct is distilled from SmolLM2-360M-Instruct on generated word problems, in a few minutes on a CPU.
 defaults:
   - override /model: smollm2-135m
   - override /method: distill

@@ -1,5 +1,5 @@
 # @package _global_
-# The frozen-batch study: one batch, 16 updates, and the tokens that each trust region removes from them.
+# This diagnosis makes 16 updates on one frozen batch, and shows which tokens each trust region removes from them.
 defaults:
   - override /model: qwen3.5-2b
   - override /method: dppo

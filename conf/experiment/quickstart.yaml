@@ -1,5 +1,5 @@
 # @package _global_
-# A few minutes on a CPU: SmolLM2-135M-Instruct on generated word problems.
+# SmolLM2-135M-Instruct learns generated word problems, in a few minutes on a CPU.
 defaults:
   - override /model: smollm2-135m
   - override /hardware: auto
@@ -18,7 +18,7 @@ train:
 reward:
   answer: last_number
 optim:
-  lr: 1.0e-5 # more is erratic in fp32, where even the smallest update reaches the forward pass
+  lr: 1.0e-5 # A higher rate is erratic in fp32, where even the smallest update reaches the forward pass.
 eval:
   limit: 64
   samples: 4
@@ -29,8 +29,3 @@ checkpoint:
 when:
   method=quatro:
     method.delta: 0.05
-
-# A run folder that began with these keeps them.
-former:
-  optim.lr: 2.5e-5
-  train.steps: 25

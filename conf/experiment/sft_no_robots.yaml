@@ -1,5 +1,5 @@
 # @package _global_
-# Supervised tuning of Qwen3.5-2B on HuggingFaceH4/no_robots (Rajani et al., CC BY-NC 4.0).
+# This is supervised tuning of Qwen3.5-2B on HuggingFaceH4/no_robots (Rajani et al., CC BY-NC 4.0).
 defaults:
   - override /model: qwen3.5-2b
   - override /adapter: lora
@@ -21,4 +21,4 @@ when:
     optim.betas: [0.9, 0.95]
     optim.eps: 1.0e-8
   optim=dimuon:
-    optim.lr: 3.0e-3 # its best rate is reported at about 30 times AdamW's
+    optim.lr: 3.0e-3 # Dimuon's best rate is reported to be about 30 times AdamW's.

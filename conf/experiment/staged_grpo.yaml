@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO with an adaptive KL penalty on gemma-3n-E2B: three stages on one 500-step cosine, one update a step.
+# GRPO with an adaptive KL penalty trains gemma-3n-E2B, one update a step. Three stages share one 500-step cosine.
 defaults:
   - override /model: gemma-3n-e2b
   - override /method: grpo
@@ -10,7 +10,7 @@ defaults:
 adapter:
   rank: 16
   alpha: 32
-  dropout: 0.05 # acts in SFT only: in RL it would corrupt the ratios
+  dropout: 0.05 # Dropout acts only in SFT, since in RL it would corrupt the ratios.
 hardware:
   gradient_checkpointing: true
 prompt:
@@ -29,7 +29,7 @@ optim:
   betas: [0.9, 0.99]
   weight_decay: 0.01
   schedule: cosine
-  warmup: 0.1 # of the first stage
+  warmup: 0.1 # The warm-up takes this share of the first stage.
 kl:
   beta: 0.04
   target: 0.04
@@ -40,6 +40,6 @@ checkpoint:
   keep: 10
 
 when:
-  curriculum=three_stage: # still 32 completions, in larger groups for the hardest problems
+  curriculum=three_stage: # A step still has 32 completions, in larger groups for the hardest problems.
     curriculum.stages.2.prompts: 4
     curriculum.stages.2.group_size: 8

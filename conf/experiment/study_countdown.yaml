@@ -1,5 +1,6 @@
 # @package _global_
-# The claims of the QUATRO paper (arXiv 2602.04620) as a contest that two CPU cores can run: see docs/study.md.
+# This contest tests the claims of the QUATRO paper (arXiv 2602.04620) on two CPU cores.
+# Its results are in docs/results.md#does-quatro-win.
 # It starts from the model/ of a run of experiment=countdown_sft.
 defaults:
   - countdown
@@ -8,7 +9,7 @@ defaults:
 command: contest
 contest:
   methods:
-    - quatro method.delta=0.001,0.05  # the default, and one for runs this short
+    - quatro method.delta=0.001,0.05  # The first bound is the default, and the second suits runs this short.
     - gspo
     - dppo
     - grpo
@@ -16,7 +17,7 @@ contest:
   lrs: [1.0e-4, 3.0e-4, 1.0e-3, 3.0e-3]
   tuning_seeds: 2
   budget: 14
-  stress: 2  # on validation, three times the best rate already wrecks most arms
+  stress: 2  # On validation, three times the best rate already wrecks most arms.
   seeds: 8
   holdout: 64
   holdout_samples: 4

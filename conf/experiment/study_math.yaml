@@ -1,6 +1,6 @@
 # @package _global_
-# The claims of the QUATRO paper (arXiv 2602.04620) as a contest, on Qwen2.5-Math-1.5B with MATH and MATH-500.
-# It takes days of GPU time: see the cost in docs/contest.md, or add command=preflight.
+# This contest tests the claims of the QUATRO paper (arXiv 2602.04620) on Qwen2.5-Math-1.5B, with MATH and MATH-500.
+# It takes days of GPU time: see docs/results.md#the-cost-of-the-study-on-math, or add command=preflight.
 defaults:
   - override /model: qwen2.5-math-1.5b
   - override /hardware: h100

@@ -1,4 +1,4 @@
-# Picks the device, then the best precision and kernels that it has.
+# Tether picks the device, and then the best precision and kernels that it has.
 device: auto
 precision: auto
 attention: auto

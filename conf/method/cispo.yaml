@@ -1,3 +1,3 @@
 _target_: trainer.methods.CISPO
 ratio_cap: 5.0
-average: token  # sequence, token, budget or sum
+average: token  # The choices are sequence, token, budget and sum.

@@ -1,4 +1,4 @@
-_target_: trainer.methods.Distill  # it needs teacher.name
-reward_weight: 0.0  # above 0, adds the policy gradient of the reward at this weight
-support_size: 16  # the KL is exact over the sampler's likeliest ids, and estimated beyond them
-average: token  # sequence, token, budget or sum
+_target_: trainer.methods.Distill  # This method needs teacher.name.
+reward_weight: 0.0  # A weight above 0 adds the policy gradient of the reward.
+support_size: 16  # The KL is exact over this many of the sampler's likeliest ids, and is estimated beyond them.
+average: token  # The choices are sequence, token, budget and sum.

@@ -1,2 +1,2 @@
 _target_: trainer.methods.ImportanceSampling
-average: token  # sequence, token, budget or sum
+average: token  # The choices are sequence, token, budget and sum.

@@ -1,5 +1,5 @@
 _target_: trainer.methods.ScoreCentering
-weighting: none  # none, truncated, masked or ratio
+weighting: none  # The choices are none, truncated, masked and ratio.
 center: true
 support_size: 128
-average: token  # sequence, token, budget or sum
+average: token  # The choices are sequence, token, budget and sum.

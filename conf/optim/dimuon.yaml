@@ -1,2 +1,2 @@
-# It needs adapter=lora or qlora, and 30 times the rate of AdamW.
+# Dimuon needs adapter=lora or qlora, and 30 times the rate of AdamW.
 name: dimuon

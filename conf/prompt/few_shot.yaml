@@ -1,3 +1,3 @@
-# For base models: worked examples, taken out of the training data, and then the problem.
+# This style suits base models. Worked examples, which are taken out of the training data, come before the problem.
 style: few_shot
 shots: 2

@@ -5,15 +5,15 @@ from importlib.metadata import version
 
 import pytest
 
-from trainer.cli import compose
+from trainer.cli import files
 
-_remembered = functools.cache(compose._merge_files)
+_remembered = functools.cache(files.merge_files)
 
 
 @pytest.fixture(autouse=True)
 def merge_files_once(monkeypatch):
     """Hydra takes a quarter of a second to merge the same files, which most tests ask for."""
-    monkeypatch.setattr(compose, "_merge_files", _remembered)
+    monkeypatch.setattr(files, "merge_files", _remembered)
 
 
 def shrunk(model):

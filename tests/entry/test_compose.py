@@ -1,21 +1,20 @@
 import re
 import shlex
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evaluation.files import runs
 from rewards.errors import UserError
-from trainer import checks
-from trainer.checks import check_config, check_files
-from trainer.cli.compose import GROUPS, compose_jobs, compose_plan, group_choices
-from trainer.cli.overrides import flatten, quoted
-from trainer.config import Config, Stage
+from trainer.cli.compose import compose_jobs, compose_plan
+from trainer.cli.files import GROUPS, Files
+from trainer.config import Config, StageConfig, check_files, quoted
 
-ROOT = Path(__file__).resolve().parents[2]
+flatten = partial(runs.flatten, deep=True)
 
 
 def compose(line):
@@ -30,7 +29,7 @@ def values(line):
 NEEDS = {"optim=dimuon": "adapter=lora", "data=no_robots": "command=sft", "method=distill": "teacher.name=a/b"}
 
 
-@pytest.mark.parametrize("line", [f"{group}={choice}" for group in GROUPS for choice in group_choices(group, [])])
+@pytest.mark.parametrize("line", [f"{group}={choice}" for group in GROUPS for choice in Files().choices(group)])
 def test_every_choice_composes(line):
     config = compose(f"{line} {NEEDS.get(line, '')}")
     assert type(config) is Config and config.output_dir is None
@@ -111,7 +110,10 @@ def test_the_command_line_beats_an_experiment_in_any_order():
 
 def test_stages_and_filters_are_set_without_a_plus():
     config = compose("'curriculum.stages=[{steps:2},{steps:3,data:{limit:4}}]' curriculum.stages.0.filter.level=[1]")
-    assert config.curriculum.stages == [Stage(steps=2, filter={"level": [1]}), Stage(steps=3, data={"limit": 4})]
+    assert config.curriculum.stages == [
+        StageConfig(steps=2, filter={"level": [1]}),
+        StageConfig(steps=3, data={"limit": 4}),
+    ]
     assert compose("data.filter.level=[1,2]").data.filter == {"level": [1, 2]}
     assert compose("data.filter.level=[1] data.filter={type:[a]}").data.filter == {"type": ["a"]}
 
@@ -132,6 +134,25 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 @given(st.lists(st.sampled_from(["\\", "'", '"', "${", "}", ",", " ", "=", "é", "a"]), max_size=6).map("".join))
 def test_quoted_text_comes_back_unchanged(text):
     assert compose_jobs([quoted("prompt.system", text)])[0].prompt.system == text
+
+
+def test_a_key_of_ones_own_serves_an_interpolation():
+    assert compose("adapter=lora +lr=2e-5 'optim.lr=${lr}'").optim.lr == 2e-5
+    jobs = compose_jobs(shlex.split("-m +size.n=2,4 'rollout.prompts=${size.n}' 'eval.limit=${oc.select:size.n}'"))
+    assert [(job.rollout.prompts, job.eval.limit) for job in jobs] == [(2, 2), (4, 4)]
+
+
+def test_a_deleted_key_takes_its_default():
+    config = compose("experiment=quickstart ~optim.lr ~train.steps=36 ~method.delta ~eval.limit")
+    assert (config.optim.lr, config.train.steps, config.eval.limit) == (Config().optim.lr, None, None)
+    assert "delta" not in config.method and config.rollout.prompts == 8
+    stages = compose("curriculum=three_stage ~curriculum.stages.0 ~curriculum.stages.1.filter").curriculum.stages
+    assert [stage.filter for stage in stages] == [{"level": ["Level 3", "Level 4"]}, {}]
+
+
+def test_a_group_can_be_deleted_or_moved():
+    config = compose("~eval method=distill model@teacher=smollm2-135m")
+    assert (config.eval.name, config.teacher.name) == (None, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 REFUSED = {
@@ -155,7 +176,14 @@ REFUSED = {
     "optim.betas=[0.9": "cannot read the override",
     "seed = 1": "is not an override",
     "seed=0,1": "add -m",
-    "~seed": "cannot be deleted",
+    "~sed": "did you mean seed?",
+    "~seed=4": "seed is 0",
+    "~optim.betas.2": "unknown key optim.betas.2",
+    "+lr=1e-5": "did you mean optim.lr?",
+    "+lr=1e-5 'wandb.group=${optim.lr}'": "unknown key lr",
+    "+my.lr=1e-5 +my.eps=1 'optim.lr=${my.lr}'": "unknown key my.eps",
+    "model@techer=smollm2-135m": "unknown key techer.name",
+    "seed.low=1": "unknown key seed.low",
     "--sede 1": "unrecognized",
     "--config-dir nowhere": "is not a folder",
     "hydra.job.chdir=true": "has no effect",
@@ -178,9 +206,9 @@ REFUSED = {
     "kl.target=0.1": "kl.beta",
     "curriculum=three_stage train.steps=7": "add up to 500",
     "curriculum=three_stage curriculum.stop_after=4": "has 3 stages",
-    "curriculum=three_stage curriculum.stages.0.data.pth=a": "did you mean path?",
+    "curriculum=three_stage curriculum.stages.0.data.pth=a": "did you mean curriculum.stages.0.data.path?",
     "curriculum=three_stage curriculum.stages.0.data.limit=0": "data.limit",
-    "curriculum.stages=[{step:1}]": "unknown key step",
+    "curriculum.stages=[{step:1}]": "unknown key curriculum.stages.0.step",
     "curriculum=three_stage command=sft": "curriculum=none",
     "data=no_robots": "command=sft",
     "command=evaluate eval=none": "eval=none",
@@ -207,33 +235,6 @@ def test_a_mistake_is_one_line_that_names_it(line):
     with pytest.raises(UserError, match=re.escape(REFUSED[line])) as caught:
         compose_jobs(shlex.split(line))
     assert "\n" not in str(caught.value)
-
-
-def test_every_number_has_a_range_and_every_rule_a_key():
-    config = compose("curriculum=three_stage +curriculum.stages.0.data.verifier=maths")
-    keys = {re.sub(r"\.\d+\.", ".N.", key): value for key, value in flatten(asdict(config)).items()}
-    assert {key for *_, names in checks.RANGES for key in names.split()} | set(checks.CHOICES) <= set(keys)
-    for key, value in flatten(asdict(config)).items():
-        if type(value) in (int, float) and not key.startswith(("method.", "curriculum.")):
-            section, _, name = key.rpartition(".")
-            owner = getattr(config, section) if section else config
-            setattr(owner, name, -1)
-            with pytest.raises(UserError, match=re.escape(key)):
-                check_config(config)
-            setattr(owner, name, value)
-
-
-def test_the_choices_are_those_of_the_packages_that_use_them():
-    import rewards
-    from evaluation.metrics.results import SIMILARITIES
-
-    assert set(checks.CHOICES["reward.answer"]) == set(rewards.ANSWER_MODES)
-    assert set(checks.CHOICES["eval.similarity"]) == set(SIMILARITIES)
-
-
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs/config.md").read_text()
-    assert [key for key in flatten(asdict(Config())) if key != "method" and f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -287,27 +288,3 @@ def test_hydras_folder_keys_are_honoured():
     jobs = compose_jobs(["-m", "seed=5,6", "hydra.sweep.dir=/runs/${now:%f}", "hydra.sweep.subdir=${hydra.job.num}"])
     assert [Path(job.output_dir).name for job in jobs] == ["0", "1"]
     assert Path(jobs[0].output_dir).parent == Path(jobs[1].output_dir).parent
-
-
-@pytest.mark.parametrize(
-    ("stored", "line", "expected"),
-    [
-        ((2.5e-5, 25), "", (2.5e-5, 25)),
-        ((2.5e-5, 25), "train.steps=50", (2.5e-5, 50)),
-        ((2.5e-5, 25), f"--config-dir {ROOT}/examples experiment=show_working", (2.5e-5, 25)),
-        ((3e-6, 25), "optim.lr=3e-6", (3e-6, 25)),
-        ((2.5e-5, 25), "optim.lr=1e-5", (1e-5, 25)),  # which the run folder then refuses
-        ((1e-5, 25), "", (1e-5, 36)),
-        ((2.5e-5, 36), "optim.lr=2.5e-5", (2.5e-5, 36)),
-    ],
-)
-def test_a_folder_keeps_the_former_values_of_its_preset(stored, line, expected, tmp_path, caplog):
-    record = {"format_version": 1, "optim": {"lr": stored[0]}, "train": {"steps": stored[1]}}
-    (tmp_path / "seed=0").mkdir()
-    (tmp_path / "seed=0/config.yaml").write_text(yaml.safe_dump(record))
-    single = compose(f"experiment=quickstart {line} output_dir='\"{tmp_path}/seed=0\"'")
-    old, new = compose_jobs(shlex.split(f"-m experiment=quickstart {line} seed=0,1 output_dir={tmp_path}"))
-    assert (single.optim.lr, single.train.steps) == (old.optim.lr, old.train.steps) == expected
-    assert ("keeps the values it began with" in caplog.text) == (expected[1] != 36)
-    fresh = compose(f"experiment=quickstart {line}")
-    assert (new.optim, new.train) == (fresh.optim, fresh.train)

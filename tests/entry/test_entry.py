@@ -1,10 +1,11 @@
 import json
 from datetime import datetime
+from functools import partial
 
 import pytest
 import yaml
 
-import trainer.__main__ as entry
+from trainer.api import output_folder
 
 
 def test_a_command_gets_a_typed_config_and_plain_logging(tether, tmp_path):
@@ -40,8 +41,8 @@ def test_cfg_prints_the_config_and_runs_nothing(tether, tmp_path):
 
 def test_two_runs_in_one_second_get_two_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(entry, "datetime", type("Frozen", (), {"now": lambda: datetime(2030, 1, 2, 3, 4, 5)}))
-    with entry.output_folder(None, "outputs", make=True) as one, entry.output_folder(None, "outputs", make=True) as two:
+    fresh = partial(output_folder, None, "outputs", make=True, now=datetime(2030, 1, 2, 3, 4, 5))
+    with fresh() as one, fresh() as two:
         assert (one, two) == (tmp_path / "outputs/2030-01-02/03-04-05", tmp_path / "outputs/2030-01-02/03-04-05-2")
         assert one.is_dir() and two.is_dir()
     assert list(tmp_path.iterdir()) == []
@@ -59,12 +60,21 @@ def test_other_ranks_make_no_folder_and_only_warn(tether, tmp_path):
     assert done.stdout.startswith(str(tmp_path / "outputs")) and list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("file", ["rewards.py", "evaluation.py", "rewards/__init__.py"])
-def test_a_file_that_shadows_ours_is_named(file, tether, tmp_path):
+def test_a_file_with_the_name_of_one_of_our_packages_does_not_take_its_place(file, tether, tmp_path):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text("raise SystemExit('imported')")
-    done = tether()
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "shadows Tether's own" in done.stderr
+    done = tether("output_dir=run")
+    assert done.returncode == 0 and (tmp_path / "run/seen.json").exists(), done.stderr
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("words", ["score", "compare", "report", "launch", "launch fetch"])
+def test_a_subcommand_gets_its_own_arguments(words, tether, tmp_path):
+    for name in ("rewards", "evaluation", "launch"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    assert tether(*words.split(), "--help").stdout.startswith(f"usage: tether {words} ")
 
 
 def test_a_users_own_conf_package_and_results_folder_do_no_harm(tether, tmp_path):

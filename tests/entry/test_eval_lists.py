@@ -3,9 +3,9 @@
 import pytest
 
 from rewards.errors import UserError
-from trainer.checks import input_paths
 from trainer.cli.compose import compose_jobs, compose_plan
 from trainer.cli.objective import check_objective
+from trainer.config import input_paths
 
 
 def sets(*arguments):
@@ -48,10 +48,10 @@ def test_lists_in_files_and_sweeps(tmp_path):
         ("eval=[gsm8k,amc32]", "unknown choice eval=amc32; did you mean amc23"),
         ("eval=[gsm8k,amc23,gsm8k]", "gsm8k"),
         ("eval.sets.amc23.samples=2", "eval.sets.amc23 names no problems"),
-        ("eval.sets.a={name:x,sample:2}", "unknown key eval.sets.a.sample; did you mean samples"),
+        ("eval.sets.a={name:x,sample:2}", "unknown key eval.sets.a.sample; did you mean eval.sets.a.samples"),
         ("eval.sets.a={name:x,every:2}", "unknown key eval.sets.a.every"),
         ("eval.sets.a={name:x,samples:0}", "eval.sets.a.samples must be 1 or more"),
-        ("eval.sets.a={name:x,samples:many}", "eval.sets.a.samples must be what eval.samples can be"),
+        ("eval.sets.a={name:x,samples:many}", "eval.sets.a.samples must be a whole number"),
         ("eval.sets.a={name:x,similarity:count}", "unknown choice eval.sets.a.similarity=count"),
         ("eval.sets.a=aime24", "eval.sets.a must be"),
         ("eval.sets=[aime24]", r"eval.sets must be .*eval=\["),

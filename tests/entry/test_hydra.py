@@ -1,6 +1,8 @@
 """Hydra's own flags, keys and files."""
 
+import ast
 import json
+import re
 import shlex
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 import yaml
 
 from rewards.errors import UserError
+from tests.entry.conftest import ROOT
 from trainer.__main__ import run
 from trainer.cli.compose import compose_jobs, compose_plan
 
@@ -102,6 +105,36 @@ def test_hydra_runs_the_job_and_its_record_runs_again(tether, tmp_path):
     assert tether("output_dir=runs/0", "prompt.system=refuse").returncode == 1 and files(tmp_path / "runs") == before
     tether("output_dir=runs/0", "prompt.system=record")
     assert "quickstart" not in (folder / ".hydra/overrides.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_a_key_of_ones_own_is_swept_and_recorded(tether, tmp_path):
+    done = tether(
+        "-m", "+lr=0.1,0.2", "optim.lr=${lr}", "~eval.name", "~adapter", "prompt.system=record", "output_dir=s"
+    )
+    assert done.returncode == 0, done.stderr
+    (again,) = compose_jobs([f"--config-path={tmp_path}/s/lr=0.2/.hydra"])
+    seen = json.loads((tmp_path / "s/lr=0.2/seen.json").read_text())["config"]
+    assert (seen["optim"]["lr"], seen["eval"]["name"]) == (again.optim.lr, again.eval.name) == (0.2, None)
+
+
+def test_nothing_private_of_hydra_or_omegaconf_is_used():
+    """Nor is any of their singletons changed by hand. Only `cli` imports them, as tests/test_imports.py checks."""
+    singletons = {"Singleton", "JobRuntime", "VersionBase", "BaseContainer", "setattr", "set_config", "set_instance"}
+    faults = []
+    for file in (ROOT / "trainer/cli").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            names = []
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = ".".join([getattr(node, "module", ""), *(alias.name for alias in node.names)]).split(".")
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                is_swap = isinstance(node.ctx, ast.Store) and ".instance()" in ast.unparse(node.value)
+                names = [node.attr, *["setattr"] * is_swap]
+            elif isinstance(node, ast.Name) and node.id == "setattr":
+                names = [node.id]
+            private = [name for name in names if name in singletons or re.fullmatch(r"_[a-z]\w*", name)]
+            faults += [f"{file.name}, line {node.lineno}: {name}" for name in private]
+    assert not faults
 
 
 def test_another_programs_files_are_not_replaced(tether, tmp_path):

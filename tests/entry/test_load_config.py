@@ -14,8 +14,10 @@ import logging, hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
-from trainer import load_config
+from trainer import UserError, load_config
 
+load_config()
+assert not HydraConfig.initialized() and not OmegaConf.has_resolver("now") and not logging.getLogger().handlers
 store = ConfigStore.instance()
 store.store(name="config", node={"width": 3, "at": "${now:}", "name": "${hydra:job.name}"})
 store.store(group="method", name="gspo", node={"theirs": 1})
@@ -32,7 +34,11 @@ def main(own):
     assert "theirs" not in config.method and config.wandb.group == "tether"
     assert state() == before and (own.at, own.name) == ("theirs", "app")
     assert hydra.compose("config", ["width=4"]).width == 4
-    print("ran")
+    try:
+        load_config("sed=1")
+    except UserError as error:
+        assert "did you mean seed" in str(error)
+        print("ran")
 
 load_config()
 assert not HydraConfig.initialized() and not OmegaConf.has_resolver("now") and not logging.getLogger().handlers

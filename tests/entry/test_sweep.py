@@ -33,7 +33,7 @@ def test_each_job_has_a_process_and_a_failure_stops_nothing(tether, tmp_path):
         "prompt.system=refuse failed (exit 1)",
         "prompt.system=fine finished Pass@1 12.5 → 50.0",
     ]
-    assert shlex.split(table[-1])[:5] == ["python", "-m", "evaluation", "compare", str(tmp_path / "it's a sweep")]
+    assert shlex.split(table[-1])[:3] == ["tether", "compare", str(tmp_path / "it's a sweep")]
 
 
 @pytest.mark.slow

@@ -151,6 +151,16 @@ def test_a_primary_config_of_ones_own_is_shipped_and_names_the_launch(hub):
     assert len({word for job in hub.jobs for word in job["command"] if word.startswith("--output=")}) == 2
 
 
+def test_code_that_is_named_by_file_is_shipped_with_its_neighbours(hub):
+    code = {"rewards.py": REWARD, "helper.py": "size = len", "check.py": "def right(completion): ..."}
+    code |= {"sub/evaluation.py": "from beside import look", "sub/beside.py": 'def look() -> str:\n    """Look."""'}
+    write(code | {"sub/private.py": ""})
+    keys = "reward.functions=[rewards.py:longer] data.verifier=check.right rollout.tools=[sub/evaluation.py:look]"
+    launch(f"{H200} -- {keys}")
+    shipped = hub.mounts()["/tether/inputs"] / "files"
+    assert {file.relative_to(shipped).as_posix() for file in shipped.rglob("*.py")} == set(code)
+
+
 def test_an_import_that_the_job_may_lack_is_pointed_out(hub, caplog):
     write({"judge.py": "import yaml, pytest, json\ndef score(**_): ..."})
     launch(f"{H200} --dry-run -- reward.functions=[judge.score]")
@@ -161,7 +171,9 @@ REFUSED = {
     f"{H200} -- optim.lrr=1": "did you mean optim.lr",
     f"{H200} -- data.path=gone.jsonl": "there is no file",
     f"{H200} -- reward.functions=[gone.score]": "gone",
-    f"{H200} -- method._target_=gone.Method": "cannot load gone.Method",
+    f"{H200} -- method._target_=gone.Method": "method._target_: cannot import gone",
+    f"{H200} -- reward.verifier=gone.py:check": "reward.verifier: there is no file gone.py",
+    f"{H200} -- reward.functions=[{ROOT}/examples/my_rewards.py:shows_working]": "name the file as ../",
     f"{H200} -- checkpoint.models=best checkpoint.best_by=reward": "not measured",
     f"{H200} -- hardware=cpu": "idle",
     f"{H200} -- -m seed=0,1 sweep.parallel=2": "has 1 GPU",

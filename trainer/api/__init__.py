@@ -4,7 +4,6 @@ import copy
 import importlib
 import json
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from evaluation.files.keys import flatten
 from rewards.errors import UserError
+from rewards.user_code.loading import add_search_folder
 from rewards.verifiers import Verifier
 from trainer.api.folders import output_folder
 from trainer.api.isolation import isolated, isolated_libraries
@@ -35,7 +35,7 @@ def load_config(*overrides: str, config_dir: Folder | Sequence[Folder] | None = 
 
     `config_dir` is --config-dir, one folder or several. They join `sys.path`, so that their modules can be named.
     """
-    from trainer.cli.compose import compose_plan
+    from trainer.cli.library import compose_config
 
     for override in overrides:
         if not isinstance(override, str) or override.startswith("-"):
@@ -43,13 +43,10 @@ def load_config(*overrides: str, config_dir: Folder | Sequence[Folder] | None = 
         if override.lstrip("+").startswith(("hydra/launcher", "hydra/sweeper", "hydra/callbacks", "hydra.callbacks")):
             raise UserError(f"{override} needs Hydra to run the job; start it from the command line")
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []
-    options = [f"--config-dir={os.fspath(folder)}" for folder in folders]
-    # What is unread, and what is lacking, depends on the objects too.
-    plan = compose_plan(["--run", *options, *overrides], warn=False, awaits_objects=True)
-    sys.path.extend(str(folder) for folder in plan.config_dirs if str(folder) not in sys.path)
-    (job,) = plan.jobs
-    job.config.history.given, job.config.history.loaded = job.given, asdict(job.config)
-    return job.config
+    config = compose_config([*(f"--config-dir={os.fspath(folder)}" for folder in folders), *overrides])
+    for folder in folders:
+        add_search_folder(Path(folder).expanduser().resolve())
+    return config
 
 
 def train(

@@ -1,45 +1,43 @@
 """Hand a checked plan to `hydra.main`, which runs the job or the sweep with its callbacks, launcher and sweeper."""
 
 import contextlib
+import copy
 import functools
 import importlib
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import env_override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
 from trainer.api import execute
-from trainer.checks import check_files
-from trainer.cli.compose import Plan, file_lines, is_choice, read_overrides, resolve
-from trainer.cli.contest import Batch, ContestLauncher, with_arms
-from trainer.cli.files import CONF, ENV, Files, config_loader, merge_files, offer_no_experiment, one_line, own_hydra
-from trainer.cli.forking import quickest_start
+from trainer.cli.compose import Plan, compose_job, interpolating
+from trainer.cli.contest import ContestLauncher, with_arms
+from trainer.cli.files import ENV, Files, composing, one_line, using_hydra
 from trainer.cli.launcher import Sweep, check_launcher, stopping_joblib
 from trainer.cli.objective import check_objective, sweeper_direction
-from trainer.cli.overrides import OPEN_KEY
+from trainer.cli.overrides import is_for_hydra, merging_lines, read_overrides
 from trainer.cli.records import job_records, sweep_records, unresolved
-from trainer.cli.sweep import exit_status, print_summary
-from trainer.keys import literal, quoted
-from trainer.runs.defaults import carry_open
+from trainer.cli.sweep import Program, exit_status, new_python, preloaded, print_summary
+from trainer.config import check_files, quoted, schema
 from trainer.system.process import tune_process
 
 
 def check_can_run(plan: Plan) -> None:
-    """The checks that need this machine, or that printing a config can do without."""
-    for job in (with_arms(plan, warn=True) if plan.is_contest else plan).jobs:
+    """Make the checks that need this machine, and that printing a config can do without."""
+    for job in with_arms(plan).jobs:
         check_files(job.config)
     check_launcher(plan)
     check_objective(plan)
@@ -47,76 +45,61 @@ def check_can_run(plan: Plan) -> None:
 
 def run_one(plan: Plan, folder: Path, is_main: bool) -> int:
     (job,) = plan.jobs
-    job.tree.output_dir = literal(str(folder))
-    with config_loader(plan.files):
-        config = carry_open(job.config, resolve(job.tree)[0])
-    refusals = []
+    typed = job.tree["hydra"]["overrides"]
+    with composing(plan.files):  # Interpolations may refer to the folder, which had no name yet if it is fresh.
+        job = compose_job(plan, [*plan.overrides, *read_overrides([quoted("output_dir", str(folder))])])
+    job.tree["hydra"]["overrides"], refusals = typed, []
 
-    def task(_: DictConfig) -> None:  # `config` is Hydra's, with `when` and `former` applied
+    def task(_: DictConfig) -> None:  # Hydra's own config lacks the values of `when`.
         tune_process()
         try:
-            execute(config)
-        except UserError as error:  # Hydra would add a line of its own
+            execute(job.config)
+        except UserError as error:  # Hydra would print a line of its own before the error's.
             refusals.append(error)
 
-    # Hydra makes the folder that it is given, and that is for the first rank to do.
+    # Hydra makes the folder that it is given, and only the first rank may do that.
     own = [quoted("hydra.run.dir", str(folder))] if is_main else ["hydra.run.dir=.", "hydra/job_logging=none"]
     with job_records(job, folder) if is_main else contextlib.nullcontext():
-        _main(task, plan.files, [*_in_hydras_words(plan), *own, "hydra.output_subdir=null", "hydra.mode=RUN"])
+        _hydra_main(task, plan.files, [*_in_hydras_words(plan.overrides, plan.files), *own, "hydra.mode=RUN"])
         if refusals:
             raise refusals[0]
     return 0
 
 
 def run_many(plan: Plan, folder: Path) -> int:
-    sweep = Sweep(replace(plan, jobs=[]), folder)
-    with sweep_records(plan, folder):
-        try:
-            _multirun(sweep, plan, folder)
-        finally:
-            if outcomes := sweep.outcomes(plan):
-                print_summary(plan, folder, outcomes)
+    sweep = Sweep(plan, folder)
+    try:
+        _multirun(sweep)
+    finally:
+        if outcomes := sweep.outcomes():
+            print_summary(folder, outcomes)
     return exit_status(outcomes)
 
 
-def run_contest(plan: Plan, folder: Path) -> int:
-    config, own = plan.jobs[0].config, plan.launcher == "tether"
-    start = quickest_start() if own and not config.contest.dry_run else None
+def run_contest(plan: Plan, folder: Path, main: Program) -> int:
+    """Run a contest. A trial that starts as a fork of this process calls `main`."""
+    config, is_own = copy.deepcopy(plan.jobs[0].config), plan.launcher == "tether"
+    config.output_dir = str(folder)
+    program = preloaded(main) if is_own and not config.contest.dry_run else new_python
     from trainer.commands import contest
 
-    def hand_over(batch: Batch) -> None:
-        with sweep_records(plan, folder):
-            _multirun(batch, plan, folder, f"+when.job=range(0,{len(batch.plan.jobs)})")  # it only counts the jobs
+    def hand_over(batch: Plan) -> None:
+        _multirun(Sweep(batch, folder, by_number=True), f"+job_number=range(0,{len(batch.jobs)})")
 
-    launcher = ContestLauncher(plan, folder, None if own else hand_over, start)
-    contest.run(carry_open(config, replace(config, output_dir=str(folder))), launcher)
+    contest.run(config, ContestLauncher(plan, folder, None if is_own else hand_over, program))
     return 0
 
 
-def _multirun(sweep: Sweep, plan: Plan, folder: Path, *more: str) -> None:
-    own = [quoted("hydra.sweep.dir", str(folder)), "hydra.sweep.subdir=${job_folder:}", "hydra.output_subdir=null"]
-    own += ["hydra.sweeper.params=null"] if plan.tree.hydra.sweeper.get("params") else []  # they are in the plan
-    own += ["hydra.job.env_copy=[]"]  # Hydra would write the values into multirun.yaml, and jobs inherit them anyway
-    own += [f"hydra.sweeper.direction={direction}"] if (direction := sweeper_direction(plan)) else []
-    try:
-        with stopping_joblib(sweep) if plan.launcher == "joblib" else contextlib.nullcontext():
-            _main(sweep, plan.files, ["--multirun", *_in_hydras_words(plan), *own, *more, "hydra.mode=MULTIRUN"])
-    except RuntimeError as error:
-        if not type(error).__module__.startswith("submitit"):
-            raise
-        raise UserError(f"{str(error).splitlines()[0]}; the logs are in {folder / '.submitit'}") from None
-
-
 def show_configs(plan: Plan, options: Namespace) -> int:
-    """--cfg. Hydra's own would show neither `when` nor `former` applied, and refuses -m."""
+    """Answer --cfg. Hydra's own answer would lack `when` and the defaults that follow other keys, and refuses -m."""
     documents = []
-    with config_loader(plan.files):
+    with composing(plan.files):
         for job in plan.jobs:
-            shown = asdict(job.config) if options.resolve else unresolved(job)
+            shown: Any = asdict(job.config) if options.resolve else unresolved(job)
             if options.cfg != "job":
-                resolve(job.tree, plan.is_sweep)
-                section = OmegaConf.to_container(job.tree.hydra, resolve=options.resolve, enum_to_str=True)
-                shown = {"hydra": section, **(shown if options.cfg == "all" else {})}
+                section = interpolating(job.tree).hydra if options.resolve else OmegaConf.create(job.tree["hydra"])
+                hydras = OmegaConf.to_container(section, resolve=options.resolve, enum_to_str=True)
+                shown = {"hydra": hydras, **(shown if options.cfg == "all" else {})}
             documents.append(shown)
     if options.package not in (None, "_global_"):
         try:
@@ -129,29 +112,46 @@ def show_configs(plan: Plan, options: Namespace) -> int:
 
 
 def ask_hydra(options: Namespace) -> int:
-    """--info, --shell-completion, --hydra-help and --version."""
-    files = Files(tuple(options.config_dir), options.config_path or CONF, options.config_name)
+    """Let Hydra answer --info, --shell-completion, --hydra-help or --version."""
     lines = options.overrides
     if options.info:
-        with config_loader(files):
-            overrides = read_overrides(OverridesParser.create(), lines)
-            lines = _in_hydras_words(Plan([], None, False, options.config_dir, files, overrides))
+        with composing(options.files):
+            lines = _in_hydras_words(read_overrides(lines), options.files)
     try:
-        _main(lambda _: None, files, [*lines, *options.ask_hydra])
-    except ValueError as error:  # such as an unknown shell
+        _hydra_main(lambda _: None, options.files, [*lines, *options.ask_hydra])
+    except ValueError as error:  # Hydra raises this for an unknown shell, for example.
         raise UserError(one_line(error)) from None
     return 0
 
 
-def _main(task: Callable[[DictConfig], Any], files: Files, arguments: list[str]) -> None:
+def _multirun(sweep: Sweep, *more: str) -> None:
+    plan, folder = sweep.plan, sweep.folder
+    own = [quoted("hydra.sweep.dir", str(folder)), "hydra.mode=MULTIRUN"]
+    own += ["hydra.sweeper.params=null"] if plan.hydra["sweeper"].get("params") else []  # The plan holds them.
+    own += [f"hydra.sweeper.direction={direction}"] if (direction := sweeper_direction(plan)) else []
+    own.append("hydra.sweep.subdir='${job_folder:${hydra.job},${hydra.overrides}}'")
+    OmegaConf.register_new_resolver("job_folder", lambda *nodes: sweep.job(*nodes).name, replace=True)
+    # Hydra checks each job before the launcher sees it, and needs a config behind the name in experiment=null,budget.
+    ConfigStore.instance().store("null", {}, group="experiment", package="_global_")
+    sys.path.append(str(Path(__file__).with_name("plugins")))
+    Plugins.instance().register(importlib.import_module("hydra_plugins.tether").ProcessLauncher)
+    arguments = ["--multirun", *_in_hydras_words(plan.overrides, plan.files), *own, *more]
+    stopping = stopping_joblib(sweep) if plan.launcher == "joblib" else contextlib.nullcontext()
+    try:
+        with sweep_records(plan, folder), stopping:
+            _hydra_main(sweep, plan.files, arguments)
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("submitit"):
+            raise
+        raise UserError(f"{str(error).splitlines()[0]}; the logs are in {folder / '.submitit'}") from None
+
+
+def _hydra_main(task: Callable[[DictConfig], Any], files: Files, arguments: list[str]) -> None:
+    # conf/hydra/env/tether.yaml merges these defaults, so that callbacks, sweepers and completion see every key.
+    ConfigStore.instance().store("defaults", schema(), group="tether", package="_global_")
     typed, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:
-        with own_hydra(files), env_override({"HYDRA_FULL_ERROR": "1"}):  # errors come to us, and not to the screen
-            offer_no_experiment(arguments)
-            if isinstance(task, Sweep):
-                sys.path.append(str(Path(__file__).with_name("plugins")))
-                Plugins.instance().register(importlib.import_module("hydra_plugins.tether").ProcessLauncher)
-                OmegaConf.register_new_resolver("job_folder", task.job_folder, replace=True)
+        with using_hydra(files), env_override({"HYDRA_FULL_ERROR": "1"}):  # Hydra then raises errors, not prints them.
             hydra.main(config_path=str(files.path), config_name=files.name, version_base="1.3")(task)()
     except HydraException as error:
         raise UserError(one_line(error)) from None
@@ -159,29 +159,17 @@ def _main(task: Callable[[DictConfig], Any], files: Files, arguments: list[str])
         sys.argv = typed
 
 
-def _in_hydras_words(plan: Plan) -> list[str]:
-    """The overrides as Hydra's stricter rules want them."""
-    with config_loader(plan.files):
-        merge = functools.cache(merge_files)
-        lines = [ENV]
-        for item in plan.overrides:
-            if item.is_hydra_override() or is_choice(item, plan.files):
-                lines += file_lines([item], plan.files, merge)
-            elif not _needs_a_job(item, plan):
-                lines.append("++" * _may_be_new(item) + str(item.input_line).lstrip("+"))
-    return lines
-
-
-def _may_be_new(item: Override) -> bool:
-    key = item.key_or_group
-    if item.is_add() or item.is_force_add() or OPEN_KEY.fullmatch(key) or key == "curriculum.stages":
-        return True
-    # Hydra first composes a sweep with the default method, which lacks the keys of the swept ones.
-    return not item.is_sweep_override() and (key.startswith("method.") or isinstance(item.value(), dict))
-
-
-def _needs_a_job(item: Override, plan: Plan) -> bool:
-    """A stage may exist only once a swept choice or a `when` is applied. Jobs get such keys from the plan."""
-    if item.is_sweep_override() or not re.match(r"curriculum\.stages\.", item.key_or_group):
-        return False
-    return plan.is_sweep or (plan.tree is not None and "curriculum.stages" in str(plan.tree.when))
+def _in_hydras_words(overrides: list[Override], files: Files) -> list[str]:
+    """Rewrite the overrides for Hydra's stricter rules, and keep Hydra from writing a job's records or its secrets."""
+    lines, known = [ENV], flatten(schema())
+    with composing(files):
+        for item in overrides:
+            key, line = item.key_or_group, str(item.input_line)
+            if is_for_hydra(item, files):
+                lines += merging_lines([item], files)
+            elif item.is_sweep_override():  # Optuna names a parameter as it is written, so it gets no needless +.
+                is_known = not line.startswith("+") and (key in known or key.startswith("method."))
+                lines.append(line if is_known else "++" + line.lstrip("+"))
+            elif not item.is_delete() and not key.startswith(("curriculum.stages.", "curriculum.stages[")):
+                lines.append("++" + line.lstrip("+"))  # A stage is left out, since it may exist only in some jobs.
+    return [*lines, "hydra.output_subdir=null", "hydra.job.env_copy=[]"]

@@ -1,11 +1,13 @@
-"""The command line's flags: Hydra's, with a bare --cfg and any number of --config-dir."""
+"""The command line's flags and its help. They are Hydra's, with a bare --cfg and any number of --config-dir."""
 
 import argparse
-import os
+import textwrap
 from pathlib import Path
 from typing import NoReturn
 
 from rewards.errors import UserError
+from trainer.cli.files import CONF, GROUPS, Files, absolute
+from trainer.config import keys_help
 
 VIEWS = ("job", "hydra", "all")
 INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -17,7 +19,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
-    """In the result, `ask_hydra` holds the flags of a question that Hydra answers alone."""
+    """Read the flags. In the result, `ask_hydra` holds the flag of a question that Hydra answers alone."""
     parser = Parser(add_help=False, allow_abbrev=False)
     add = parser.add_argument
     add("overrides", nargs="*")
@@ -25,10 +27,10 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("-m", "--multirun", action="store_true")
     mode.add_argument("-r", "--run", action="store_true")
-    add("-cd", "--config-dir", action="append", default=[], type=absolute)
-    add("-cp", "--config-path", type=_config_path)
+    add("-cd", "--config-dir", action="append", default=[], type=_folder)
+    add("-cp", "--config-path", default=CONF, type=_config_path)
     add("-cn", "--config-name", default="config", type=lambda name: name.removesuffix(".yaml"))
-    add("-c", "--cfg", action="store_true")  # it takes no value here, or `--cfg seed=1` would lose its override
+    add("-c", "--cfg", action="store_true")  # If --cfg took a value here, `--cfg seed=1` would lose its override.
     add("-p", "--package")
     add("--resolve", action="store_true")
     add("-i", "--info", nargs="?", const="all", choices=INFO)
@@ -36,6 +38,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
         add(*flags, action="append_const", const=flags[-1], dest="ask_hydra", default=[])
     words = [word for line in arguments for word in (line.split("=", 1) if line.startswith("--cfg=") else [line])]
     options = parser.parse_intermixed_args(words)
+    options.files = Files(tuple(options.config_dir), options.config_path, options.config_name)
 
     if options.info:
         options.ask_hydra.append(f"--info={options.info}")
@@ -47,18 +50,23 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
         views = [word for word in options.overrides if word in VIEWS]
         options.overrides = [word for word in options.overrides if word not in views]
         options.cfg, options.resolve = (views[-1], options.resolve) if views else ("job", True)
-    for flag, folders in (("--config-dir", options.config_dir), ("--config-path", [options.config_path])):
-        for folder in folders:
-            if folder and not folder.is_dir():
-                raise UserError(f"{flag} {folder} is not a folder")
     return options
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path)).resolve()
+def help_text(files: Files) -> str:
+    """Fill the groups' choices and the sections' keys into conf/help.txt."""
+    rows = [f"  {group + '=':<18}{', '.join(files.choices(group))}" for group in GROUPS]
+    groups = "\n".join(textwrap.fill(row, 100, subsequent_indent=" " * 20) for row in rows)
+    return (CONF / "help.txt").read_text(encoding="utf-8").format(groups=groups, keys=keys_help())
+
+
+def _folder(path: str) -> Path:
+    if not absolute(path).is_dir():
+        raise argparse.ArgumentTypeError(f"{absolute(path)} is not a folder")
+    return absolute(path)
 
 
 def _config_path(path: str) -> Path:
-    """From the working folder; failing that from the program's own, which is Hydra's rule."""
+    """Look for the folder from the working folder, and then from the program's own, which is where Hydra looks."""
     beside_program = absolute(Path(__file__).parents[1] / path)
-    return beside_program if beside_program.is_dir() and not absolute(path).is_dir() else absolute(path)
+    return beside_program if beside_program.is_dir() and not absolute(path).is_dir() else _folder(path)

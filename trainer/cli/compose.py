@@ -1,65 +1,57 @@
-"""Overrides in, checked configs out. Nothing is written and torch is not imported."""
+"""Turn a command line into a checked config for each job. Nothing is written, and torch is not imported."""
 
-import copy
-import functools
 import hashlib
 import itertools
-import logging
-import os
 import re
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
-from trainer.checks import check_config
-from trainer.cli.arguments import absolute, parse_arguments
-from trainer.cli.files import CONF, GROUPS, Files, config_loader, group_choices
-from trainer.cli.files import merge_files as _merge_files
-from trainer.cli.given import given_keys
-from trainer.cli.overrides import FOLDER_KEYS, flatten, parse_override, set_value
-from trainer.config import Config, OptimConfig, RewardConfig
-from trainer.keys import INPUT_KEY, literal, override, quoted
-from trainer.runs import defaults
-from trainer.unread import warn_of_unread
+from trainer.cli.arguments import parse_arguments
+from trainer.cli.files import CONF, GROUPS, Files, absolute, composing
+from trainer.cli.overrides import Tree, job_tree, key_of, merging_lines, read_overrides
+from trainer.config import Config, literal, override, quoted, schema, warn_of_unread
+from trainer.runs.defaults import build_config, kept_values, warn_of_kept
 
-log = logging.getLogger(__name__)
+# A choice from one of these groups counts as setting this key. In the other groups, it counts as setting `name`.
+CHOICE_KEYS = {"method": "_target_", "prompt": "style", "curriculum": "stages", "hardware": "device"}
 
 
 @dataclass
 class Job:
-    name: str  # its folder within a sweep's
-    overrides: list[str]  # with one value of each swept key
+    name: str  # The job's folder has this name within the sweep's folder.
+    overrides: list[str]  # These overrides hold one value of each swept key.
     config: Config
-    given: dict[str, str] = field(default_factory=dict)  # the keys that the user set, each as it was written
-    tree: Any = None  # the config as Hydra holds it: not resolved, and with the `hydra` section
-    identity: list[str] = field(default_factory=list)  # overrides that tell its process which job of a sweep it is
+    given: dict[str, str]  # The user set these keys, and each maps to the way in which it was written.
+    tree: Tree  # This is the config with its interpolations unresolved, and with the `hydra` section.
+    identity: list[str]  # These overrides tell the job's process which job of the sweep it is.
 
 
 @dataclass
 class Plan:
-    jobs: list[Job]  # under a sweeper that searches, a few that stand for those it will choose
-    folder: Path | None  # of the run or the sweep; None asks for a fresh one
+    """What a command line asks for: one run, a sweep or a contest."""
+
+    files: Files
+    overrides: list[Override]
+    hydra: Tree  # This is the `hydra` section, which names the launcher and the sweeper.
     is_sweep: bool
-    config_dirs: list[Path]
-    files: Files = Files()
-    overrides: list[Override] = field(default_factory=list)
-    tree: Any = None  # the files merged with nothing swept, which is where Hydra finds its launcher and sweeper
-    awaits_objects: bool = False  # whether a Python call may still bring an environment, tools or data
+    awaits_objects: bool = False  # A Python call may still bring an environment, tools or data.
+    jobs: list[Job] = field(default_factory=list)  # Under a search, a few jobs stand for those that it will choose.
+    folder: Path | None = None  # The user named this folder for the run or the sweep. None asks for a fresh one.
+    clock: DictConfig = field(default_factory=OmegaConf.create)  # Its cache gives all jobs the same ${now:...}.
 
     @property
     def launcher(self) -> str:
-        return self.tree.hydra.runtime.choices["hydra/launcher"]
+        return self.hydra["runtime"]["choices"]["hydra/launcher"]
 
     @property
     def is_contest(self) -> bool:
@@ -68,123 +60,122 @@ class Plan:
     @property
     def searches(self) -> bool:
         """Whether the sweeper chooses jobs by their results, and not as a grid."""
-        return self.is_sweep and not self.tree.hydra.sweeper._target_.endswith(".BasicSweeper")
+        return self.is_sweep and not self.hydra["sweeper"]["_target_"].endswith(".BasicSweeper")
 
 
 def compose_jobs(arguments: list[str]) -> list[Config]:
-    """One checked config for each job. `output_dir` is absolute, or None when no folder was named."""
+    """Return one checked config for each job. Its `output_dir` is absolute, or None when no folder was named."""
     return [job.config for job in compose_plan(arguments).jobs]
 
 
 def compose_plan(arguments: list[str], warn: bool = True, awaits_objects: bool = False) -> Plan:
-    """With `warn`, also say which of the user's keys will not be read."""
+    """Compose and check every job. With `warn`, also say which keys are unread, and which a begun run keeps."""
     options = parse_arguments(arguments)
-    files = Files(tuple(options.config_dir), options.config_path or CONF, options.config_name)
-    merge = functools.cache(_merge_files)  # it is the slow part, and the same for every seed of a sweep
-    with config_loader(files) as loader:
-        parser = OverridesParser.create(config_loader=loader)
-        overrides = read_overrides(parser, options.overrides)
+    files = options.files
+    with composing(files):
+        overrides = read_overrides(options.overrides)
         fixed = [item for item in overrides if not item.is_sweep_override()]
-        tree = copy.deepcopy(merge(file_lines(fixed, files, merge), files))
-        is_sweep = options.multirun or (tree.hydra.mode == RunMode.MULTIRUN and not options.run)
-        if is_sweep and (params := tree.hydra.sweeper.get("params")):
-            overrides = read_overrides(parser, [*(f"{key}={params[key]}" for key in params), *options.overrides])
-        plan = Plan([], None, is_sweep, options.config_dir, files, overrides, tree, awaits_objects)
-
-        axes = [[parse_override(parser, line) for line in _values(item, plan)] for item in overrides]
+        settings: Any = files.merge(merging_lines(fixed, files)).tree.hydra
+        is_sweep = options.multirun or (settings.mode == RunMode.MULTIRUN and not options.run)
+        if is_sweep and (params := settings.sweeper.get("params")):
+            overrides = read_overrides([*(f"{key}={params[key]}" for key in params), *options.overrides])
+        settings = OmegaConf.to_container(settings)
+        plan = Plan(files, overrides, settings, is_sweep, awaits_objects)
+        axes = [[read_overrides([line])[0] for line in _swept_lines(item, plan)] or [item] for item in overrides]
         grid = _one_at_a_time(axes) if plan.searches else itertools.product(*axes)
-        plan.jobs = [_compose(plan, list(chosen), number, merge, warn) for number, chosen in enumerate(grid)]
-    _check_sweep(plan.jobs)
-    if plan.is_contest and (len(plan.jobs) > 1 or plan.searches):
-        raise UserError("command=contest makes its own sweep; list the values in contest.*, and choose no sweeper")
+        plan.jobs = [compose_job(plan, chosen, number) for number, chosen in enumerate(grid)]
+    _check_sweep(plan)
     if warn:
+        for job in plan.jobs:
+            warn_of_kept(job.config)
         warn_of_unread([(job.config, job.given) for job in plan.jobs], is_sweep or plan.is_contest)
     return plan
 
 
-def compose_batch(plan: Plan, batch: Iterable[Sequence[str]], first: int, job_id: str = "") -> list[Job | UserError]:
-    """The jobs that Hydra's sweeper chose, numbered from `first`, or why each cannot run."""
-    merge, jobs = functools.cache(_merge_files), list[Job | UserError]()
-    # What is not swept is taken as it was typed, since a sweeper writes 007 back as 7.
+def compose_trial(plan: Plan, lines: Sequence[str], number: int, job_id: str = "") -> Job:
+    """Compose the job that Hydra's sweeper chose with these overrides."""
+    # A fixed key is taken as it was typed, since a sweeper writes 007 back as 7.
     fixed = [item for item in plan.overrides if not item.is_sweep_override()]
-    order = {item.key_or_group: index for index, item in enumerate(plan.overrides)}
-    with config_loader(plan.files):
-        for number, lines in enumerate(batch, first):
-            lines = [line.replace("experiment='null'", "experiment=null") for line in lines]
-            chosen = read_overrides(OverridesParser.create(), [*lines, *(str(item.input_line) for item in fixed)])
-            chosen.sort(key=lambda item: order.get(item.key_or_group, len(order)))
-            try:
-                jobs.append(_compose(plan, chosen, number, merge, warn=False, job_id=job_id))
-            except UserError as error:
-                jobs.append(error)
-    return jobs
+    order = {key_of(item): index for index, item in enumerate(plan.overrides)}
+    with composing(plan.files):
+        drawn = read_overrides(line.replace("experiment='null'", "experiment=null") for line in lines)
+        chosen = [*fixed, *(item for item in drawn if key_of(item) not in map(key_of, fixed))]
+        return compose_job(plan, sorted(chosen, key=lambda item: order.get(key_of(item), len(order))), number, job_id)
 
 
-def compose_job(plan: Plan, chosen: list[Override], merge: Callable[..., DictConfig]) -> Job:
-    """One job with no swept key. Call it in `config_loader`."""
-    return _compose(replace(plan, is_sweep=False, overrides=chosen), chosen, 0, merge, warn=False)
+def compose_job(plan: Plan, chosen: Sequence[Override], number: int = 0, job_id: str = "") -> Job:
+    """Compose one job inside `composing`. The files come first, then their `when`, and then the command line."""
+    files, fixed = plan.files, {key_of(item) for item in plan.overrides if not item.is_sweep_override()}
+    swept = {key_of(item): str(item.input_line) for item in chosen if plan.is_sweep and key_of(item) not in fixed}
+    folder: Path | None = None
+    name = _folder_name(swept.values())
 
+    def resolve(changes: dict[str, Any]) -> tuple[Tree, Path | None]:
+        """Resolve the tree for `build_config`, after it has given values to defaults that follow other keys."""
+        nonlocal folder, name
+        for key, value in changes.items():
+            section, _, last = key.partition(".")
+            tree[section][last] = _map_texts(literal, value)
+        values, folder, subdir = _resolve(tree, plan)
+        name = subdir or name
+        values["output_dir"] = folder and str(folder / name if plan.is_sweep else folder)
+        return values, folder if plan.is_sweep else None
 
-def read_overrides(parser: OverridesParser, lines: Iterable[str]) -> list[Override]:
-    """Of two values for one key the later wins, as in Hydra."""
-    items = (parse_override(parser, line) for line in lines)
-    overrides = list({(item.key_or_group, item.is_delete()): item for item in items}.values())
-    for item in overrides:
-        if item.package is not None:
-            raise UserError(f"{item.input_line}: a group cannot be moved with @; write {item.key_or_group}=CHOICE")
-    return overrides
-
-
-def file_lines(overrides: Iterable[Override], files: Files, merge: Callable[..., DictConfig]) -> tuple[str, ...]:
-    """Those that bear on the merging of files, with a + just where Hydra wants one."""
-    lines = []
-    for item in overrides:
-        key, line = item.key_or_group, str(item.input_line)
-        if item.is_hydra_override() and key not in FOLDER_KEYS:
-            lines.append(line)
-        elif is_choice(item, files):
-            is_usual = key in GROUPS and files.primary == CONF / "config.yaml"
-            plus = "" if is_usual or key in merge((), files).hydra.runtime.choices else "+"
-            choice = line.partition("=")[2]
-            if not item.is_sweep_override() and isinstance(item.value(), str | int | float):
-                choice = f"'{item.value()}'"
-            lines.append(f"{plus}{key}=" + re.sub(r"(?<![^,(])null(?![^,)])", "'null'", choice))
-    return tuple(lines)
-
-
-def is_choice(item: Override, files: Files) -> bool:
-    return files.is_group(item.key_or_group) and not isinstance(item.value(), dict)
-
-
-def resolve(tree: DictConfig, is_sweep: bool = False) -> tuple[Config, Path | None, str]:
-    """The typed config, the folder named for the run or sweep, and the one named for the job within a sweep's."""
-
-    def publish() -> None:  # ${hydra:...} reads a copy of the `hydra` section
-        HydraConfig.instance().set_config(tree)
-        OmegaConf.set_readonly(tree.hydra, False)
-
-    publish()
     try:
-        folder = tree.output_dir or (tree.hydra.sweep.dir if is_sweep else tree.hydra.run.dir)
-        subdir = tree.hydra.sweep.subdir if is_sweep else ""
-        for key, value in flatten(OmegaConf.to_container(tree)).items():
-            if INPUT_KEY.fullmatch(key) and str(value).startswith("~"):  # a shell may leave it after an =
-                OmegaConf.update(tree, key, os.path.expanduser(value))
-        # A fresh folder has no name yet. The config is resolved again when it has.
-        tree.hydra.runtime.output_dir = literal(str(absolute(folder or ".") / subdir))
-        publish()
-        values: dict[str, Any] = {item.name: tree[item.name] for item in fields(Config)}
-        values |= {key: OmegaConf.to_object(value) for key, value in values.items() if OmegaConf.is_config(value)}
+        merged = files.merge(merging_lines(chosen, files))
+        tree = job_tree(merged.tree, chosen, files)
+        if tree["hydra"]["job"]["chdir"]:
+            raise UserError("hydra.job.chdir has no effect here: paths and imports start from the working folder")
+        identity = _identify(tree["hydra"], chosen, swept if plan.is_sweep else None, number, job_id)
+        given = _given_keys(merged.users, chosen)
+        whole = files.primary.parent != CONF and "defaults" not in OmegaConf.load(files.primary)
+        config = build_config(tree, given, resolve, whole, plan.awaits_objects)
+    except UserError as error:
+        raise UserError(f"job {' '.join(swept.values())}: {error}" if swept else str(error)) from None
+    if number and folder != plan.folder:
+        raise UserError("with -m, output_dir names the sweep's one folder, so it cannot differ between jobs")
+    plan.folder = folder
+    # A job's own process sees only its own folder, so it is told which values the sweep or the contest keeps.
+    kept = [override(key, value) for key, value in kept_values(config).items()]
+    return Job(name, [*(str(item.input_line) for item in chosen), *kept], config, given, tree, identity)
+
+
+def interpolating(tree: Tree) -> DictConfig:
+    """The tree as a config whose ${hydra:key} reads the tree's own `hydra` section, and not Hydra's global one."""
+    pattern = re.compile(r"(?<!\\)((?:\\\\)*\$\{hydra):")  # An odd number of backslashes escapes an interpolation.
+    return OmegaConf.create(_map_texts(lambda text: pattern.sub(r"\1.", text), tree))
+
+
+def _resolve(tree: Tree, plan: Plan) -> tuple[Tree, Path | None, str]:
+    """Return the config's values, the folder named for the run or the sweep, and the one named for a sweep's job."""
+    try:
+        view = interpolating(tree)
+        OmegaConf.copy_cache(plan.clock, view)
+        named = view.output_dir or (view.hydra.sweep.dir if plan.is_sweep else view.hydra.run.dir)
+        folder, subdir = absolute(str(named or ".")), str(view.hydra.sweep.subdir) if plan.is_sweep else ""
+        tree["hydra"]["runtime"]["output_dir"] = view.hydra.runtime.output_dir = literal(str(folder / subdir))
+        values = {name: view[name] for name in schema()}
+        for name in [name for name, value in values.items() if OmegaConf.is_config(value)]:
+            values[name] = OmegaConf.to_container(values[name], resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    return Config(**values), absolute(folder) if folder else None, subdir
+    OmegaConf.copy_cache(view, plan.clock)
+    return values, folder if named else None, subdir
 
 
-def _values(item: Override, plan: Plan) -> list[str]:
-    """An override for each value of a swept key. Of an interval or range that is searched, one near each end."""
-    line, key = str(item.input_line), item.key_or_group
+def _map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_texts(change, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _swept_lines(item: Override, plan: Plan) -> list[str]:
+    """Write an override for each value of a swept key. For a searched interval or range, take a value near each end."""
+    line, key = item.input_line, item.key_or_group
     if not item.is_sweep_override():
-        return [line]
+        return []
     if not plan.is_sweep:
         raise UserError(f"{line} has several values: add -m to sweep, or write a list '{key}=[a,b]' or '{key}=\"a,b\"'")
     if item.is_hydra_override():
@@ -202,163 +193,57 @@ def _values(item: Override, plan: Plan) -> list[str]:
 
 
 def _one_at_a_time(axes: list[list[Override]]) -> list[list[Override]]:
+    """Try every value of every key once, beside the first values of the other keys."""
     first = [values[0] for values in axes]
     others = [[*first[:at], value, *first[at + 1 :]] for at, values in enumerate(axes) for value in values[1:]]
     return [first, *others]
 
 
-def _compose(
-    plan: Plan, chosen: list[Override], number: int, merge: Callable[..., DictConfig], warn: bool, job_id: str = ""
-) -> Job:
-    """Hydra merges the files. Then come the `when` values of the choices made, and last the command line's."""
-    fixed = {item.key_or_group for item in plan.overrides if not item.is_sweep_override()}
-    swept = {item.key_or_group: str(item.input_line) for item in chosen if item.key_or_group not in fixed}
-    try:
-        tree = copy.deepcopy(merge(file_lines(chosen, plan.files, merge), plan.files))
-        OmegaConf.copy_cache(plan.tree, tree)  # one ${now:...} for the whole sweep
-        _apply_when(tree, plan.files)
-        for item in chosen:
-            if item.key_or_group in FOLDER_KEYS or not (item.is_hydra_override() or is_choice(item, plan.files)):
-                typed = str(item.input_line).partition("=")[2]
-                set_value(tree, item.key_or_group, item.value(), typed=typed, add=item.is_add() or item.is_force_add())
-        identity = _identify(tree, plan, chosen, swept, number, job_id)
-        given = given_keys(tree, chosen, plan.files)
-
-        unchosen = _unchosen(tree, given, plan.files)
-        config, folder, subdir = resolve(tree, plan.is_sweep)
-        defaults.leave_open(config, unchosen)
-        defaults.settle(config)
-        if _copy_open_keys(config, tree):  # other keys, and the folder's name, may refer to these
-            config, folder, subdir = _resolve_again(config, tree, plan.is_sweep)
-        name = subdir or _folder_name(swept.values())
-        place = folder / name if folder and plan.is_sweep else folder
-        kept = defaults.settle(config, place, folder if plan.is_sweep else None) if place else {}
-        if (said := {key: value for key, value in kept.items() if key not in defaults.FORMER}) and warn:
-            log.warning("%s keeps the values it began with: %s", place, " ".join(map(override, said, said.values())))
-        _copy_open_keys(config, tree)
-        if (place and _restore_former(tree, place, {item.key_or_group for item in chosen}, warn)) or kept:
-            config = _resolve_again(config, tree, plan.is_sweep)[0]
-        if config.command == "sft" and "sft.evaluate" not in given and {"eval.name", "eval.path"} & given.keys():
-            tree.sft.evaluate = config.sft.evaluate = bool(config.eval.name or config.eval.path)
-        check_config(config, plan.awaits_objects)
-        if tree.hydra.job.chdir:
-            raise UserError("hydra.job.chdir has no effect here: paths and imports start from the working folder")
-    except UserError as error:
-        raise UserError(f"job {' '.join(swept.values())}: {error}" if swept else str(error)) from None
-    OmegaConf.copy_cache(tree, plan.tree)
-    if number and folder != plan.folder:
-        raise UserError("with -m, output_dir names the sweep's one folder, so it cannot differ between jobs")
-    plan.folder = folder
-    if place:
-        config.output_dir = str(place)
-    # A job's own process sees only its own folder, so it is told what the sweep or the contest keeps.
-    lines = [*(str(item.input_line) for item in chosen), *map(override, kept, kept.values())]
-    return Job(name, lines, config, given, tree, identity)
-
-
-def _unchosen(tree: DictConfig, given: Container[str], files: Files) -> list[str]:
-    """The keys that `defaults.settle` may fill in. An experiment's rate and rewards count as chosen."""
-    written = _written(tree)
-    chosen = [key for key, value in written.items() if key in given or "${" in str(value)]
-    if OmegaConf.is_missing(tree.optim, "lr"):
-        tree.optim.lr = OptimConfig.lr
-    else:
-        chosen.append(defaults.LR)
-    if written[defaults.REWARDS] != RewardConfig().functions:
-        chosen.append(defaults.REWARDS)
-    if files.primary.parent != CONF and "defaults" not in OmegaConf.load(files.primary):
-        return []  # a whole config, such as a run's .hydra/config.yaml, has chosen every value
-    return [key for key in defaults.KEYS if key not in chosen]
-
-
-def _written(tree: DictConfig) -> dict[str, Any]:
-    """The values of the keys that may be open, with no interpolation resolved."""
-    names = [key.split(".") for key in defaults.KEYS]
-    sections: Any = {section: OmegaConf.to_container(tree[section]) for section in dict(names)}
-    return {f"{section}.{name}": sections[section][name] for section, name in names}
-
-
-def _copy_open_keys(config: Config, tree: DictConfig) -> bool:
-    """Write their values into the tree, and say whether that changed it."""
-    written = _written(tree)
-    changed = {key: one.value for key, one in defaults.open_keys(config).items() if one.value != written[key]}
-    for key, value in changed.items():
-        OmegaConf.update(tree, key, _as_literal(value), merge=False)
-    return bool(changed)
-
-
-def _as_literal(value: Any) -> Any:
-    """Text from a run's record stays text, even where it looks like an interpolation."""
-    if isinstance(value, dict):
-        return {name: _as_literal(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_literal, value))
-    return literal(value) if isinstance(value, str) else value
-
-
-def _resolve_again(config: Config, tree: DictConfig, is_sweep: bool) -> tuple[Config, Path | None, str]:
-    again, folder, subdir = resolve(tree, is_sweep)
-    return defaults.carry_open(config, again), folder, subdir
-
-
-def _apply_when(tree: DictConfig, files: Files) -> None:
-    when: Any = OmegaConf.to_container(tree.when)
-    for condition, values in when.items():
-        group, _, choice = condition.partition("=")
-        holds = tree.hydra.runtime.choices.get(group) == choice
-        if not (holds or (group and choice in group_choices(group, files.own_folders))) or not isinstance(values, dict):
-            raise UserError(
-                f"when: {condition!r} must be a choice, such as method=quatro, with keys and values under it"
-            )
-        for key, value in values.items() if holds else ():
-            set_value(tree, key, value)
-
-
 def _identify(
-    tree: DictConfig, plan: Plan, chosen: list[Override], swept: dict[str, str], number: int, job_id: str
+    hydra: Tree, chosen: Sequence[Override], swept: dict[str, str] | None, number: int, job_id: str
 ) -> list[str]:
-    """Fill in what Hydra knows of a job when it runs one, so that interpolations can be checked beforehand."""
-    job, style = tree.hydra.job, tree.hydra.job.config.override_dirname
-    own = {item.key_or_group: str(item.input_line) for item in chosen if not item.is_hydra_override()}
-    tree.hydra.overrides.task = list(own.values())
-    tree.hydra.overrides.hydra = [str(item.input_line) for item in chosen if item.is_hydra_override()]
-    lines = [line for key, line in (swept if plan.is_sweep else own).items() if key not in style.exclude_keys]
-    name = _folder_name(lines) if plan.is_sweep else style.item_sep.join(sorted(lines)).replace("=", style.kv_sep)
-    job.override_dirname = name
-    if plan.is_sweep or OmegaConf.is_missing(job, "num"):
-        job.num, job.id = number, job_id or str(number)
-    return [f"hydra.job.num={job.num}", quoted("hydra.job.id", job_id or str(job.num))]
+    """Fill in what Hydra knows of a job only once it runs it, and return the overrides that tell the job's process."""
+    job, style = hydra["job"], hydra["job"]["config"]["override_dirname"]
+    own = {key_of(item): str(item.input_line) for item in chosen if not item.is_hydra_override()}
+    hydras = [str(item.input_line) for item in chosen if item.is_hydra_override()]
+    hydra["overrides"] = {"hydra": hydras, "task": list(own.values())}
+    lines = [line for key, line in (own if swept is None else swept).items() if key not in style["exclude_keys"]]
+    joined = style["item_sep"].join(sorted(lines)).replace("=", style["kv_sep"])
+    job["override_dirname"] = joined if swept is None else _folder_name(lines)
+    if swept is not None or job["num"] == "???":
+        job["num"], job["id"] = number, job_id or str(number)
+    return [f"hydra.job.num={job['num']}", quoted("hydra.job.id", job_id or str(job["num"]))]
 
 
-def _restore_former(tree: DictConfig, folder: Path, given: Container[str], warn: bool) -> bool:
-    """So that the command that began a run still resumes it after its preset has changed."""
-    former = {key: value for key, value in tree.former.items() if key not in given}
-    try:
-        stored = yaml.safe_load((folder / "config.yaml").read_bytes()) if former else None
-    except (OSError, yaml.YAMLError):  # no run yet, or a damaged one, which the run itself reports
-        return False
-    if not stored or not former.items() <= flatten(stored).items():
-        return False
-    if warn:
-        log.warning("%s keeps the values it began with: %s", folder, " ".join(f"{k}={v}" for k, v in former.items()))
-    for key, value in former.items():
-        set_value(tree, key, value)
-    return True
+def _given_keys(from_files: dict[str, Any], chosen: Sequence[Override]) -> dict[str, str]:
+    """Map each key that the user set, in a file or on the command line, to the way in which it was written."""
+    values = dict(from_files)
+    for item in chosen:
+        if item.is_delete():
+            values = {key: value for key, value in values.items() if not f"{key}.".startswith(f"{key_of(item)}.")}
+        else:
+            values |= flatten(item.value(), f"{key_of(item)}.", deep=True)
+    sections = tuple(f"{name}." for name in schema())
+    given = {re.sub(r"\[(\d+)\]", r".\1", key): key for key in values if key.startswith(sections)}
+    groups = [group for group in GROUPS[1:] if isinstance(values.get(group), str | list)]
+    return given | {f"{group}.{CHOICE_KEYS.get(group, 'name')}": f"{group}={values[group]}" for group in groups}
 
 
 def _folder_name(swept: Iterable[str]) -> str:
-    """Sorted, so that the order typed does not matter. A hash keeps apart the names that had to be changed."""
+    """Name a job by its swept values, in sorted order. A hash keeps apart the names that had to be made safe."""
     name = ",".join(sorted(line.lstrip("+") for line in swept)) or "run"
     safe = re.sub(r"[^A-Za-z0-9=,.+_-]+", "_", name)[:120]
     return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def _check_sweep(jobs: list[Job]) -> None:
-    if len({job.config.sweep.parallel for job in jobs}) > 1:
+def _check_sweep(plan: Plan) -> None:
+    if len({job.config.sweep.parallel for job in plan.jobs}) > 1:
         raise UserError("sweep.parallel cannot differ between the jobs of a sweep")
-    for name, count in Counter(job.name for job in jobs).items():
+    for name, count in Counter(job.name for job in plan.jobs).items():
         if count > 1:
             raise UserError(f"{count} jobs would share the folder {name}; give each value once")
-    for repo, count in Counter(job.config.hub.repo for job in jobs).items():
+    for repo, count in Counter(job.config.hub.repo for job in plan.jobs).items():
         if repo and count > 1:
             raise UserError(f"{count} jobs would push to {repo}; give each its own, as in 'hub.repo={repo}-${{seed}}'")
+    if plan.is_contest and (len(plan.jobs) > 1 or plan.searches):
+        raise UserError("command=contest makes its own sweep; list the values in contest.*, and choose no sweeper")

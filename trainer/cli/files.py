@@ -1,73 +1,55 @@
-"""The config files: where Hydra finds them, their merging, and one line for what is wrong in them."""
+"""The config files: where Hydra finds them, how it merges them, and which of their keys the user wrote."""
 
 import contextlib
-import copy
+import os
 import re
 import threading
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import hydra
 import yaml
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from hydra.version import VersionBase
-from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
-from omegaconf.basecontainer import BaseContainer
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
-from trainer.cli.eval_sets import load_with_sets
-from trainer.cli.overrides import unknown_key
-from trainer.config import Config, DataConfig, EvalConfig, OptimConfig, PromptConfig
-from trainer.keys import suggest
+from trainer.cli import ROOT
+from trainer.config import suggest
 
-CONF = Path(__file__).resolve().parents[2] / "conf"  # by place, so that a user's own conf/ cannot shadow it
+CONF = ROOT / "conf"  # The folder is found by its place, so that a user's own conf package cannot shadow it.
 GROUPS = ("experiment", "model", "hardware", "method", "data", "eval", "prompt", "optim", "adapter", "curriculum")
-ENV = "hydra/env=tether"  # brings the schema and Tether's settings of Hydra, whatever the primary config
-EXTRAS = {
-    "hydra/launcher/submitit_slurm": "submitit",
-    "hydra/launcher/submitit_local": "submitit",
-    "hydra/launcher/joblib": "joblib",
-    "hydra/sweeper/optuna": "optuna",
-}
-_lock = threading.RLock()
+ENV = "hydra/env=tether"  # This choice brings Tether's settings of Hydra to any primary config.
+PLUGIN = re.compile(r"hydra/(?:launcher|sweeper)/(submitit|joblib|optuna)(?:_slurm|_local)?")
+HYDRA_LOCK = threading.RLock()  # Hydra's state is global, so one thread uses it at a time.
 
 
-@dataclass
-class Schema(Config):
-    """What a YAML file may hold. `when` maps a choice, such as `method=quatro`, to values that apply only with it."""
-
-    # These start empty, or every choice of their group would inherit from the default one.
-    method: dict[str, Any] = field(default_factory=dict)
-    data: DataConfig = field(default_factory=DataConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    prompt: PromptConfig = field(default_factory=PromptConfig)
-    when: dict[str, Any] = field(default_factory=dict)
-    former: dict[str, Any] = field(default_factory=dict)  # what a preset once set, for the runs begun with it
+class Merged(NamedTuple):
+    tree: DictConfig  # All that the files say, with the `hydra` section and with no interpolation resolved.
+    users: dict[str, Any]  # The dotted keys and the choices that the user's own files set.
 
 
 @dataclass(frozen=True)
 class Files:
-    """--config-dir, --config-path and --config-name."""
+    """The config files that --config-dir, --config-path and --config-name select."""
 
     dirs: tuple[Path, ...] = ()
     path: Path = CONF
     name: str = "config"
+    merged: dict[tuple[str, ...], Merged] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def folders(self) -> list[Path]:
-        """In the order of the search."""
+        """The folders in the order in which Hydra searches them."""
         return list(dict.fromkeys([self.path, CONF, *self.dirs]))
 
     @property
@@ -76,17 +58,29 @@ class Files:
 
     @property
     def primary(self) -> Path:
-        for folder in self.folders:
-            if (file := folder / f"{self.name}.yaml").is_file():
-                return file
-        raise UserError(f"--config-name: there is no {self.name}.yaml in {' or '.join(map(str, self.folders))}")
+        if not (found := self.find(self.name)):
+            raise UserError(f"--config-name: there is no {self.name}.yaml in {' or '.join(map(str, self.folders))}")
+        return found[0]
+
+    def find(self, name: str) -> list[Path]:
+        return [file for folder in self.folders if (file := folder / f"{name}.yaml").is_file()]
 
     def is_group(self, key: str) -> bool:
         return key in GROUPS or key.startswith("hydra/") or any((folder / key).is_dir() for folder in self.own_folders)
 
+    def choices(self, group: str) -> list[str]:
+        files = [file.relative_to(root / group) for root in self.folders for file in (root / group).rglob("*.yaml")]
+        return sorted({file.with_suffix("").as_posix() for file in files})
+
+    def merge(self, lines: tuple[str, ...] = ()) -> Merged:
+        """Merge the files once for these lines, since that is slow and the same for every seed of a sweep."""
+        if lines not in self.merged:
+            self.merged[lines] = merge_files(self, lines)
+        return self.merged[lines]
+
 
 class SearchPath(SearchPathPlugin):
-    """Hydra's own --config-dir takes one folder."""
+    """Adds any number of folders to Hydra's search path. Hydra's own --config-dir takes only one."""
 
     folders: Sequence[Path] = ()
 
@@ -96,112 +90,127 @@ class SearchPath(SearchPathPlugin):
 
 
 @contextlib.contextmanager
-def own_hydra(files: Files) -> Iterator[None]:
-    """Hydra's state is global. Inside this block it is Tether's, and afterwards the calling program's again."""
-    with _lock, contextlib.ExitStack() as stack:
-        plugins, store = Plugins.instance(), ConfigStore.instance()
-
-        def swap(owner: object, name: str, value: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        swap(GlobalHydra.instance(), "hydra", None)
-        swap(HydraConfig.instance(), "cfg", None)
-        swap(VersionBase.instance(), "version_base", None)
-        swap(JobRuntime(), "conf", OmegaConf.create())
-        swap(BaseContainer, "_resolvers", dict(BaseContainer._resolvers))
-        # Only Hydra's own: a program's "config" would be merged into ours.
-        swap(store, "repo", {name: store.repo[name] for name in ("hydra", "_dummy_empty_config_.yaml")})
-        for name in ("plugin_type_to_subclass_list", "class_name_to_class"):
-            swap(plugins, name, copy.deepcopy(getattr(plugins, name)))
-        swap(SearchPath, "folders", files.folders[1:])
-        plugins.register(SearchPath)
-        store.store(name="tether_schema", node=Schema)
-        yield
+def using_hydra(files: Files) -> Iterator[None]:
+    """Let a Hydra that starts inside this block find the folders of `files`, and tidy up after it."""
+    with HYDRA_LOCK:
+        Plugins.instance().register(SearchPath)
+        SearchPath.folders = files.folders[1:]
+        try:
+            yield
+        finally:
+            SearchPath.folders = ()
+            for name in ("now", "hydra", "python_version"):  # Hydra registers these resolvers each time it starts.
+                OmegaConf.clear_resolver(name)
 
 
 @contextlib.contextmanager
-def config_loader(files: Files) -> Iterator[ConfigLoader]:
-    with own_hydra(files):
-        # The rate is left missing, so that the merged tree tells whether any file has set it.
-        ConfigStore.instance().store(name="tether_schema", node=Schema(optim=OptimConfig(lr=MISSING)))
-        hydra.initialize_config_dir(str(files.path), job_name="tether", version_base="1.3")
-        yield GlobalHydra.instance().config_loader()
+def composing(files: Files) -> Iterator[None]:
+    """Start Hydra's compose API for this block, unless `hydra.main` has started it already."""
+    with HYDRA_LOCK, contextlib.ExitStack() as stack:
+        if not GlobalHydra.instance().is_initialized():
+            stack.enter_context(using_hydra(files))
+            stack.enter_context(hydra.initialize_config_dir(str(files.path), version_base="1.3"))
+        yield
 
 
-def merge_files(lines: tuple[str, ...], files: Files) -> DictConfig:
-    """Hydra's merge, under overrides that choose from groups or set Hydra's own keys. Call it in `config_loader`."""
-    primary = files.primary
-    choices = {group.lstrip("+"): choice.strip("'") for group, _, choice in (line.partition("=") for line in lines)}
-    for group in choices.keys() & GROUPS:
-        for choice in _listed(choices[group]):
-            _check_file(group, choice, files)
-    offer_no_experiment(lines)
+def merge_files(files: Files, lines: tuple[str, ...]) -> Merged:
+    """Merge the files under overrides that choose from groups or set Hydra's keys. Call it inside `composing`."""
+    primary, overrides = files.primary, [ENV, *lines]
     try:
-        tree = load_with_sets(GlobalHydra.instance().config_loader(), files.name, [ENV, *lines])
+        tree = hydra.compose(files.name, overrides, return_hydra_config=True)
+        entries = []
+        if files.own_folders or "eval" not in tree.hydra.runtime.choices:  # Hydra records no choice for a list.
+            loader = GlobalHydra.instance().config_loader()
+            entries = loader.compute_defaults_list(files.name, overrides, RunMode.RUN).defaults
+        tree = _with_eval_sets(tree, entries, files, overrides)
+    except MissingConfigException as error:
+        raise UserError(_explain_missing(str(error.missing_cfg_file), lines, files) or one_line(error)) from None
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
-        if isinstance(error, MissingConfigException):
-            _explain_missing(str(error.missing_cfg_file), choices, files)
         raise UserError(one_line(error)) from None
-    except (AttributeError, AssertionError):  # OmegaConf's, on a key below a section that is null
-        if not (keys := [key for key in choices if key.startswith("hydra.sweeper.params")]):
+    except (AttributeError, AssertionError):  # OmegaConf raises these for a key below a section that is null.
+        if not any(line.lstrip("+").startswith("hydra.sweeper.params") for line in lines):
             raise
-        raise UserError(f"{keys[0]} can be begun only in a file; on the command line, write -m key=a,b") from None
+        raise UserError("hydra.sweeper.params can be begun only in a file; write -m key=a,b instead") from None
     except KeyError as error:
         raise UserError(f"hydra.job.env_copy: the variable {error} is not set") from None
-    for name in set(tree.hydra.job.env_copy):  # they may be secrets, and every job inherits the environment anyway
+    for name in set(tree.hydra.job.env_copy):  # The values may be secrets, and every job inherits them anyway.
         with open_dict(tree.hydra.job.env_set) as variables:
             del variables[name]
-    if not tree.method and "method" not in tree.hydra.runtime.choices:
+    if not tree.get("method"):
         raise UserError(f"{primary} chooses no method; to build on Tether's, begin with defaults: [config, _self_]")
-    return tree
-
-
-def offer_no_experiment(lines: Sequence[str]) -> None:
-    """Hydra's command line cannot choose null, so an empty config takes that name where it is asked for."""
-    if any(line.lstrip("+").startswith("experiment=") and "'null'" in line for line in lines):
-        ConfigStore.instance().store(group="experiment", name="null", node={}, package="_global_")
-
-
-def group_choices(group: str, config_dirs: Sequence[Path]) -> list[str]:
-    files = [(file, folder / group) for folder in (CONF, *config_dirs) for file in (folder / group).rglob("*.yaml")]
-    return sorted({file.relative_to(root).with_suffix("").as_posix() for file, root in files})
+    users: dict[str, Any] = {}
+    for entry in entries:
+        users |= _users_keys(entry, files, tree.hydra.runtime.choices)
+    return Merged(tree, users)
 
 
 def one_line(error: Exception) -> str:
-    """One line from Hydra's many. It begins with the file at fault."""
-    cause = error.__context__
-    where = str(error).partition(":")[0]
-    if isinstance(cause, ConfigKeyError | ConfigAttributeError) and where.startswith("In "):
-        return f"{where}: {unknown_key(OmegaConf.structured(Schema), str(cause.full_key))}"
-    if isinstance(cause, OmegaConfBaseException):
-        return f"{where.splitlines()[0] if where else 'config'}: {cause.full_key}: {str(cause).splitlines()[0]}"
-    return " ".join(str(error).partition("Config search path")[0].split())
+    """Join the lines of one of Hydra's errors, without its search path. Hydra leaves some reasons to the cause."""
+    lines = [str(error).partition("Config search path")[0], *str(error.__cause__ or "").splitlines()[:1]]
+    return " ".join(" ".join(lines).split())
 
 
-def _explain_missing(missing: str, choices: dict[str, str], files: Files) -> None:
-    if extra := EXTRAS.get(missing):
-        raise UserError(f"{'='.join(missing.rsplit('/', 1))} needs a plug-in: pip install 'tether-rl[{extra}]'")
-    for group, choice in ((name, one) for name in choices for one in _listed(choices[name])):
-        if missing == f"{group}/{choice}":
-            known = GlobalHydra.instance().config_loader().get_group_options(group)
-            known = sorted({*known, *group_choices(group, files.own_folders)})
-            other = {"model": "model.name", "data": "data.path or data.name", "eval": "eval.path or eval.name"}
-            raise UserError(
-                f"unknown choice {group}={choice}{suggest(choice, known)} (choose from {', '.join(known)}"
-                + (f", or set {other[group]})" if group in other else ")")
-            )
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path)).resolve()
 
 
-def _listed(choice: str) -> list[str]:
-    return [one.strip(" '\"") for one in choice[1:-1].split(",")] if choice.startswith("[") else [choice]
+def _with_eval_sets(tree: DictConfig, entries: list[ResultDefault], files: Files, overrides: list[str]) -> DictConfig:
+    """Make `eval=[a,b]` evaluate on both presets, which Hydra alone would merge into one set.
+
+    The first preset becomes `eval`, and the others go into `eval.sets`.
+    """
+    paths = [PurePosixPath(one.config_path) for one in entries if one.config_path and one.package == "eval"]
+    bases = [one.config_path for one in entries if str(one.parent).startswith("eval/")]  # A preset builds on these.
+    paths = [path for path in paths if str(path) not in bases]
+    presets = [OmegaConf.select(hydra.compose(str(path)), ".".join(path.parent.parts)) for path in paths if paths[1:]]
+    if sum(bool(keys.get("name") or keys.get("path")) for keys in presets) < 2:
+        return tree  # The list holds one set, and files of settings for it.
+    labels = [path.name for path in paths]
+    if len(set(labels)) < len(labels):
+        raise UserError(f"eval=[{','.join(labels)}] has two sets of one name; give each once")
+
+    plus = "+" * any(line.startswith("+eval=") for line in overrides)
+    others = [line for line in overrides if not line.lstrip("+").startswith("eval=")]
+    tree = hydra.compose(files.name, [*others, f"{plus}eval='{paths[0].relative_to('eval')}'"], True)
+    sets = {label: OmegaConf.to_container(keys) for label, keys in zip(labels[1:], presets[1:], strict=True)}
+    with open_dict(tree):
+        tree.eval.sets = OmegaConf.merge(sets, tree.eval.get("sets", {}))  # An experiment's keys beat a preset's.
+        tree.eval.label = tree.eval.get("label") or labels[0]
+    return tree
 
 
-def _check_file(group: str, choice: str, files: Files) -> None:
-    # What is in --config-path is meant to replace Tether's. What is in --config-dir would silently lose to it.
-    found = [file for folder in files.folders if (file := folder / group / f"{choice}.yaml").exists()]
-    if len(found) > 1 and (files.path == CONF or not found[0].is_relative_to(files.path)):
-        raise UserError(f"{group}={choice} names both {' and '.join(sorted(map(str, found)))}; rename yours")
-    if group == "experiment" and found and not re.search(rb"(?m)^# *@package", start := found[0].read_bytes()[:512]):
-        fault = "has a byte-order mark, which Hydra trips on" if start.startswith(BOM_UTF8) else "lacks its first line"
+def _users_keys(entry: ResultDefault, files: Files, choices: dict[str, str]) -> dict[str, Any]:
+    """Check one file of the defaults list, and return what it sets if it is the user's own."""
+    found = files.find(name := str(entry.config_path))
+    # A file in --config-path is meant to replace Tether's, but one in --config-dir would silently lose to it.
+    if len(found) > 1 and "/" in name and (files.path == CONF or not found[0].is_relative_to(files.path)):
+        raise UserError(f"{name.replace('/', '=', 1)} names both {' and '.join(map(str, found))}; rename yours")
+    if not found or found[0].is_relative_to(CONF):
+        return {}
+    text = found[0].read_bytes()
+    if entry.package == "experiment" and not re.search(rb"(?m)^# *@package", text):
+        fault = "has a byte-order mark, which Hydra trips on" if text.startswith(BOM_UTF8) else "lacks its first line"
         raise UserError(f"{found[0]} {fault}; save it as plain UTF-8 that begins with: # @package _global_")
+    own, keys = yaml.safe_load(text) or {}, {}
+    if entry.primary and "defaults" not in own:  # A whole config, such as a run's record, sets unread keys too.
+        return {}
+    for default in own.pop("defaults", []):
+        if isinstance(default, dict):
+            keys |= {re.split("[/ ]", group)[-1]: choice for group, choice in default.items()}
+    when = own.pop("when", {})
+    for group, choice in choices.items():
+        keys |= when.get(f"{group}={choice}") or {}
+    return keys | flatten(own, f"{entry.package}." if entry.package else "", deep=True)
+
+
+def _explain_missing(missing: str, lines: Sequence[str], files: Files) -> str | None:
+    """Say what to do about a choice on the command line that has no file."""
+    if plugin := PLUGIN.fullmatch(missing):
+        return f"{'='.join(missing.rsplit('/', 1))} needs a plug-in: pip install 'tether-rl[{plugin[1]}]'"
+    for group, _, typed in (line.lstrip("+").partition("=") for line in lines):
+        if (choice := missing.removeprefix(f"{group}/")) != missing and choice in typed:
+            known = sorted({*GlobalHydra.instance().config_loader().get_group_options(group), *files.choices(group)})
+            keys = {"model": "model.name", "data": "data.path or data.name", "eval": "eval.path or eval.name"}
+            remedy = f"choose from {', '.join(known)}" + (f", or set {keys[group]}" if group in keys else "")
+            return f"unknown choice {group}={choice}{suggest(choice, known)} ({remedy})"
+    return None

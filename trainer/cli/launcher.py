@@ -4,8 +4,8 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,33 +18,32 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from rewards.errors import UserError
-from trainer.cli.compose import Job, Plan, compose_batch
+from trainer.cli.compose import Job, Plan, compose_trial
 from trainer.cli.objective import read_objective
-from trainer.cli.sweep import caught_signals, outcome, read_results, slots, start
+from trainer.cli.sweep import caught_signals, new_python, outcome, read_results, send_signal, share_machine, start
 
 
 def check_launcher(plan: Plan) -> None:
+    """Refuse a launcher or a sweeper that would fail later, or that would be ignored."""
     typed = {item.key_or_group: item.input_line for item in plan.overrides}
     if not (plan.is_sweep or plan.is_contest):
         for group in ("hydra/launcher", "hydra/sweeper"):
-            if group in typed and "hydra.mode" not in typed:  # or a job meant for a cluster would train right here
+            if group in typed and "hydra.mode" not in typed:  # A job meant for a cluster must not train right here.
                 raise UserError(f"{typed[group]} takes effect only in a sweep; add -m")
         return
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         what = "command=contest" if plan.is_contest else "-m"
-        raise UserError(
-            f"{what} cannot run under torchrun or accelerate launch; use sweep.parallel, or launch each job"
-        )
+        raise UserError(f"{what} cannot run under torchrun or accelerate; use sweep.parallel, or launch each job")
     if plan.launcher == "tether":
-        slots(plan.jobs)
+        share_machine(plan.jobs)
     elif plan.jobs[0].config.sweep.parallel > 1:
         raise UserError(f"sweep.parallel is for Tether's own launcher; hydra/launcher={plan.launcher} has its own keys")
     if plan.launcher == "submitit_slurm" and not shutil.which("srun"):
         raise UserError("hydra/launcher=submitit_slurm finds no Slurm here; run it on the cluster's login node")
-    if plan.tree.hydra.sweeper.get("storage") and (version("optuna")[0], version("sqlalchemy")[0]) == ("2", "2"):
+    if plan.hydra["sweeper"].get("storage") and (version("optuna")[0], version("sqlalchemy")[0]) == ("2", "2"):
         raise UserError("hydra.sweeper.storage: Optuna 2 cannot use SQLAlchemy 2; pip install 'sqlalchemy<2' alembic")
     for key in ("nodes", "tasks_per_node"):
-        if plan.tree.hydra.launcher.get(key, 1) != 1:
+        if plan.hydra["launcher"].get(key, 1) != 1:
             raise UserError(f"hydra.launcher.{key} must be 1: a sweep's job is one process, on one GPU at most")
 
 
@@ -54,67 +53,65 @@ class Sweep:
 
     plan: Plan
     folder: Path
-    ended: dict[str, str] = field(default_factory=dict)  # the outcomes, which only Tether's launcher learns
-    relay: Path | None = None  # under joblib, a file with a byte for each signal that the sweep has got
+    by_number: bool = False  # In a contest the plan's jobs are final, and Hydra sweeps over their numbers.
+    ended: dict[str, str] = field(default_factory=dict)  # Only Tether's own launcher learns these outcomes.
+    relay: Path | None = None  # Under joblib, this file has a byte for each signal that the sweep has received.
 
     def __call__(self, _: DictConfig) -> float | None:
-        settings: Any = HydraConfig.get()
-        job = self._job(settings)
-        job.identity += [f"~hydra.callbacks.{name}" for name in settings.callbacks]  # the launcher calls them
+        settings = HydraConfig.get()
+        job = self.job(settings.job, settings.overrides)
+        job.identity += [f"~hydra.callbacks.{name}" for name in settings.callbacks]  # The launcher has called them.
         # A search may draw the same values twice. The second job then waits, and finds the run finished.
         with FileLock(self.folder / job.name / ".trial.lock") if self.plan.searches else contextlib.nullcontext():
-            result = self._run(job)
-        return self.result(job, result)
+            return self.result(job, self._run(job))
 
-    def job_folder(self, *, _root_: DictConfig) -> str:
-        """The resolver behind hydra.sweep.subdir."""
-        return self._job(_root_.hydra).name
+    def job(self, hydra_job: Any, overrides: Any) -> Job:
+        """The job that Hydra describes in `hydra.job` and `hydra.overrides`."""
+        if self.by_number:
+            return self.plan.jobs[int(hydra_job.num)]
+        lines: Any = OmegaConf.to_container(overrides.task)
+        return compose_trial(self.plan, lines, hydra_job.num, hydra_job.id)
 
     def result(self, job: Job, ending: str) -> float | None:
+        """The number that a job returns to the sweeper."""
         if ending.startswith("failed"):
             raise UserError(f"job {job.name} {ending}")
         objective = job.config.sweep.objective
         return read_objective(objective, self.folder / job.name) if objective else None
 
-    def outcomes(self, plan: Plan) -> dict[str, str]:
-        if plan.launcher == "tether":
-            waiting = {} if plan.searches or not self.ended else {job.name: "not started" for job in plan.jobs}
-            return waiting | self.ended
-        found = sorted(file.parent.name for file in self.folder.glob("*/results.json"))
-        names = found if plan.searches else [job.name for job in plan.jobs if (self.folder / job.name).exists()]
-        done = {name: read_results(self.folder / name).get("finished") for name in names}
-        checked = {name: (self.folder / name / "preflight.json").exists() for name in names}
-        return {name: "finished" if done[name] or checked[name] else "not finished" for name in names}
-
-    def _job(self, settings: Any) -> Job:
-        lines: Any = OmegaConf.to_container(settings.overrides.task)
-        (job,) = compose_batch(self.plan, [lines], settings.job.num, settings.job.id)
-        if isinstance(job, UserError):
-            raise job
-        return job
+    def outcomes(self) -> dict[str, str]:
+        """Say how each job ended. Under another launcher, only the jobs' folders can tell."""
+        names = [] if self.plan.searches else [job.name for job in self.plan.jobs]
+        if self.plan.launcher == "tether":
+            return dict.fromkeys(names, "not started") | self.ended if self.ended else {}
+        names = names or sorted(file.parent.name for file in self.folder.glob("*/results.json"))
+        runs = {name: self.folder / name for name in names if (self.folder / name).exists()}
+        done = [run for run in runs.values() if read_results(run).get("finished") or (run / "preflight.json").exists()]
+        return {name: "finished" if run in done else "not finished" for name, run in runs.items()}
 
     def _run(self, job: Job) -> str:
-        """Submitit ignores SIGTERM, and queues a job again on a signal of its own. On either, the run first saves."""
+        """Run a job, and pass signals on to it so that it saves.
+
+        Submitit ignores SIGTERM, so the job starts again after it. On a signal of its own, submitit requeues the job.
+        """
         requeue = _requeue_signal()
         while not self._relayed():
             with caught_signals(*filter(None, [requeue])) as heard:
-                process = start(job, self.plan, self.folder, {}, to_file=False, ignore=requeue)
-                passed_on = 0
-                while process.poll() is None:
+                process, passed_on = start(job, self.plan, self.folder, {}, new_python, ignore=requeue), 0
+                while process.is_alive():
                     for number in [*heard, *self._relayed()][passed_on:]:
-                        process.send_signal(signal.SIGTERM if number == requeue else number)
+                        send_signal(process, signal.SIGTERM if number == requeue else number)
                         passed_on += 1
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        process.wait(0.05)
-            result = outcome(process.returncode, self.folder / job.name, job.config.command, bool(heard))
+                    time.sleep(0.05)
+            ending = outcome(process, job, self.folder, bool(heard))
             if self._relayed():
                 break
             if heard and (not requeue or signal.SIGINT in heard):
                 raise KeyboardInterrupt
-            if not heard or result == "finished":
-                return result
+            if not heard or ending == "finished":
+                return ending
             if requeue in heard:
-                signal.raise_signal(requeue)  # submitit's handler ends this process
+                signal.raise_signal(requeue)  # Submitit's handler ends this process.
         return "stopped"
 
     def _relayed(self) -> bytes:
@@ -139,14 +136,15 @@ def stopping_joblib(sweep: Sweep) -> Iterator[None]:
             try:
                 yield
             finally:
-                if heard:  # this also takes the place of a search's complaint that a stopped job has no result
+                if heard:  # This also replaces a search's complaint that a stopped job has no result.
                     raise KeyboardInterrupt
 
 
-def _requeue_signal() -> Any:
+def _requeue_signal() -> int:
+    """The signal on which submitit queues this job again, or 0 outside submitit."""
     if "SUBMITIT_FOLDER" not in os.environ:
-        return None
+        return 0
     import submitit
 
     number = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
-    return number if callable(signal.getsignal(number)) else None  # the variable may only be inherited
+    return number if callable(signal.getsignal(number)) else 0  # Without a handler, the variable was only inherited.

@@ -1,4 +1,4 @@
-"""`sweep.objective`: the metric that a job returns to the sweeper."""
+"""Check and read `sweep.objective`, which is the metric that a job returns to the sweeper."""
 
 import json
 import re
@@ -6,12 +6,11 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
 from trainer.cli.compose import Plan
-from trainer.cli.overrides import flatten
 from trainer.cli.sweep import read_results
-from trainer.config import Config
-from trainer.keys import suggest
+from trainer.config import Config, suggest
 
 # Each pattern is matched against a metric's whole name, less any prefix such as `mean.` or `sets.aime24.`.
 DIRECTIONS = {
@@ -21,7 +20,7 @@ DIRECTIONS = {
 
 
 def check_objective(plan: Plan) -> None:
-    """What can be known before a job has been paid for."""
+    """Refuse an objective that no job will measure, before any job has been paid for."""
     for job in plan.jobs if plan.is_sweep else ():
         name = job.config.sweep.objective
         if name is None and plan.searches:
@@ -33,9 +32,9 @@ def check_objective(plan: Plan) -> None:
 
 
 def sweeper_direction(plan: Plan) -> str | None:
-    """The user's direction for Optuna, or else the one in which the objective gets better."""
-    direction = plan.tree.hydra.sweeper.get("direction") if plan.searches else None
-    if not isinstance(direction, Enum):  # only Optuna's own default is an Enum
+    """Return the user's direction for Optuna, or else the one in which the objective gets better."""
+    direction = plan.hydra["sweeper"].get("direction") if plan.searches else None
+    if not isinstance(direction, Enum):  # Only Optuna's own default is an Enum.
         return direction
     name = str(plan.jobs[0].config.sweep.objective)
     for direction, metrics in DIRECTIONS.items():
@@ -47,20 +46,23 @@ def sweeper_direction(plan: Plan) -> str | None:
 
 
 def read_objective(name: str, run_folder: Path) -> float:
-    """From results.json, or else from the last step in metrics.jsonl that has it."""
+    """Read the metric from results.json, or else from the last step in metrics.jsonl that has it."""
     file = run_folder / "metrics.jsonl"
     values: dict[str, Any] = {}
     for line in file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else ():
         values |= json.loads(line)
     if not (results := read_results(run_folder)):
         raise UserError(f"sweep.objective={name}: {run_folder} has no results; run the sweep again to finish it")
-    numbers = {key: value for key, value in (values | flatten(results)).items() if type(value) in (int, float)}
+    numbers = {
+        key: value for key, value in (values | flatten(results, deep=True)).items() if type(value) in (int, float)
+    }
     if name not in numbers:
         raise UserError(f"sweep.objective={name}: no such metric{suggest(name, numbers)} (of {', '.join(numbers)})")
     return float(numbers[name])
 
 
 def _unmeasured(name: str, config: Config) -> str | None:
+    """Say why a job with this config would not measure the metric, if that can be known beforehand."""
     from trainer.runs.kept_models import metric_names
 
     if config.command not in ("train", "evaluate", "sft"):

@@ -1,116 +1,155 @@
-"""One `key=value` of the command line: read by Hydra's grammar, and set on the config with a plain error."""
+"""The command line's overrides. Hydra's grammar reads them, and they are applied after an experiment's `when`.
 
-import json
+Hydra alone would apply them before `when`, and would want a + on exactly those keys that no file has set.
+"""
+
+import contextlib
 import re
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
-from omegaconf import DictConfig, ListConfig, OmegaConf, StringNode
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 
-from evaluation.files import runs
+from evaluation.files.runs import flatten
 from rewards.errors import UserError
-from trainer.keys import INPUT_KEY, quoted, suggest
+from trainer.cli.files import CONF, GROUPS, Files
+from trainer.config import is_open, is_path, is_text, quoted, schema, unknown_key
 
 FOLDER_KEYS = ("output_dir", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
-# Mappings whose keys the user invents, so that a new one is no typing mistake.
-OPEN_KEY = re.compile(r"(data\.filter|eval\.sets|(data|eval)\.args|curriculum\.stages\.\d+\.(data|filter))(\..+)?")
-flatten = partial(runs.flatten, deep=True)
+
+Tree = dict[str, Any]  # A tree is a config as plain nested dicts and lists.
 
 
-def parse_override(parser: OverridesParser, line: str) -> Override:
-    key, equals, text = line.partition("=")
-    if key.startswith("~") and not key.startswith("~hydra"):
-        raise UserError(f"{line}: keys cannot be deleted; set {key[1:]}=null")
-    if not equals and not key.startswith("~"):
-        raise UserError(f"{line!r} is not an override: write key=value, with no spaces around the =")
-    try:
-        return parser.parse_overrides([line])[0]
-    except HydraException:
-        # The grammar has no place for the = in a sweep job's folder, or for accents. A path means itself.
-        if (key in FOLDER_KEYS or INPUT_KEY.fullmatch(key)) and not text.startswith(("'", '"')):
-            return parser.parse_overrides([quoted(key, text)])[0]
-        raise UserError(
-            f"cannot read the override {line!r}: write a list as 'key=[a,b]', and quote text twice, as 'key=\"a, b\"'"
-        ) from None
+def read_overrides(lines: Iterable[str]) -> list[Override]:
+    """Parse overrides inside `composing`. Of two values for one key the later wins, as in Hydra."""
+    parser, found = OverridesParser.create(GlobalHydra.instance().config_loader()), {}
+    for line in lines:
+        key, equals, text = line.partition("=")
+        if not equals and not key.startswith("~"):
+            raise UserError(f"{line!r} is not an override: write key=value, with no spaces around the =")
+        try:
+            (item,) = parser.parse_overrides([line])
+        except HydraException:
+            if not (key in FOLDER_KEYS or is_path(key)) or text.startswith(("'", '"')):
+                remedy = "write a list as 'key=[a,b]', and quote text twice, as 'key=\"a, b\"'"
+                raise UserError(f"cannot read the override {line!r}: {remedy}") from None
+            # A path means itself, although the grammar has no place for accents or for the = in a job's folder.
+            (item,) = parser.parse_overrides([quoted(key, text)])
+        found[key_of(item), item.is_delete()] = item
+    return list(found.values())
 
 
-def set_value(config: DictConfig, key: str, value: Any, *, typed: str | None = None, add: bool = False) -> None:
-    """Set a dotted key. `typed` is the value as the user wrote it, and `add` allows a new key under `method`."""
-    key = re.sub(r"\[(\d+)\]", r".\1", key)
-    is_open = bool(OPEN_KEY.fullmatch(key))
-    node = _node(config, key)
-    if node is None and not is_open and not (add and key.startswith("method.")):
-        raise UserError(unknown_key(config, key))
-    if isinstance(node, DictConfig) and not is_open:
-        if not isinstance(value, dict):
-            raise UserError(f"{key} is a section; set one of its keys: {', '.join(map(str, node))}")
-        for name, item in value.items():
-            set_value(config, f"{key}.{name}", item, add=add)
-        return
-    is_text = isinstance(node, StringNode) or INPUT_KEY.fullmatch(key)
-    if is_text and typed is not None and isinstance(value, int | float):
-        value = typed  # the folder 2024_01 is not the number 202401
-    if key.startswith("method.") and node is not None:
-        _check_like(key, value, node._value())
-    try:
-        # Merging replaces a list too, and turns its mappings into stages.
-        OmegaConf.update(config, key, value, merge=isinstance(node, ListConfig), force_add=True)
-    except (ConfigKeyError, ConfigAttributeError) as error:
-        raise UserError(f"{key}: unknown key {error.key}") from None
-    except (OmegaConfBaseException, ValueError, TypeError, IndexError):
-        if key.startswith("eval.sets"):
-            raise UserError(f"{key} must be set as in eval.sets.mine.path=a.csv; list presets as eval=[a,b]") from None
-        raise UserError(f"{key} must be {_expected(node)}, not {json.dumps(value, default=str)}") from None
+def key_of(item: Override) -> str:
+    """The key or the group, with its @package if it has one."""
+    return item.get_key_element().lstrip("+~")
 
 
-def unknown_key(config: DictConfig, key: str) -> str:
-    keys = [
-        name for name in flatten(OmegaConf.to_container(config)) if not name.startswith(("hydra.", "when", "former"))
-    ]
-    section, _, last = key.rpartition(".")
-    siblings = [name.rpartition(".")[2] for name in keys if name.rpartition(".")[0] == section]
-    if section == "method":
-        names = ", ".join(name for name in siblings if name != "_target_")
-        return f"unknown key {key}{suggest(last, siblings, 'method.')} (this method has {names or 'no keys'})"
-    elsewhere = [name for name in keys if name.endswith(f".{last}")]
-    if elsewhere:
-        return f"unknown key {key}; did you mean {' or '.join(elsewhere)}?"
-    hint = suggest(key, [*keys, *{name.partition(".")[0] for name in keys}, "experiment"])
-    return f"unknown key {key}{hint or '; --cfg lists every key'}"
+def is_for_hydra(item: Override, files: Files) -> bool:
+    """Whether the override bears on the merging of files, because it chooses from a group or sets a key of Hydra's."""
+    is_choice = files.is_group(item.key_or_group) and not isinstance(item.value(), dict)
+    return item.key_or_group not in FOLDER_KEYS and (is_choice or item.is_hydra_override() or bool(item.package))
 
 
-def _node(config: DictConfig, key: str) -> Any:
-    """The node at a dotted key, which unlike its value knows its type and exists when it is null."""
-    node: Any = config
-    for name in key.split("."):
-        if isinstance(node, DictConfig):
-            node = node._get_node(name, validate_access=False)
-        elif isinstance(node, ListConfig) and name.isdecimal() and int(name) < len(node):
-            node = node._get_node(int(name))
+def merging_lines(overrides: Iterable[Override], files: Files) -> tuple[str, ...]:
+    """The overrides that bear on the merging of files, with a + exactly where Hydra wants one."""
+    lines = []
+    for item in (item for item in overrides if is_for_hydra(item, files)):
+        group, choice = key_of(item), str(item.input_line).partition("=")[2]
+        if item.is_hydra_override() or item.is_delete():
+            lines.append(str(item.input_line))
+        elif group == "experiment" and item.value() in (None, "null"):  # Hydra's command line cannot choose null.
+            lines += ["~experiment"] * bool(files.merge().tree.hydra.runtime.choices.get(group))
         else:
-            return None
-    return node
+            is_usual = group in GROUPS and files.primary == CONF / "config.yaml"
+            plus = "" if is_usual or group in files.merge().tree.hydra.runtime.choices else "+"
+            if not item.is_sweep_override() and isinstance(item.value(), str | int | float):
+                choice = f"'{item.value()}'"
+            lines.append(f"{plus}{group}=" + re.sub(r"(?<![^,(])null(?![^,)])", "'null'", choice))
+    return tuple(lines)
 
 
-def _check_like(key: str, value: Any, default: Any) -> None:
-    """A method's keys have no schema, so their defaults stand in for one."""
-    if value is None or (isinstance(value, str) and "${" in value):
+def job_tree(merged: DictConfig, overrides: Iterable[Override], files: Files) -> Tree:
+    """Put a job's values together. The command line beats `when`, which beats the files, which beat the defaults."""
+    tree: Any = OmegaConf.to_container(merged)
+    _fill_defaults(tree, schema())
+    for condition, values in tree.get("when", {}).items():  # These values apply only together with one choice.
+        group, _, choice = condition.partition("=")
+        holds = merged.hydra.runtime.choices.get(group) == choice
+        if not (holds or (group and choice in files.choices(group))) or not isinstance(values, dict):
+            raise UserError(f"when: {condition!r} must be a choice, such as method=quatro, with keys under it")
+        for key, value in values.items() if holds else ():
+            _set_value(tree, key, value)
+    for item in overrides:
+        if not is_for_hydra(item, files):
+            _apply_override(tree, item)
+    _check_own_keys(tree)
+    return tree
+
+
+def _apply_override(tree: Tree, item: Override) -> None:
+    """Set or delete a key. A key that is deleted takes its default, if it has one."""
+    key, value = item.key_or_group, item.value()
+    if item.is_delete():
+        holder, name = _locate(tree, key)
+        if isinstance(holder, dict) and name not in holder:
+            raise UserError(f"{item.input_line}: {unknown_key(key, tree)}")
+        if value is not None and value != holder[name]:
+            raise UserError(f"{item.input_line}: {key} is {holder[name]}; write ~{key} to delete any value")
+        del holder[name]
+        _fill_defaults(tree, schema())
+    elif isinstance(value, int | float) and (key in FOLDER_KEYS or is_text(key)):
+        _set_value(tree, key, str(item.input_line).partition("=")[2])  # The folder 2024_01 is not the number 202401.
+    else:
+        _set_value(tree, key, value, may_add=item.is_add() or item.is_force_add())
+
+
+def _set_value(tree: Tree, key: str, value: Any, *, may_add: bool = False) -> None:
+    """Set a dotted key. The config refuses unknown keys later, but only a method's file knows the method's keys."""
+    holder, name = _locate(tree, key)
+    before = holder[name] if isinstance(holder, list) else holder.get(name)
+    if isinstance(before, dict) and isinstance(value, dict) and not is_open(key):
+        for inner, item in value.items():
+            _set_value(tree, f"{key}.{inner}", item, may_add=may_add)
         return
-    if isinstance(default, bool) and not isinstance(value, bool):
-        raise UserError(f"{key} must be true or false, not {value}")
-    if type(default) in (int, float) and type(value) not in (int, float):
-        raise UserError(f"{key} must be a number, not {value}")
+    if key.startswith("method.") and isinstance(holder, dict) and name not in holder and not may_add:
+        raise UserError(unknown_key(key, tree))
+    if key.startswith("method.") and value is not None and "${" not in str(value):
+        if isinstance(before, bool) and not isinstance(value, bool):
+            raise UserError(f"{key} must be true or false, not {value}")
+        if type(before) in (int, float) and type(value) not in (int, float):
+            raise UserError(f"{key} must be a number, not {value}")
+    holder[name] = value
 
 
-def _expected(node: Any) -> str:
-    kinds = {"IntegerNode": "a whole number", "FloatNode": "a number", "BooleanNode": "true or false"}
-    if isinstance(node, ListConfig):
-        items = {float: "numbers", str: "texts"}.get(node._metadata.element_type, "stages, each {steps: N, ...}")
-        return f"a list in brackets, of {items}"
-    if isinstance(node, StringNode):
-        return "text"
-    return kinds.get(type(node).__name__, "written as in data.filter.level=[1,2]")
+def _fill_defaults(tree: Tree, defaults: Tree) -> None:
+    for name, default in defaults.items():
+        if isinstance(tree.setdefault(name, default), dict) and isinstance(default, dict):
+            _fill_defaults(tree[name], default)
+
+
+def _check_own_keys(tree: Tree) -> None:
+    """A key of the user's own, such as +lr=1e-5, is a typing mistake unless an interpolation refers to it."""
+    texts = str({**tree, "hydra": {**tree["hydra"], "overrides": None}})
+    referred = re.findall(r"(?:\$\{|oc\.[\w.]+:)['\" .]*([\w.-]+)", texts)
+    known = {*schema(), "hydra", "when"}
+    for key in flatten({name: value for name, value in tree.items() if name not in known}):
+        if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in referred):
+            raise UserError(unknown_key(key, tree))
+
+
+def _locate(tree: Tree, key: str) -> tuple[Any, Any]:
+    """Return the dict or the list that holds a dotted key, and the key's name or index there."""
+    holder: Any = tree
+    *parents, last = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    with contextlib.suppress(AttributeError, IndexError, ValueError):
+        for name in parents:
+            holder = holder[int(name)] if isinstance(holder, list) else holder.setdefault(name, {})
+        if isinstance(holder, dict):
+            return holder, last
+        if isinstance(holder, list) and int(last) in range(len(holder)):
+            return holder, int(last)
+    raise UserError(unknown_key(key, tree))

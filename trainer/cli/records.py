@@ -1,49 +1,43 @@
-"""The files that Hydra leaves in a folder. Left to itself it would write them over anything, before any check."""
+"""The files that Hydra leaves in a folder. Hydra alone would write them over anything, and before any check."""
 
 import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from omegaconf import OmegaConf
 
 from rewards.errors import UserError
 from trainer.cli.compose import Job, Plan
-from trainer.config import Config
+from trainer.cli.overrides import Tree
 
 log = logging.getLogger(__name__)
 
-MARK = b"app_name: Tether"  # in the `hydra` section, from conf/hydra/env/tether.yaml
-NAMES = ("hydra.yaml", "config.yaml", "overrides.yaml")  # the marked one is written first
+MARK = b"app_name: Tether"  # conf/hydra/env/tether.yaml puts this line into the `hydra` section.
+NAMES = ("hydra.yaml", "config.yaml", "overrides.yaml")  # The file with the mark is written first.
 
 
-def unresolved(job: Job) -> dict[str, Any]:
-    """A job's config with its interpolations as they were written."""
-    values: Any = OmegaConf.to_container(job.tree)
-    if "${" not in str(values["output_dir"]) and job.config.output_dir:
-        values["output_dir"] = job.config.output_dir
-    return {item.name: values[item.name] for item in fields(Config)}
+def unresolved(job: Job) -> Tree:
+    """Return a job's config with the user's own keys, and with its interpolations as they were written."""
+    values = {name: value for name, value in job.tree.items() if name not in ("hydra", "when")}
+    return values if "${" in str(values["output_dir"]) else values | {"output_dir": job.config.output_dir}
 
 
 @contextlib.contextmanager
 def job_records(job: Job, folder: Path) -> Iterator[None]:
-    """Keep .hydra/ true to the run in `folder`: it changes only if the command got as far as writing its own record."""
-    subdir = job.tree.hydra.output_subdir
-    if subdir is None:
+    """Keep .hydra/ true to the run in `folder`. It changes only if the command gets as far as writing its record."""
+    if job.tree["hydra"]["output_subdir"] is None:
         yield
         return
-    place, before = folder / subdir, _stamp(folder)
-    # In a new run's folder they are there from the start, so that a killed run has them too.
-    early = before is None and not place.exists()
-    if early:
+    place, before = folder / job.tree["hydra"]["output_subdir"], _stamp(folder)
+    # A new run's folder has the files from the start, so that a run that is killed has them too.
+    if early := before is None and not place.exists():
         _write(job, place)
     try:
         yield
     except UserError:
-        before = _stamp(folder)  # a change may be the work of the process that holds the folder
+        before = _stamp(folder)  # A change may be the work of another process, which holds the folder.
         raise
     finally:
         if early and _stamp(folder) is None:
@@ -57,7 +51,7 @@ def job_records(job: Job, folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sweep_records(plan: Plan, folder: Path) -> Iterator[None]:
-    """A sweeper replaces these files, so they must be its own. A sweep that ran nothing leaves nothing."""
+    """Refuse to let a sweeper replace another program's files. A sweep that ran no job leaves no file."""
     marks = {"multirun.yaml": MARK} | ({"optimization_results.yaml": b"name: "} if plan.searches else {})
     for name, mark in marks.items():
         if (folder / name).exists() and not _holds(folder / name, mark):
@@ -70,7 +64,7 @@ def sweep_records(plan: Plan, folder: Path) -> Iterator[None]:
 
 
 def _stamp(folder: Path) -> tuple[int, int] | None:
-    """Changes when a command writes its record, which it does once nothing is left to refuse."""
+    """The stamp changes when a command writes its record, which it does once nothing is left to refuse."""
     for name in ("config.yaml", "preflight.json"):
         with contextlib.suppress(OSError):
             status = (folder / name).stat()
@@ -87,12 +81,10 @@ def _write(job: Job, place: Path) -> None:
     if taken and not _holds(place / "hydra.yaml", MARK):
         log.warning("%s is not Tether's, and is left as it is", place)
         return
-    section: Any = OmegaConf.to_container(job.tree.hydra, enum_to_str=True)
-    contents = ({"hydra": section}, unresolved(job), section["overrides"]["task"])
+    contents = ({"hydra": job.tree["hydra"]}, unresolved(job), job.tree["hydra"]["overrides"]["task"])
     try:
         place.mkdir(parents=True, exist_ok=True)
         for name, content in zip(NAMES, contents, strict=True):
-            # Through OmegaConf, which quotes text such as 1e3 that it would read back as a number.
-            (place / name).write_text(OmegaConf.to_yaml(content), encoding="utf-8")
+            OmegaConf.save(OmegaConf.create(content), place / name)  # OmegaConf quotes a text such as 1e3.
     except OSError as error:
         raise UserError(f"output_dir: cannot write {place} ({error.strerror}); name another folder") from None

@@ -1,7 +1,7 @@
 # @package _global_
-# What Tether asks of Hydra. It comes before any primary config, so a user's own has it too and can change it.
+# These are Tether's settings of Hydra. They come before any primary config, so a user's own can change them.
 defaults:
-  - /tether_schema # every key, with its type and default, from trainer/config.py
+  - optional /tether: defaults # trainer/cli/app.py stores every key's default under this name when Hydra runs a job.
   - override /hydra/launcher: tether
   - override /hydra/hydra_logging: none
   - override /hydra/job_logging: none
@@ -10,8 +10,8 @@ hydra:
   job:
     name: tether
   help:
-    app_name: Tether # by this Tether knows the files that it wrote
-  # Empty means a fresh folder under outputs/ or multirun/, with a sweep's jobs named by their overrides.
+    app_name: Tether # Tether recognises the files that it wrote by this line.
+  # An empty name asks for a fresh folder under outputs/ or multirun/. A sweep's jobs are named by their overrides.
   run:
     dir: ""
   sweep:

@@ -1,7 +1,6 @@
 """On PYTHONPATH, this puts a recorder in the place of `command=train`. `prompt.system` tells it how to behave."""
 
 import dataclasses
-import importlib
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 
 def run(config):
     from rewards.errors import UserError
+    from rewards.user_code.loading import resolve
 
     folder, act = Path(config.output_dir), config.prompt.system
     if act == "refuse":
@@ -28,14 +28,13 @@ def run(config):
     heard = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda got, _: heard.append(got))
-    modules = [importlib.import_module(path.rpartition(".")[0]) for path in config.reward.functions]
     record = {
         "config": dataclasses.asdict(config),
         "type": type(config).__name__,
         "pid": os.getpid(),
         "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "torch": "torch" in sys.modules,
-        "modules": [module.__file__ for module in modules],
+        "modules": [resolve(name).__code__.co_filename for name in config.reward.functions],
         "trainer": sys.modules["trainer"].__file__,
         "data": config.data.path and Path(config.data.path).read_text(),
     }
