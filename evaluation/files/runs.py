@@ -205,16 +205,18 @@ def find_runs(folder: Path) -> list[Run]:
     return [run for child in children for run in find_runs(child)]
 
 
-def read_record(path: Path) -> Row:
+def read_record(path: Path, may_be_foreign: bool = False) -> Row:
     """Read a config.yaml, a results.json or a contest.json, in today's format. An absent file gives an empty record."""
     if not path.exists():
         return {}
     try:
         record = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
     except (ValueError, yaml.YAMLError):
-        record = None
+        record, may_be_foreign = None, False
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        raise UserError(f"{path} is damaged or was not written by Tether; restore it, or leave its folder out")
+        if may_be_foreign:
+            return {}
+        raise UserError(f"{path} is damaged or was not written by Tether; restore it, or use another folder")
     if record["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} has the newer format_version {record['format_version']}; upgrade Tether")
     return upgrade(record, path)

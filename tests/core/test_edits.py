@@ -11,7 +11,7 @@ from evaluation.files.runs import Run, load_run
 from evaluation.stats.arms import group_seeds
 from rewards.errors import UserError
 from tests.parts import configure, metrics, run
-from trainer.config import Config, TrainConfig
+from trainer.config import Config, TrainConfig, comparison_facts
 from trainer.contest.folder import ContestFolder
 from trainer.runs.edits import hash_code
 from trainer.runs.folder import RunFolder
@@ -143,7 +143,8 @@ def test_every_kind_of_code_has_a_hash_of_its_own(tiny, write):
 
 def test_a_comparison_pools_only_the_seeds_of_one_version(tmp_path):
     def arms(*facts):
-        configs = [{"command": "train", "seed": n, "run": {"method": "grpo", **one}} for n, one in enumerate(facts)]
+        run = {"method": "grpo", "comparison": comparison_facts(Config())}
+        configs = [{"command": "train", "seed": n, "run": run | one} for n, one in enumerate(facts)]
         found = group_seeds([Run(tmp_path, config, {"finished": True}) for config in configs])
         return {arm.name: [one.config["seed"] for one in arm.runs] for arm in found}
 

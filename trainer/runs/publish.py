@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from evaluation.metrics.names import number, span
 from evaluation.metrics.results import by_set, start_note
 from rewards.errors import UserError
 from trainer.config import Config, is_hub_id
@@ -142,10 +143,8 @@ def _results_table(results: dict[str, Any]) -> str:
             return ""
         if key in ("truncated", "unanswered"):
             return f"{summary[key]:.1%}"
-        digits = {"Pass": 1, "Maj": 1, "UCC": 2, "NLL": 4, "Reward": 4}[key.partition("@")[0]]
-        interval = summary.get("intervals", {}).get(key)
-        text = f"{summary[key]:.{digits}f}"
-        return f"{text} ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else text
+        text, interval = number(key, summary[key]), summary.get("intervals", {}).get(key)
+        return f"{text} ({span(key, interval)})" if interval else text
 
     keys = [key for key in results if re.fullmatch(r"(Pass|Maj|UCC)@\d+|NLL|Reward|truncated|unanswered", key)]
     if not keys:

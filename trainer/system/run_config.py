@@ -4,10 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from evaluation.files.upgrade import upgrade
-from evaluation.files.writing import FORMAT_VERSION
+from evaluation.files import runs
 from rewards.errors import UserError
 
 MODEL_FOLDERS = ("model", "adapter", "checkpoints", "eval")  # A run keeps models in these of its folders.
@@ -18,16 +15,7 @@ EPISODE_KEYS = ("rollout.tools", "rollout.env")  # These name the code that a mo
 
 def read_record(folder: Path) -> dict[str, Any] | None:
     """Read the folder's config.yaml, brought up to date. Return None if it is missing or is another program's."""
-    path = folder / "config.yaml"
-    try:
-        stored = yaml.safe_load(path.read_text()) if path.exists() else None
-    except yaml.YAMLError:
-        raise UserError(f"{path} is not valid YAML; restore it, or set another output_dir") from None
-    if not isinstance(stored, dict) or "format_version" not in stored:
-        return None
-    if stored["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{path} has format version {stored['format_version']}; upgrade Tether to read it")
-    return upgrade(stored, path)
+    return runs.read_record(folder / "config.yaml", may_be_foreign=True) or None
 
 
 def find_run(folder: Path) -> tuple[Path, dict[str, Any]] | None:
