@@ -206,7 +206,10 @@ def find_runs(folder: Path) -> list[Run]:
 
 
 def read_record(path: Path, may_be_foreign: bool = False) -> Row:
-    """Read a config.yaml, a results.json or a contest.json, in today's format. An absent file gives an empty record."""
+    """Read a config.yaml, a results.json or a contest.json, in today's format. An absent file gives an empty record.
+
+    With `may_be_foreign`, so does another program's file. A file that cannot be parsed is always an error.
+    """
     if not path.exists():
         return {}
     try:
