@@ -1,4 +1,4 @@
-"""An environment of your own: `rollout.env=examples.guessing.Guess`."""
+"""An example of an environment of your own. Train in it with `rollout.env=examples.guessing.Guess`."""
 
 import random
 import re
@@ -8,7 +8,7 @@ from trainer.envs import Step
 
 class Guess:
     def reset(self, seed: int) -> str:
-        """The episodes of a group get one seed, and so one number."""
+        """Choose the number to guess. All the episodes of a group get the same seed, and so the same number."""
         self.number = random.Random(seed).randint(1, 20)
         return "\nGuess my number, from 1 to 20."
 

@@ -5,11 +5,10 @@ import json
 import os
 import re
 import subprocess
-import sys
 
 import pytest
 
-from tests.test_docs import ROOT, blocks, commands
+from tests.test_docs import ROOT, TETHER, blocks, commands
 
 PAGE = ROOT / "docs/tutorial.md"
 QUOTED = {
@@ -27,7 +26,7 @@ def rows(path):
 def test_it_quotes_the_files_that_it_runs(language):
     for block, name in zip(blocks(PAGE, language), QUOTED[language], strict=True):
         assert f"`examples/{name}`" in PAGE.read_text()
-        parts = re.split(r"^ *\.\.\.\n", block, flags=re.M)  # "..." stands for a docstring
+        parts = re.split(r"^ *\.\.\.\n", block, flags=re.M)  # "..." stands for a docstring.
         assert re.search(".*".join(map(re.escape, parts)), (ROOT / "examples" / name).read_text(), re.S), name
 
 
@@ -45,10 +44,8 @@ def test_its_commands_run_as_written(real_135m, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     for program, *arguments in commands(PAGE):
-        if program == "python":  # tests/entry/test_install.py covers the install
-            done = subprocess.run(
-                [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
-            )
+        if program == "tether":  # tests/entry/test_install.py covers the commands that install.
+            done = subprocess.run([TETHER, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
             assert done.returncode == 0, (arguments, done.stdout[-2000:], done.stderr[-2000:])
 
     out = tmp_path / "outputs/tutorial"

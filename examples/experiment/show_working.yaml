@@ -1,6 +1,6 @@
 # @package _global_
-# An experiment of your own: tether --config-dir examples experiment=show_working
-# It is the quickstart with the method and the reward of this folder.
+# This experiment is the quickstart with the method and the reward function from the examples folder.
+# Run it with: tether --config-dir examples experiment=show_working
 defaults:
   - quickstart
   - override /method: rloo
@@ -10,7 +10,7 @@ reward:
   functions: [rewards.correctness, my_rewards.shows_working]
   weights: [1.0, 0.2]
 
-# Values for one choice alone, so that method=gspo still works.
+# These values apply only with method=rloo, so that you can still override the method, as in method=gspo.
 when:
   method=rloo:
     method.ratio_cap: 3.0
