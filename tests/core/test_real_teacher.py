@@ -1,4 +1,4 @@
-"""The figures of docs/distillation.md. tests/core/test_teacher.py has the short case, on tiny models."""
+"""Repeat the distillation in docs/results.md#distillation. test_teacher.py has the short case, on tiny models."""
 
 import pytest
 

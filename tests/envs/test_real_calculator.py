@@ -1,4 +1,4 @@
-"""The figures of docs/environments.md. test_runs.py has the short case, on a tiny model."""
+"""Repeat the runs in docs/results.md#a-calculator-tool. test_runs.py has the short case, on a tiny model."""
 
 import json
 from statistics import fmean

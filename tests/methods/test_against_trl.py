@@ -84,7 +84,7 @@ def test_the_documented_command_has_trls_defaults():
 
     page = (Path(__file__).parents[2] / "docs" / "trl.md").read_text()
     command = page.partition("```bash")[2].partition("```")[0].replace("\\\n", "")
-    (ours,), theirs = compose_jobs(shlex.split(command)[3:]), GRPOConfig(use_cpu=True)
+    (ours,), theirs = compose_jobs(shlex.split(command)[1:]), GRPOConfig(use_cpu=True)
     optim, rollout = ours.optim, ours.rollout
     assert (optim.lr, optim.betas) == (theirs.learning_rate, [theirs.adam_beta1, theirs.adam_beta2])
     assert (optim.eps, optim.weight_decay) == (theirs.adam_epsilon, theirs.weight_decay)
