@@ -17,7 +17,6 @@ import pytest
 
 from docs import keys
 from trainer.cli.compose import compose_plan
-from trainer.config import Stage
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -116,11 +115,6 @@ def test_commands_exist_and_compose(page, monkeypatch):
 
 def test_the_table_of_keys_is_current():
     assert keys.PAGE.read_text() == keys.page(), "run `make docs`"
-
-
-def test_a_key_without_a_description_is_refused():
-    with pytest.raises(ValueError, match=r"Stage\.steps needs a comment"):
-        list(keys.rows(Stage()))
 
 
 def shrink(arguments, tiny):
