@@ -10,9 +10,8 @@ import torch
 from rewards.errors import UserError
 from tests.oracle import drawn_logp
 from tests.parts import SMALL_EVAL, metrics, results, run, run_arguments
-from trainer.checks import check_files
 from trainer.cli.compose import compose_jobs
-from trainer.config import AdapterConfig, ModelConfig
+from trainer.config import AdapterConfig, ModelConfig, check_files
 from trainer.model import load_model
 from trainer.model.policy import Policy
 

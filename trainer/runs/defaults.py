@@ -18,18 +18,16 @@ from typing import Any, NamedTuple
 from evaluation.files.keys import Settings
 from evaluation.stats.contest import RECORD, read_contest
 from rewards.errors import UserError
-from trainer.config import KEYS as FACTS
-from trainer.config import Config, check_config, override, typed_config
+from trainer.config import KEYS, Config, check_config, override, typed_config
 from trainer.runs.folder import begun_record, has_progress
 from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS, find_run, trained_format
 
 log = logging.getLogger(__name__)
 
 LR, NEW_TOKENS, REWARDS = "optim.lr", "eval.max_new_tokens", "reward.functions"
-STICKY = [name for name, key in FACTS.items() if key.sticky]
-DATA_KEYS = [name for name in FACTS if name.startswith("data.") and name not in STICKY]
+STICKY = [name for name, key in KEYS.items() if key.sticky]
+DATA_KEYS = [name for name in KEYS if name.startswith("data.") and name not in STICKY]
 MAY_BE_OPEN = (*STICKY, NEW_TOKENS, REWARDS, "prompt.max_tokens", *FORMAT_KEYS, *EPISODE_KEYS, *DATA_KEYS)
-KEYS, FORMER = MAY_BE_OPEN, [key for key in STICKY if key != LR]  # OLD NAMES
 # A model's folder may come from anybody, so its record may name only Tether's own tools for the model to call.
 SHIPPED = re.compile(r"trainer\.envs\.\w+")
 
@@ -67,8 +65,8 @@ def build_config(
     values = _settings(written)
     chosen = {*given, *(key for key in MAY_BE_OPEN if "${" in str(values.get(key)))}
     # A preset's rate and rewards count as chosen. Its other values are only where the rules start from.
-    chosen |= {key for key, blank in ((LR, None), (REWARDS, FACTS[REWARDS].default)) if values.get(key, blank) != blank}
-    config = typed_config(resolve({} if LR in chosen else {LR: FACTS[LR].default})[0])
+    chosen |= {key for key, blank in ((LR, None), (REWARDS, KEYS[REWARDS].default)) if values.get(key, blank) != blank}
+    config = typed_config(resolve({} if LR in chosen else {LR: KEYS[LR].default})[0])
     config.history = History({key: _opened(config, key) for key in MAY_BE_OPEN if not whole and key not in chosen})
 
     def resolve_again(before: Config, changes: Settings) -> tuple[Config, Path | None]:
@@ -88,10 +86,6 @@ def build_config(
     check_config(config, awaits_objects)
     config.history.given, config.history.loaded = dict(given), asdict(config)
     return config
-
-
-def leave_open(config: Config, keys: Iterable[str]) -> None:  # OLD NAME
-    config.history = History({key: _opened(config, key) for key in keys})
 
 
 def history(config: Config) -> History:
