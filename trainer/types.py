@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +70,10 @@ class Completion:
     teacher_logp: Tensor | None = None
     teacher_support_logp: Tensor | None = None
     episode: Episode | None = None  # This is None for a completion of one turn.
+    token_entropies: Tensor | None = None  # The sampler's entropy at each token.
+    token_advantages: Tensor | None = None  # If a method gives these, `advantage` is NaN.
+    extra: dict[str, Tensor] = field(default_factory=dict)  # The values that a method's `prepare_` hooks gave.
+    stale: bool = False  # Earlier weights than this step's drew the completion.
 
     @property
     def last_turn(self) -> list[int]:
@@ -78,6 +83,18 @@ class Completion:
     @property
     def trained_tokens(self) -> int:
         return len(self.ids) if self.trained is None else sum(self.trained)
+
+    def of_trained(self, values: Tensor) -> Tensor:
+        """Keep the rows of `values` that belong to the tokens that carry loss."""
+        return values if self.trained is None else values[self.trained]
+
+    def for_all_tokens(self, values: Tensor) -> Tensor:
+        """Undo `of_trained`: give a row of zeros to each token that carries no loss."""
+        if self.trained is None:
+            return values
+        rows = values.new_zeros(len(self.ids), *values.shape[1:])
+        rows[self.trained] = values
+        return rows
 
 
 @dataclass
@@ -91,6 +108,7 @@ class Group:
     rewards: list[float] = field(default_factory=list)  # A reward is NaN where no reward function applies.
     reward_parts: dict[str, list[float | None]] = field(default_factory=dict)  # Each reward function's values.
     extra: dict[str, list[Any]] = field(default_factory=dict)  # What reward functions gave to `log_extra`.
+    dealt: dict[int, int] = field(default_factory=dict)  # Under `reward.shuffle`, whose reward each completion has.
 
     @property
     def scored(self) -> dict[int, float]:
@@ -103,6 +121,23 @@ class Group:
 
     def extra_of(self, index: int) -> dict[str, Any]:
         return {name: cells[index] for name, cells in self.extra.items()}
+
+
+@dataclass(frozen=True)
+class GradedGroup:
+    """A group as a method's `group_advantages` and a prompt selector see it. Each tensor [N] is in float64.
+
+    Completions that got no reward are left out, and so are the tokens that carry no loss.
+    """
+
+    problem: Problem
+    rewards: Tensor
+    reward_parts: dict[str, Tensor]  # Each reward function's own values, with NaN where it did not apply.
+    correct: Tensor | None  # This holds ones and zeros, and is None if the problem has no verifier.
+    lengths: Tensor  # The number of tokens in each completion, as integers.
+    truncated: Tensor  # This holds booleans.
+    entropies: list[Tensor]  # For each completion, the sampler's entropy at each of its tokens.
+    stored: Callable[[], dict[str, Any]]  # This returns plain data, which a selector can keep and replay later.
 
 
 @dataclass(frozen=True)
@@ -121,6 +156,14 @@ class Batch:
     trained: Tensor | None = None  # [T] the tokens that carry loss, or None for all; a method always sees None
     teacher_logp: Tensor | None = None  # [T] the teacher's log-probability, if there is a teacher
     teacher_support_logp: Tensor | None = None  # [T, k] the teacher's log-probabilities of `support_ids`
+    sampler_entropy: Tensor | None = None  # [T] the entropy at each position when it was sampled
+    own_advantages: Tensor | None = None  # [T] set if the method gave each token an advantage; see `token_advantages`
+    extra: dict[str, Tensor] = field(default_factory=dict)  # [T, ...] what the method's `prepare_` hooks returned
+
+    @property
+    def token_advantages(self) -> Tensor:
+        """Each token's advantage [T]: its own if the method gave it one, and else that of its completion."""
+        return self.spread(self.advantages) if self.own_advantages is None else self.own_advantages
 
     def total(self, values: Tensor) -> Tensor:
         """Sum token values [T] within each completion, giving [N]."""
@@ -137,7 +180,8 @@ class Scores:
 
     logp: Tensor  # [T] log p of the sampled tokens
     support_logp: Tensor  # [T, k] log p of `Batch.support_ids`
-    entropy: Tensor  # [T] the entropy at each position, which carries no gradient
+    entropy: Tensor  # [T] the entropy at each position; its gradient costs time only if the loss uses it
+    hidden: Tensor | None = None  # [T, H] the last hidden state, if the method sets `uses_hidden`
 
 
 def trained_only(scores: Scores, batch: Batch) -> tuple[Scores, Batch]:
@@ -145,9 +189,17 @@ def trained_only(scores: Scores, batch: Batch) -> tuple[Scores, Batch]:
     if batch.trained is None:
         return scores, batch
     kept = batch.trained.nonzero()[:, 0]
+    return Scores(**_rows(vars(scores), kept)), trained_batch(batch, kept)
 
-    def narrowed(record: Scores | Batch, *but: str) -> dict[str, Any]:
-        return {name: rows[kept] for name, rows in vars(record).items() if rows is not None and name not in but}
 
-    tokens = narrowed(batch, "lengths", "advantages", "trained")
-    return Scores(**narrowed(scores)), replace(batch, **tokens, lengths=batch.total(batch.trained.long()), trained=None)
+def trained_batch(batch: Batch, kept: Tensor | None = None) -> Batch:
+    if batch.trained is None:
+        return batch
+    kept = batch.trained.nonzero()[:, 0] if kept is None else kept
+    tokens = _rows(vars(batch), kept, "lengths", "advantages", "trained", "extra")
+    lengths = batch.total(batch.trained.long())
+    return replace(batch, **tokens, lengths=lengths, trained=None, extra=_rows(batch.extra, kept))
+
+
+def _rows(tensors: dict[str, Any], kept: Tensor, *but: str) -> dict[str, Any]:
+    return {name: rows[kept] for name, rows in tensors.items() if rows is not None and name not in but}

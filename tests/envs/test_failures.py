@@ -11,9 +11,9 @@ from rewards import RewardMix
 from tests.envs.support import CHAT, Scripted, Stage
 from tests.envs.test_episodes import END, with_env
 from tests.parts import configure
+from trainer.collect.advantages import assign_advantages
 from trainer.collect.groups import GroupSampler
 from trainer.collect.rewarder import reward_groups
-from trainer.collect.rollout import assign_advantages
 from trainer.data.tasks import Task
 from trainer.envs import Step
 from trainer.errors import StepFailed

@@ -14,8 +14,8 @@ from tests.contest import support
 from tests.parts import assert_same_run, configure, metrics, results, run
 from tests.verifiers.examples import patchy
 from trainer import methods
+from trainer.collect.advantages import assign_advantages
 from trainer.collect.build import build_evaluator
-from trainer.collect.rollout import assign_advantages
 from trainer.config import why_unread
 from trainer.data.prompts import Prompter
 from trainer.runs.beginning import plan_runtime

@@ -60,6 +60,7 @@ def train(
     tools: Tools | None = None,
     env: MakeEnv | None = None,
     verifier: Verifier | None = None,
+    selector: Any = None,
 ) -> Result:
     """Train with RL, or with SFT under `command=sft`. The same call on the same `output_dir` resumes.
 
@@ -72,9 +73,10 @@ def train(
     tools: a list of typed functions that the model may call.
     env: an environment's class, or a function that makes one.
     verifier: `fn(completion, **columns) -> bool`, which decides what is correct. It runs in other processes.
+    selector: an instance that chooses each step's problems, such as `trainer.selection.Middling()`.
     """
     objects = {"rewards": rewards, "data": data, "eval_data": eval_data, "method": method, "on_step": on_step}
-    return _call("train", config, **objects, tools=tools, env=env, verifier=verifier)
+    return _call("train", config, **objects, tools=tools, env=env, verifier=verifier, selector=selector)
 
 
 def evaluate(config: Config, **objects: Any) -> Result:

@@ -14,6 +14,7 @@ from rewards.errors import UserError
 from rewards.verifiers import Verifier
 from trainer.api.names import function_name, method_section, rows_name
 from trainer.config import Config, EvalConfig, SourceConfig, warn_of_unread
+from trainer.config.training import SELECTORS
 from trainer.envs import Environment
 from trainer.methods import Method
 from trainer.runs.objects import Objects, OnStep
@@ -34,6 +35,7 @@ RECORDED_NAME = re.compile(r"[\w.]+\.\w+#[0-9a-f]{8}")
 REPLACES = {
     "rewards": ["reward.functions"],
     "method": ["method._target_", "method.*"],
+    "selector": ["selector.name", "selector.args*"],
     "data": ["data.name", "data.path", "data.subset", "data.split"],
     "eval_data": ["eval.name", "eval.path", "eval.subset", "eval.split"],
 }
@@ -49,6 +51,7 @@ def adopt_objects(
     tools: Tools | None = None,
     env: MakeEnv | None = None,
     verifier: Verifier | str | None = None,
+    selector: Any = None,
 ) -> Objects:
     """Check the objects, and write their names into `config`, which must be the call's own copy."""
     functions: dict[str, Reward] = {}
@@ -60,6 +63,12 @@ def adopt_objects(
         if inspect.isclass(method):
             raise UserError(f"method= takes an instance, and not the class; write method={method.__name__}()")
         config.method = method_section(method)
+    if selector is not None:
+        if isinstance(selector, str) or inspect.isclass(selector):
+            raise UserError("selector= takes an instance; to choose one by name, set selector.name")
+        config.selector.args = method_section(selector)
+        target = config.selector.args.pop("_target_")
+        config.selector.name = next((name for name, path in SELECTORS.items() if path == target), target)
     rows = None if data is None else _adopt_rows(config.data, data, "data")
     eval_rows, eval_sets = (None, {}) if eval_data is None else _adopt_eval(config.eval, eval_data)
     if eval_rows and config.command == "sft":
@@ -95,6 +104,7 @@ def adopt_objects(
         eval_sets=eval_sets,
         world=world,
         verifiers=verifiers,
+        selector=selector,
     )
 
 

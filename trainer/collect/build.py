@@ -3,14 +3,20 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 from evaluation.metrics.embedding import Embedder
 from rewards import Grader, RewardMix
+from rewards.errors import UserError
+from rewards.user_code.blame import blame
+from rewards.user_code.loading import resolve
 from trainer.collect.episodes import Episodes, Limits
 from trainer.collect.evaluator import EvalSet, Evaluator
 from trainer.collect.groups import GroupSampler, Reader
 from trainer.collect.rewarder import Rewarder
+from trainer.collect.selecting import Selection
 from trainer.config import Config, why_unread
+from trainer.config.training import SELECTORS
 from trainer.data import load_problems
 from trainer.data.generated import like_training
 from trainer.data.prompts import Prompter
@@ -55,6 +61,23 @@ def build_rewarder(runtime: Runtime) -> Rewarder:
     config, reward = runtime.config, runtime.config.reward
     mix = partial(RewardMix, reward.functions, reward.weights, reward.clamp, runtime.objects.rewards)
     return Rewarder(load_in_time(config, mix), reward, config.rollout.stop, runtime.user_code)
+
+
+def build_selection(runtime: Runtime, problems: Sequence[Problem]) -> Selection:
+    """Build the prompt selector. If it has a `check`, that sees all the training problems before any weights load."""
+    config, selector = runtime.config, runtime.objects.selector
+    with blame(f"selector.name={config.selector.name} did not load with selector.args={config.selector.args}"):
+        if selector is None:
+            selector = load_in_time(config, lambda: selector_class(config)(**config.selector.args))
+        if not hasattr(selector, "select"):
+            raise UserError(f"selector.name={config.selector.name} lacks select(); see trainer.selection.Selector")
+        if hasattr(selector, "check"):
+            selector.check(problems)
+    return Selection(selector, config.seed, runtime.user_code)
+
+
+def selector_class(config: Config) -> Callable[..., Any]:
+    return resolve(SELECTORS.get(config.selector.name, config.selector.name), "selector.name", classes=True)
 
 
 def build_group_sampler(

@@ -132,6 +132,7 @@ class Live:
             joined("support_logp", math.nan),
             trained=[flag for turn, gap in pairs for flag in [True] * len(turn.ids) + [False] * len(gap)],
             episode=episode,
+            token_entropies=joined("token_entropies", math.nan),
         )
 
 

@@ -1,35 +1,36 @@
 """A step's rollout: draw problems, sample and grade their groups, and turn rewards into advantages."""
 
 import math
-import random
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 
-import torch
-
+from trainer.collect.advantages import assign_advantages, shuffle_rewards
 from trainer.collect.episodes import episode_metrics
 from trainer.collect.groups import GroupSampler
 from trainer.collect.rewarder import Rewarder, reward_groups
+from trainer.collect.selecting import Selection
 from trainer.config import Config
-from trainer.data.curriculum import Stage, take
+from trainer.data.curriculum import Stage
 from trainer.data.tasks import Task
 from trainer.errors import Interrupted
-from trainer.methods.protocol import Method, reward_metrics
+from trainer.methods.protocol import Method
+from trainer.selection import InOrder
 from trainer.system.seeds import derive_seed
 from trainer.types import Group
 
 
 @dataclass
 class Rollout:
-    """The completions of one step. A `Collector` fills in `drawn`, `groups` and `metrics`."""
+    """The completions of one step. A `Collector` fills in `drawn`, `replayed`, `groups` and `metrics`."""
 
     stage: Stage
     step: int
     position: int  # The stage had drawn this many problems before this step.
     drawn: list[Group] = field(default_factory=list)  # Dynamic sampling may draw more groups than the step keeps.
+    replayed: list[Group] = field(default_factory=list)  # The selector has brought these back from earlier steps.
     groups: list[Group] = field(default_factory=list)  # The step learns from these, which have their advantages.
     metrics: dict[str, float | None] = field(default_factory=dict)
     started: float = field(default_factory=time.perf_counter)
@@ -38,7 +39,15 @@ class Rollout:
 class Collector:
     """The ranks share out a step's prompts, and each rank ends up with all the groups."""
 
-    def __init__(self, config: Config, method: Method, rewarder: Rewarder, groups: GroupSampler) -> None:
+    def __init__(
+        self,
+        config: Config,
+        method: Method,
+        rewarder: Rewarder,
+        groups: GroupSampler,
+        selection: Selection | None = None,
+    ) -> None:
+        self.selection = selection or Selection(InOrder(), config.seed, rewarder.user_code)
         self.config, self.method, self.rewarder = config, method, rewarder
         self.groups, self.ranks = groups, groups.ranks
         draws = {key: getattr(config.rollout, key) for key in ("temperature", "top_p", "top_k")}
@@ -59,12 +68,15 @@ class Collector:
         stage, self.groups.waited = rollout.stage, 0.0
         self.groups.sampler.refresh()
         for _ in range(1 + self.config.rollout.resample):
-            drawn, useful = len(rollout.drawn), sum(not group.constant for group in rollout.drawn)
+            so_far = rollout.drawn + rollout.replayed
+            drawn, useful = len(so_far), sum(not group.constant for group in so_far)
             if useful >= stage.prompts:
                 break
             needed = math.ceil((stage.prompts - useful) * max(drawn, 1) / max(useful, 1))
-            count = min(needed, stage.prompts)
-            tasks = take(stage.tasks, rollout.position + drawn, count, self.config.seed, stage.number)
+            position = rollout.position + len(rollout.drawn)
+            chosen = self.selection.choose(stage, rollout.step, position, min(needed, stage.prompts))
+            rollout.replayed += [one for one in chosen if isinstance(one, Group)]
+            tasks = [one for one in chosen if isinstance(one, Task)]
             yield dict(self.ranks.share(list(enumerate(tasks, start=drawn))))
         self.groups.sampler.release()
 
@@ -80,7 +92,8 @@ class Collector:
         """Call the reward functions on this rank's groups, and add the groups of all the ranks to the rollout."""
         started, rewarder, steps = time.perf_counter(), self.rewarder, rollout.stage.run_steps
         texts = [rewarder.texts(group, self.groups.reader) for group in groups]
-        rewarder.user_code.together(lambda: reward_groups(groups, rewarder.mix, rollout.step - 1, steps, texts))
+        call = partial(reward_groups, groups, rewarder.mix, rollout.step - 1, steps, texts)
+        rewarder.user_code.together(lambda: groups and call())  # This rank may have had nothing to sample.
         self.groups.waited += time.perf_counter() - started
         groups = [group for share in self.ranks.gather(groups) for group in share]
         # A group whose environment always failed teaches nothing, but it must not raise the mean reward either.
@@ -92,7 +105,11 @@ class Collector:
 
     def set_advantages(self, rollout: Rollout) -> None:
         """Choose the groups to learn from, and have the method turn their rewards into advantages."""
-        rollout.groups, rollout.metrics = _most_useful(rollout.drawn, rollout.stage.prompts), _metrics(rollout.drawn)
+        self.selection.observe(rollout.drawn)
+        rollout.groups = _most_useful(rollout.drawn + rollout.replayed, rollout.stage.prompts)
+        # A step that only replays is described by the replayed groups, as it has no others.
+        rollout.metrics = _metrics(rollout.drawn or rollout.replayed) | {"prompts_drawn": len(rollout.drawn)}
+        rollout.metrics |= {"prompts_replayed": len(rollout.replayed)} if rollout.replayed else {}
         if self.config.reward.shuffle:
             for number, group in enumerate(rollout.groups):
                 shuffle_rewards(group, derive_seed("shuffle", self.config.seed, rollout.step, number))
@@ -101,44 +118,10 @@ class Collector:
         rollout.metrics["time/grade"] = self.groups.waited
 
 
-def shuffle_rewards(group: Group, seed: int) -> None:
-    """Deal the group's rewards out at random, as a control. A completion that had no reward still gets none."""
-    scored = group.scored
-    for index, reward in zip(scored, random.Random(seed).sample([*scored.values()], len(scored)), strict=True):
-        group.rewards[index] = reward
-
-
 def _most_useful(drawn: list[Group], count: int) -> list[Group]:
     """Keep `count` groups, in the order drawn. Groups with equal rewards only fill the places that are left over."""
     useful_first = sorted(range(len(drawn)), key=lambda index: drawn[index].constant)
     return [drawn[index] for index in sorted(useful_first[:count])]
-
-
-def assign_advantages(groups: Sequence[Group], method: Method, mask_truncated: bool = False) -> dict[str, float]:
-    """Set each completion's advantage, and return the method's metrics about the rewards.
-
-    A completion without a reward gets an advantage of 0 and is hidden from the method. The method takes a rectangle
-    of rewards, so it is called once for each size of group that remains.
-    """
-    by_size: dict[int, list[Group]] = defaultdict(list)
-    for group in groups:
-        if len(group.scored) > 1:
-            by_size[len(group.scored)].append(group)
-        for completion in group.completions:
-            completion.advantage = 0.0
-            if mask_truncated and completion.truncated:
-                completion.trained = [False] * len(completion.ids)
-    metrics: dict[str, float] = {}
-    for alike in by_size.values():
-        rewards = torch.tensor([list(group.scored.values()) for group in alike], dtype=torch.float64)
-        advantages = method.advantages(rewards)
-        for group, row in zip(alike, advantages.tolist(), strict=True):
-            for index, advantage in zip(() if group.constant else group.scored, row, strict=False):
-                group.completions[index].advantage = advantage
-        share = len(alike) / sum(map(len, by_size.values()))
-        for name, value in reward_metrics(method, rewards).items():
-            metrics[f"trust/{name}"] = metrics.get(f"trust/{name}", 0.0) + share * value
-    return metrics
 
 
 def _metrics(groups: Sequence[Group]) -> dict[str, float | None]:
@@ -163,6 +146,5 @@ def _metrics(groups: Sequence[Group]) -> dict[str, float | None]:
         "completion_length": tokens / len(completions),
         "truncated": fmean(completion.truncated for completion in completions),
         "constant_groups": fmean(group.constant for group in groups),
-        "prompts_drawn": len(groups),
         **episode_metrics(completions),
     }

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from rewards.errors import UserError
-from trainer.collect.build import build_group_sampler, build_rewarder, try_verifiers
-from trainer.collect.rollout import Collector, Rollout, assign_advantages
+from trainer.collect.advantages import assign_advantages
+from trainer.collect.build import build_group_sampler, build_rewarder, build_selection, try_verifiers
+from trainer.collect.rollout import Collector, Rollout
 from trainer.config import Config
 from trainer.data.curriculum import plan_stages
 from trainer.diagnose.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
@@ -50,6 +51,11 @@ def run(config: Config) -> None:
     if is_done(config, runtime.describe()):
         log.info("%s is finished, and is left as it is", config.output_dir)
         return
+    if hooks := [name for name in ("group_advantages", "prepare_rollout") if hasattr(method, name)]:
+        raise UserError(
+            f"command=diagnose compares trust regions on advantages that follow from the rewards alone, but method "
+            f"{type(method).__name__} has {hooks[0]}(); choose another method"
+        )
     rules = Rules(method, kl_penalty=bool(config.kl.beta))
     own = guarded(method, runtime.user_code)
 
@@ -113,11 +119,12 @@ def fresh_batch(runtime: Runtime, observer: Observer) -> Callable[[Sampler], Fro
     config, info, rewarder = runtime.config, runtime.model.info, build_rewarder(runtime)
     (stage, *_), prompter = plan_stages(config, info)
     try_verifiers(runtime, [stage.tasks[0].problem])
+    selection = build_selection(runtime, [task.problem for task in stage.tasks])
 
     def sample(sampler: Sampler) -> FrozenBatch:
         log.info("Sampling %d × %d completions", stage.prompts, stage.group_size)
         groups = build_group_sampler(runtime, sampler, prompter, observer.interrupted)
-        rollout = Collector(config, observer, rewarder, groups).collect(Rollout(stage, step=1, position=0))
+        rollout = Collector(config, observer, rewarder, groups, selection).collect(Rollout(stage, step=1, position=0))
         return freeze(rollout.groups, config, info, stage.max_new_tokens)
 
     return sample

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evaluation.pages.curves import duration
 from rewards.errors import UserError
-from trainer.collect.build import build_grader, build_group_sampler, build_rewarder
+from trainer.collect.build import build_grader, build_group_sampler, build_rewarder, build_selection
 from trainer.collect.rollout import Collector, Rollout
 from trainer.commands.sft import load_supervised_data
 from trainer.commands.train import update
@@ -23,6 +23,7 @@ from trainer.learn.build import load_learner
 from trainer.learn.update import Learner
 from trainer.methods import ScoreCentering
 from trainer.methods.guarded import guarded, load_method
+from trainer.methods.protocol import needs_group
 from trainer.methods.supervised import CrossEntropy
 from trainer.model import ModelInfo
 from trainer.preflight import cost, data, parity
@@ -58,6 +59,7 @@ def check_rl(runtime: Runtime, checks: Checklist) -> None:
     checks.add(cost.check_disk(config, model.info, model.hardware.optimizer, stages[-1].last_step))
     choose_metric(config, rewarded=loaded.evaluator.rewarded if loaded.evaluator else ())
     check_problems(runtime, loaded, checks)
+    selection = build_selection(runtime, loaded.problems["data"])
 
     learner, sampler = load_learner(runtime, method, config.rollout.temperature)
     groups = build_group_sampler(runtime, sampler, loaded.prompter)
@@ -68,7 +70,7 @@ def check_rl(runtime: Runtime, checks: Checklist) -> None:
         collector = Collector(fixed, ScoreCentering(), rewarder, first_turns)
         check_fixed_batch(model.info, learner, collector, stages[0], checks)
 
-    collector, timings = Collector(config, method, rewarder, groups), []
+    collector, timings = Collector(config, method, rewarder, groups, selection), []
     for stage in stages:
         with checks.attempt(f"training step{_suffix(stage, stages)}"):
             seconds = check_step(learner, collector, stages, stage, checks)
@@ -158,12 +160,13 @@ def check_step(learner: Learner, collector: Collector, stages: list[Stage], stag
         groups += rollout.groups
         position += len(rollout.drawn)
         step += 1
-        signal = config.ignores_rewards or any(map(data.has_signal, rollout.groups))
-        if signal or position >= SIGNAL_GROUPS:
+        signal = not needs_group(learner.method) or any(map(data.has_signal, rollout.groups))
+        if signal or len(groups) >= SIGNAL_GROUPS or position >= SIGNAL_GROUPS:
             break
     reward_signal, *others = data.check_groups(groups, suffix)
-    if config.ignores_rewards:
-        reward_signal = Check(reward_signal.name, "skip", "does not apply: only the teacher gives signal")
+    if not needs_group(learner.method):
+        why = "only the teacher gives signal" if config.ignores_rewards else "the method also learns from equal rewards"
+        reward_signal = Check(reward_signal.name, "skip", f"does not apply: {why}")
     checks.add(reward_signal, *others)
     if collector.groups.episodes:
         checks.add(*data.check_episodes(groups, bool(config.rollout.tools), learner, suffix))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from evaluation.metrics.results import print_table
-from trainer.collect.build import build_group_sampler, build_rewarder
+from trainer.collect.build import build_group_sampler, build_rewarder, build_selection
 from trainer.collect.groups import GroupSampler
 from trainer.collect.rollout import Collector, Rollout
 from trainer.collect.teacher_kl import with_teacher_kl
@@ -32,6 +32,7 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
     runtime = plan_runtime(config, objects)
     method, rewarder = guarded(method, runtime.user_code), build_rewarder(runtime)
     data = load_training_data(runtime)
+    selection = build_selection(runtime, data.problems["data"])
     last_stage = data.stages[(config.curriculum.stop_after or len(data.stages)) - 1]
     last_step = min(last_stage.last_step, config.train.stop_after or last_stage.last_step)
 
@@ -40,9 +41,9 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
             return
         learner, sampler = load_learner(runtime, method, config.rollout.temperature)
         groups = build_group_sampler(runtime, sampler, data.prompter, run.stopper.interrupted)
-        collector = Collector(config, method, rewarder, groups)
+        collector = Collector(config, method, rewarder, groups, selection)
         monitor = Monitor(collector, run.folder, run.tracker)
-        run.begin(learner, **evaluations(run, data, groups, learner))
+        run.begin(learner, **evaluations(run, data, groups, learner), selector=selection.selector)
 
         for step in run.steps_left():
             stage = data.stage_at(step)

@@ -125,6 +125,8 @@ def input_paths(config: Config) -> dict[str, Path]:
 
 def check_files(config: Config) -> None:
     for name, path in input_paths(config).items():
+        if name == "train.fork" and any(Path(config.output_dir or path).glob("checkpoints/step-*")):
+            continue  # The fork has a checkpoint of its own by now, and the other run may have removed this one.
         wants_folder = (key := find_key(name)) and key.input != "file"
         if not (path.exists() if wants_folder else matches(path)):
             raise UserError(f"{name}: there is no {'folder' if wants_folder else 'file'} {path}")

@@ -41,7 +41,16 @@ from trainer.config.reading import (
     REPLAYED,
 )
 from trainer.config.text import suggest
-from trainer.config.training import RL_COMMANDS, KLConfig, OptimConfig, RewardConfig, RolloutConfig, TrainConfig
+from trainer.config.training import (
+    RL_COMMANDS,
+    KLConfig,
+    OptimConfig,
+    RewardConfig,
+    RolloutConfig,
+    SelectorConfig,
+    TrainConfig,
+)
+from trainer.methods.build import check_groups
 from trainer.methods.protocol import check_draws
 
 COMMANDS = ("train", "evaluate", "sft", "diagnose", "preflight", "contest")
@@ -89,6 +98,7 @@ class Config(Section, _HasHistory):
     adapter: AdapterConfig = section(AdapterConfig(), unread=[NO_NEW_ADAPTER, NO_ADAPTER])
     curriculum: CurriculumConfig = section(CurriculumConfig(), unread=[unread_in_data, NOT_IN_SFT, REPLAYED])
     rollout: RolloutConfig = section(RolloutConfig())
+    selector: SelectorConfig = section(SelectorConfig(), unread=[NO_ROLLOUTS, REPLAYED])
     train: TrainConfig = section(TrainConfig())
     reward: RewardConfig = section(RewardConfig(), unread=[NO_SAMPLING, REPLAYED])
     kl: KLConfig = section(KLConfig(), unread=[NO_ROLLOUTS])
@@ -140,6 +150,7 @@ class Config(Section, _HasHistory):
         method = getattr(methods, name)(**arguments)
         if self.command in RL_COMMANDS:
             check_draws(method, self.rollout.top_p, self.rollout.top_k)
+            check_groups(method, self)
 
     def lacks(self) -> Iterator[str]:
         """Name what is missing, and could still be given in Python as `data=`, `eval_data=` or `env=`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rewards.maths.extract import ANSWER_MODES
 from rewards.user_code.loading import NAME_FORMS
@@ -85,10 +85,7 @@ class RolloutConfig(Section):
         minibatches = config.train.minibatches
         stages = {f"curriculum.stages.{index}": stage for index, stage in enumerate(config.curriculum.stages)}
         for place, stage in (stages or {"": StageConfig()}).items():
-            size_key = f"{place if stage.group_size else 'rollout'}.group_size"
             prompts_key, prompts = f"{place if stage.prompts else 'rollout'}.prompts", stage.prompts or self.prompts
-            if (stage.group_size or self.group_size) < 2 and not config.ignores_rewards:
-                yield f"{size_key}=1 leaves a completion nothing to be compared with; RL needs 2 or more"
             if minibatches is not None and minibatches > prompts:
                 yield (
                     f"train.minibatches={minibatches} is more than {prompts_key}={prompts}; "
@@ -242,6 +239,16 @@ class TrainConfig(Section):
         "Keep this many problems out of training, and evaluate on them in place of the evaluation sets",
         unread=[only("train")],
     )
+    entropy_bonus: NonNegative = key(
+        0.0, "Subtract this times each token's entropy from its loss, to keep exploring", unread=[NO_ROLLOUTS]
+    )
+    fork: str | None = key(
+        None,
+        "Start from this `checkpoints/step-N` of another run, with its optimiser state and its place in the data",
+        unread=[only("train", "sft")],
+        may_differ=INCIDENTAL,  # The record's `forked_at` holds the step, which may not differ.
+        input="folder",
+    )
     baseline: bool = key(True, "Evaluate before the first step", unread=[NO_STEPS, NO_EVAL_SET], may_differ=INCIDENTAL)
     accept_edits: bool = key(
         False,
@@ -256,6 +263,19 @@ class TrainConfig(Section):
         may_differ=INCIDENTAL,  # A resume and a comparison look at the problems that were really trained on.
         sticky=True,
     )
+
+
+SELECTORS = {"in_order": "trainer.selection.InOrder", "middling": "trainer.selection.Middling"}
+
+
+@dataclass
+class SelectorConfig(Section):
+    name: str = key("in_order", "What chooses each step's problems: `in_order`, `middling`, or a class of your own")
+    args: dict[str, Any] = key({}, "The arguments of that class")
+
+    def faults(self, config: "Config") -> Iterator[str]:
+        if self.name not in SELECTORS and not names_code(self.name):
+            yield f"selector.name={self.name} must be {', '.join(SELECTORS)}, or {NAME_FORMS}"
 
 
 FIXED_BETA = when(lambda config: config.kl.target is None, "without kl.target, kl.beta is fixed")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +22,11 @@ class Observer:
         self.average, self.support_size = method.average, max(method.support_size, support_size)
         self._seen: list[dict[str, Tensor]] = []
 
-    def advantages(self, rewards: Tensor) -> Tensor:
-        return self.method.advantages(rewards)
+    def __getattr__(self, name: str) -> Any:
+        """Every other member is the method's own."""
+        if name in ("can_skip", "uses_old", "reward_metrics", "method"):
+            raise AttributeError(name)
+        return getattr(self.method, name)
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
         if self.interrupted():
@@ -57,5 +61,5 @@ def narrow(method: Method, scores: Scores, batch: Batch) -> tuple[Scores, Batch]
 def loss_gradients(method: Method, scores: Scores, batch: Batch) -> tuple[Tensor, ...]:
     """Return the summed loss's gradient by log p of the sampled tokens [T], and of the top k ids [T, k]."""
     logp, support = (values.detach().requires_grad_() for values in (scores.logp, scores.support_logp))
-    loss = method.loss(*narrow(method, Scores(logp, support, scores.entropy), batch)).sum()
+    loss = method.loss(*narrow(method, replace(scores, logp=logp, support_logp=support), batch)).sum()
     return torch.autograd.grad(loss, (logp, support), materialize_grads=True)

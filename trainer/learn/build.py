@@ -6,6 +6,7 @@ import torch
 
 from trainer.config import Config
 from trainer.learn.earlier import carries_changes
+from trainer.learn.method_weights import method_weights
 from trainer.learn.micro_batches import build_micro_batcher
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
@@ -60,10 +61,11 @@ def build_learner(
         policy,
         method,
         build_micro_batcher(policy, config, ranks),
-        OptimStepper(policy, config.optim, config.train.max_nonfinite),
+        OptimStepper(policy, config.optim, config.train.max_nonfinite, method_weights(method, policy, config)),
         max_new_tokens=config.rollout.max_new_tokens,
         beta=config.kl.beta,
         reference=reference,
         supervised=config.command == "sft",
         teacher=teacher,
+        entropy_bonus=0.0 if config.command == "sft" else config.train.entropy_bonus,
     )

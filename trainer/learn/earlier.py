@@ -89,7 +89,7 @@ class EarlierPolicies:
             for completion, logp in scored.items():
                 completion.old_logp = logp
 
-    def score(self, completions: Sequence[Completion], on_policy: bool) -> tuple[Scores, Batch]:
+    def score(self, completions: Sequence[Completion], on_policy: bool, hidden: bool = False) -> tuple[Scores, Batch]:
         """Make the forward pass of a micro-batch. `on_policy` says that the weights are still those that sampled."""
         policy, batch = self.policy, collate(completions, self.policy.hardware.device)
         ratio = None  # This is found first, while no activations take up memory.
@@ -98,7 +98,7 @@ class EarlierPolicies:
                 ratio = policy.change_since(self.old, completions, batch.tokens)
             else:
                 ratio = policy.exact_logp(completions, batch.tokens) - batch.old_logp
-        scores = policy.score(completions, batch)
+        scores = policy.score(completions, batch, hidden)
         if on_policy:
             batch = replace(batch, old_logp=scores.logp.detach())
         elif ratio is not None:
@@ -106,4 +106,8 @@ class EarlierPolicies:
         if completions[0] in self.from_reference:
             from_reference = torch.cat([self.from_reference[completion] for completion in completions])
             batch = replace(batch, ref_logp=batch.old_logp - from_reference.to(batch.old_logp.device))
+        if any(completion.stale for completion in completions):
+            # The weights that drew a stale completion are gone, so its `old` is what the sampler reported.
+            stale = batch.spread(torch.tensor([one.stale for one in completions], device=batch.owner.device))
+            batch = replace(batch, old_logp=batch.sampler_logp.where(stale, batch.old_logp))
         return scores, batch

@@ -24,17 +24,18 @@ def within_range(scores: Scores, parameters: Sequence[Tensor], ranks: Ranks) -> 
 
     A gradient that is too large is divided by a power of two on its way, and multiplied back in fp32.
     """
-    outputs = scores.logp, scores.support_logp
-    logp, support_logp = (output.detach().requires_grad_() for output in outputs)
-    yield Scores(logp, support_logp, scores.entropy)
+    outputs = {name: output for name, output in vars(scores).items() if output is not None}
+    leaves = {name: output.detach().requires_grad_() for name, output in outputs.items()}
+    yield Scores(**leaves)
 
-    gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in (logp, support_logp)]
+    used = [name for name, leaf in leaves.items() if leaf.grad is not None or name == "logp"]
+    gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in map(leaves.__getitem__, used)]
     largest = torch.cat([gradient.flatten() for gradient in gradients]).abs().max().item()
     divisor = 2.0 ** math.ceil(math.log2(largest / LARGEST)) if LARGEST < largest < math.inf else 1.0
     if ranks.sharded:  # The ranks' gradients are summed during the backward pass.
         divisor = max(ranks.gather(divisor))
     _scale_gradients(parameters, 1 / divisor)
-    torch.autograd.backward(outputs, [gradient / divisor for gradient in gradients])
+    torch.autograd.backward([outputs[name] for name in used], [gradient / divisor for gradient in gradients])
     _scale_gradients(parameters, divisor)
 
 

@@ -17,11 +17,12 @@ from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.fp16 import within_range
 from trainer.learn.kl import kl_estimate, kl_penalty
 from trainer.learn.micro_batches import IDLE, MicroBatcher, by_completion
+from trainer.learn.preparing import prepare
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
 from trainer.methods.averages import token_weights
 from trainer.methods.distill import reverse_kl
-from trainer.methods.protocol import Method, can_skip, loss_metrics, uses_old
+from trainer.methods.protocol import Method, can_skip, loss_metrics, uses_hidden, uses_old
 from trainer.model.policy import Policy
 from trainer.types import Batch, Completion, Scores, trained_only
 
@@ -58,6 +59,7 @@ class Learner:
         reference: Policy | None = None,
         supervised: bool = False,
         teacher: Teacher | None = None,
+        entropy_bonus: float = 0.0,
     ) -> None:
         self.policy, self.method, self.batcher, self.stepper = policy, method, batcher, stepper
         self.device, self.ranks = policy.hardware.device, batcher.ranks
@@ -65,7 +67,7 @@ class Learner:
         self.beta = beta  # This is the weight of the KL penalty.
         self.earlier = EarlierPolicies(policy, batcher, bool(beta), reference)
         self.supervised = supervised  # In supervised tuning, no sampler drew the completions.
-        self.teacher = teacher
+        self.teacher, self.entropy_bonus = teacher, entropy_bonus
 
     def learn(self, minibatches: Sequence[list[Completion]], rates: Sequence[float]) -> Iterator[Outcome]:
         """Make one update for each minibatch in turn, all from one rollout. A minibatch may recur."""
@@ -74,6 +76,7 @@ class Learner:
             self.earlier.keep_reference(completions)
         if self.teacher:
             self.teacher.score(completions, self.policy.temperature)
+        self._prepare("prepare_rollout", completions)
         needs_old = uses_old(self.method) or bool(self.beta)
         on_policy = True  # Until the weights move, `old` is p itself and needs no forward pass of its own.
         try:
@@ -96,16 +99,20 @@ class Learner:
         outcome = self.gradient(minibatch, on_policy)
         if outcome.logp:
             outcome.grad_norm, outcome.stepped = self.stepper.step(outcome.loss, rate)
-            self.policy.zero_grad()
+            self.zero_grad()
         return outcome
 
     def gradient(self, minibatch: list[Completion], on_policy: bool = True) -> Outcome:
         """Leave the minibatch's gradient, times the loss scale, in the parameters' `.grad`."""
+        self._prepare("prepare_update", minibatch)
         counts = [completion.trained_tokens for completion in minibatch]
         weights = dict(zip(minibatch, token_weights(self.method.average, counts, self.max_new_tokens), strict=True))
         active = self._with_gradient(minibatch, on_policy)
         shares = self.batcher.run(lambda: self._backward(active, weights, on_policy))
-        self.ranks.sum_gradients(self.stepper.parameters)
+        if not self.ranks.sharded:  # Sharded weights sum their gradients during the backward pass.
+            self.ranks.sum_gradients(self.stepper.parameters)
+        if self.stepper.own.optimizers:
+            self.ranks.sum_gradients(list(self.stepper.own.parameters))
         metrics = add_metrics([totals for totals, _ in shares])
         loss, _ = metrics.pop("loss", (0.0, 0))
         logps = [logp for _, rows in shares for logp in rows]
@@ -118,23 +125,31 @@ class Learner:
         policy = policy or self.policy
         return self.batcher.log_probabilities(completions, policy, exact and policy.hardware.precision != "fp32")
 
+    def zero_grad(self) -> None:
+        self.policy.zero_grad()
+        self.stepper.own.parameters.zero_grad()
+
+    def _prepare(self, hook: str, completions: Sequence[Completion]) -> None:
+        if hasattr(self.method, hook):
+            prepare(self.method, hook, completions, self.policy, self.batcher)
+
     def _with_gradient(self, minibatch: list[Completion], on_policy: bool) -> list[Completion]:
         """Leave out the completions whose gradient is provably zero, which then cost nothing."""
         trained = [completion for completion in minibatch if completion.trained_tokens]
-        if not self.beta and can_skip(self.method, on_policy):
-            return [completion for completion in trained if completion.advantage != 0]
+        if not (self.beta or self.entropy_bonus) and can_skip(self.method, on_policy):
+            return [completion for completion in trained if completion.advantage != 0 or completion.stale]
         return trained
 
     def _backward(
         self, active: list[Completion], weights: dict[Completion, float], on_policy: bool
     ) -> tuple[Totals, list[Tensor]]:
         """Run this rank's micro-batches forward and backward. Return its metrics, and log p of its completions."""
-        self.policy.zero_grad()
+        self.zero_grad()
         scale = self.stepper.scaler.scale
         seen: dict[str, list[Tensor]] = defaultdict(list)
         logps: list[Tensor] = []
         for completions in self.batcher.split(active, self.policy):
-            scores, batch = self.earlier.score(completions, on_policy)
+            scores, batch = self.earlier.score(completions, on_policy, uses_hidden(self.method))
             logp = scores.logp
             with self._within_range(scores) as scores:
                 if completions[0] is IDLE:  # A sharded rank must still take part in the backward pass.
@@ -158,6 +173,8 @@ class Learner:
         losses = self.method.loss(scores, batch)
         if self.beta:
             losses = losses + self.beta * kl_penalty(scores, batch)
+        if self.entropy_bonus:
+            losses = losses - self.entropy_bonus * scores.entropy
         return (losses * batch.spread(weights)).sum()
 
     @torch.no_grad()

@@ -8,7 +8,8 @@ from trainer.methods.dr_grpo import DrGRPO
 from trainer.methods.grpo import GRPO
 from trainer.methods.gspo import GSPO
 from trainer.methods.importance_sampling import ImportanceSampling
-from trainer.methods.protocol import Method
+from trainer.methods.ppo import PPO
+from trainer.methods.protocol import Hooks, Measure, Method
 from trainer.methods.quatro import Quatro
 from trainer.methods.score_centering import ScoreCentering
 
@@ -18,9 +19,12 @@ __all__ = [
     "DPPO",
     "GRPO",
     "GSPO",
+    "PPO",
     "Distill",
     "DrGRPO",
+    "Hooks",
     "ImportanceSampling",
+    "Measure",
     "Method",
     "Quatro",
     "ScoreCentering",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rewards.errors import UserError
 from rewards.user_code.loading import resolve
-from trainer.methods.protocol import AVERAGES, Method, check_draws
+from trainer.methods.protocol import AVERAGES, Method, check_draws, needs_group
 
 if TYPE_CHECKING:
     from trainer.config import Config
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def build_method(config: Config, given: Method | None = None) -> Method:
     """Build the method and check it. A method that is `given` as an object is only checked."""
     method = _construct(config) if given is None else given
-    if missing := [name for name in ("advantages", "loss", "average", "support_size") if not hasattr(method, name)]:
+    required = ["loss", "average", "support_size"] + ([] if hasattr(method, "group_advantages") else ["advantages"])
+    if missing := [name for name in required if not hasattr(method, name)]:
         target = config.method["_target_"]
         raise UserError(f"method._target_={target} lacks {', '.join(missing)}; see trainer.methods.protocol.Method")
     for old in ("loss_figures", "reward_figures"):
@@ -27,7 +28,24 @@ def build_method(config: Config, given: Method | None = None) -> Method:
     if method.average not in AVERAGES:
         raise UserError(f"method.average={method.average} is unknown; use one of {', '.join(AVERAGES)}")
     check_draws(method, config.rollout.top_p, config.rollout.top_k)
+    check_groups(method, config)
     return method
+
+
+def check_groups(method: Method, config: Config) -> None:
+    """Refuse groups of one, unless the method has a baseline of its own."""
+    stages = {f"curriculum.stages.{index}": stage for index, stage in enumerate(config.curriculum.stages)}
+    for place, stage in (stages or {"rollout": config.rollout}).items():
+        key = f"{place if stage.group_size else 'rollout'}.group_size"
+        if (stage.group_size or config.rollout.group_size) > 1:
+            continue
+        if needs_group(method):
+            raise UserError(
+                f"{key}=1 leaves a completion nothing to be compared with; use 2 or more, or a method with a baseline "
+                "of its own, such as method=ppo"
+            )
+        if config.rollout.resample:
+            raise UserError(f"rollout.resample replaces groups of equal rewards, as all are with {key}=1; set it to 0")
 
 
 def method_name(config: Config, given: Method | None = None) -> str:

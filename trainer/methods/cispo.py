@@ -25,7 +25,7 @@ class CISPO:
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
         weight = (scores.logp.detach() - batch.old_logp).exp().clamp(max=self.ratio_cap)
-        return -weight * batch.spread(batch.advantages) * scores.logp
+        return -weight * batch.token_advantages * scores.logp
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
         """Mark no token, since the cap shrinks a gradient and never removes it."""

@@ -19,6 +19,10 @@ class Distill:
 
     uses_old: ClassVar[bool] = False
 
+    @property
+    def needs_group(self) -> bool:
+        return bool(self.reward_weight)
+
     def __post_init__(self) -> None:
         check_number("reward_weight", self.reward_weight, "of 0 or more", lambda x: x >= 0)
         check_count("support_size", self.support_size, least=0)
@@ -29,7 +33,7 @@ class Distill:
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
         ratio = capped_exp(scores.logp - batch.sampler_logp)
-        return reverse_kl(scores, batch) - batch.spread(batch.advantages) * ratio
+        return reverse_kl(scores, batch) - batch.token_advantages * ratio
 
     def loss_metrics(self, scores: Scores, batch: Batch) -> dict[str, Tensor]:
         return {"kl": kl_terms(scores.logp - batch.sampler_logp)}

@@ -48,11 +48,11 @@ class DPPO:
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
         weight = (scores.logp.detach() - batch.sampler_logp).exp().clamp(max=self.ratio_cap)
-        return -weight.masked_fill(self.removed(scores, batch), 0.0) * batch.spread(batch.advantages) * scores.logp
+        return -weight.masked_fill(self.removed(scores, batch), 0.0) * batch.token_advantages * scores.logp
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
         """Mark the tokens that have moved beyond δ, and whose advantage would push them further."""
-        outward = batch.spread(batch.advantages).sign() * (scores.logp - batch.sampler_logp) > 0
+        outward = batch.token_advantages.sign() * (scores.logp - batch.sampler_logp) > 0
         return outward & (self.distance(scores, batch) > self.delta)
 
     def distance(self, scores: Scores, batch: Batch) -> Tensor:

@@ -27,12 +27,12 @@ class GRPO:
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
         ratio = capped_exp(scores.logp - batch.old_logp)
-        return clipped_loss(ratio, batch.spread(batch.advantages), self.clip_low, self.clip_high)
+        return clipped_loss(ratio, batch.token_advantages, self.clip_low, self.clip_high)
 
     def removed(self, scores: Scores, batch: Batch) -> Tensor:
         """Mark the tokens whose gradient the clip removes."""
         ratio = capped_exp(scores.logp - batch.old_logp)
-        return clipped(ratio, batch.spread(batch.advantages), self.clip_low, self.clip_high)
+        return clipped(ratio, batch.token_advantages, self.clip_low, self.clip_high)
 
     def can_skip(self, on_policy: bool) -> bool:
         return True

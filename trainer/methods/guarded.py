@@ -11,16 +11,18 @@ from rewards.errors import UserError
 from rewards.user_code.blame import blame
 from trainer.config import Config
 from trainer.methods.build import build_method
-from trainer.methods.protocol import Method, can_skip, loss_metrics, reward_metrics, uses_old
+from trainer.methods.protocol import Method, can_skip, loss_metrics, needs_group, reward_metrics, uses_hidden, uses_old
 from trainer.system.hardware import is_out_of_memory
 from trainer.system.user_code import UserCode, load_in_time
 from trainer.types import Batch, Scores
 
 T = TypeVar("T")
+HOOKS = ("group_advantages", "prepare_rollout", "prepare_update", "start", "parameters")
 
 
 def load_method(config: Config, given: Method | None = None) -> Method:
-    with blame(f"method._target_={config.method['_target_']} did not load"):
+    with blame(f"method._target_={config.method['_target_']} did not load"), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.seed)  # A method's own parameters start the same on every rank.
         return load_in_time(config, partial(build_method, config, given))
 
 
@@ -35,6 +37,14 @@ class GuardedMethod:
     def __init__(self, method: Method, code: UserCode) -> None:
         self.method, self.code, self.name = method, code, type(method).__name__
         self.average, self.support_size, self.uses_old = method.average, method.support_size, uses_old(method)
+        self.needs_group, self.uses_hidden = needs_group(method), uses_hidden(method)
+        self.learning_rate = getattr(method, "learning_rate", None)
+        for name in HOOKS:
+            if hasattr(method, name):
+                setattr(self, name, partial(self._hook, name))
+
+    def _hook(self, name: str, *arguments: Any) -> Any:
+        return self.code.together(partial(self._blamed, name, partial(getattr(self.method, name), *arguments)))
 
     def advantages(self, rewards: Tensor) -> Tensor:
         def call() -> Tensor:
@@ -61,6 +71,11 @@ class GuardedMethod:
             self._check(losses, scores.logp, rule, "; batch.spread() turns completion values into token values")
             if scores.logp.requires_grad and not losses.requires_grad and batch.ref_logp is None:
                 raise UserError(f"method {self.name}: loss() has no gradient; compute it from scores.logp, undetached")
+            if batch.own_advantages is not None and losses.isnan().any() and scores.logp.isfinite().all():
+                raise UserError(
+                    f"method {self.name}: loss() gave NaN. Its advantages are one for each token, so it must read "
+                    "batch.token_advantages and not batch.advantages; GSPO's and QUATRO's losses cannot take them"
+                )
             return losses
 
         losses = self.in_micro_batch("loss", call)

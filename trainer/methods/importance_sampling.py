@@ -24,7 +24,7 @@ class ImportanceSampling:
         return centred(rewards)
 
     def loss(self, scores: Scores, batch: Batch) -> Tensor:
-        return -batch.spread(batch.advantages) * capped_exp(scores.logp - batch.sampler_logp)
+        return -batch.token_advantages * capped_exp(scores.logp - batch.sampler_logp)
 
     def can_skip(self, on_policy: bool) -> bool:
         return True

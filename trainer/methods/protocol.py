@@ -1,9 +1,10 @@
 """What the loop asks of a method. A method is a frozen dataclass and need inherit nothing."""
 
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 from rewards.errors import UserError
-from trainer.types import Batch, Scores, Tensor
+from trainer.types import Batch, GradedGroup, Scores, Tensor
 
 AVERAGES = ("sequence", "token", "budget", "sum")
 
@@ -30,7 +31,39 @@ class Method(Protocol):
         """Return the unreduced loss, with one value for each token."""
 
 
-# The members that follow are optional. Each default is right for any method, at some cost in speed or insight.
+Measure = Callable[[Callable[[Scores, Batch], Tensor]], Tensor]
+
+
+class Hooks(Protocol):
+    """A method may have any of these. Every rank calls each of them, with the same arguments."""
+
+    def group_advantages(self, groups: list[GradedGroup]) -> Sequence[Tensor | Sequence[Tensor]]:
+        """Take the place of `advantages`. Give each group a tensor [N], or N tensors with one value for each token."""
+
+    def prepare_rollout(self, batch: Batch, measure: Measure) -> dict[str, Tensor]:
+        """See all of a step's completions before its first update, and return token values [T] for `batch.extra`.
+
+        The batch is on the CPU. `measure(f)` runs the policy over it without gradients, calls `f(scores, batch)` on
+        each micro-batch, and returns the joined results.
+        """
+
+    def prepare_update(self, batch: Batch, measure: Measure) -> dict[str, Tensor]:
+        """Do the same for each update's minibatch, before it is split into micro-batches or among the ranks."""
+
+    def start(self, hidden_size: int) -> None:
+        """Make any parameters whose shape depends on the model. This is called once, before `parameters`."""
+
+    def parameters(self) -> Iterable[Tensor]:
+        """Return parameters to train and save. They follow `learning_rate` if the method has one, else `optim.lr`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that a resume needs, made of tensors, numbers, strings, lists, tuples, sets and dicts."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned on this rank."""
+
+
+# The members that follow are optional too. Each default is right for any method, at some cost in speed or insight.
 
 
 def uses_old(method: Method) -> bool:
@@ -53,7 +86,26 @@ def can_skip(method: Method, on_policy: bool) -> bool:
 
     `on_policy` is true while the weights are still those that sampled.
     """
+    # A subclass that has a loss of its own, such as one with an entropy bonus, does not inherit the proof.
+    for kind in type(method).__mro__:
+        if "can_skip" in vars(kind):
+            break
+        if "loss" in vars(kind):
+            return False
     return hasattr(method, "can_skip") and method.can_skip(on_policy)
+
+
+def needs_group(method: Method) -> bool:
+    """`needs_group = False` says that the method has a baseline other than the group's own rewards.
+
+    It may then have groups of one, and a group of equal rewards keeps the advantages that the method gives it.
+    """
+    return getattr(method, "needs_group", True)
+
+
+def uses_hidden(method: Method) -> bool:
+    """`uses_hidden = True` asks for `scores.hidden`, on which a method can put a head of its own."""
+    return getattr(method, "uses_hidden", False)
 
 
 def loss_metrics(method: Method, scores: Scores, batch: Batch) -> dict[str, Tensor]:

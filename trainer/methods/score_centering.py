@@ -40,7 +40,7 @@ class ScoreCentering:
         score = self._weighted(ratio, ratio.new_ones(ratio.shape)) * (logp - logp.detach()).exp()
         if self.center:
             score = score - self._expected_score(scores, batch)
-        return -batch.spread(batch.advantages) * score
+        return -batch.token_advantages * score
 
     def can_skip(self, on_policy: bool) -> bool:
         return True

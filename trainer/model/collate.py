@@ -36,4 +36,7 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
         trained=None if flags is None else torch.tensor(flags, device=device),
         teacher_logp=optional("teacher_logp"),
         teacher_support_logp=optional("teacher_support_logp"),
+        sampler_entropy=optional("token_entropies"),
+        own_advantages=optional("token_advantages"),
+        extra={name: torch.cat([c.extra[name] for c in completions]).to(device) for name in completions[0].extra},
     )

@@ -6,7 +6,7 @@ calls the transformers model, so it serves any architecture. Both use the same w
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -44,10 +44,10 @@ class Policy(nn.Module):
         """The decoder layers, which are the units of sharding and of gradient checkpointing."""
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def score(self, completions: Sequence[Completion], batch: Batch) -> Scores:
+    def score(self, completions: Sequence[Completion], batch: Batch, hidden: bool = False) -> Scores:
         """Score each completion token, and the support: the ids that the sampler found likeliest at its position."""
-        logp, entropy = self(completions, torch.cat([batch.tokens[:, None], batch.support_ids], dim=1))
-        return Scores(logp[:, 0], logp[:, 1:], entropy)
+        logp, entropy, *states = self(completions, torch.cat([batch.tokens[:, None], batch.support_ids], dim=1), hidden)
+        return Scores(logp[:, 0], logp[:, 1:], entropy, *(state.float() for state in states))
 
     def change_since(self, snapshot: Snapshot, completions: Sequence[Completion], tokens: Tensor) -> Tensor:
         """Return each token's log p now, minus its log p under the snapshot's weights. This needs the fast path."""
@@ -65,16 +65,19 @@ class Policy(nn.Module):
         with in_fp32(self.model, self.layers), SplitProducts(self.hardware.dtype) if on_tensor_cores else nullcontext():
             return self._plain_forward(completions, tokens[:, None], exact=True)[0][:, 0]
 
-    def forward(self, completions: Sequence[Completion], ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Return log p of `ids` [T, K] at each of the T completion positions, and each position's entropy [T]."""
+    def forward(self, completions: Sequence[Completion], ids: Tensor, hidden: bool = False) -> tuple[Tensor, ...]:
+        """At each of the T completion positions, return log p of `ids` [T, K] and the entropy [T].
+
+        With `hidden`, the last hidden states [T, H] follow.
+        """
         self.model.train(self.dropout and torch.is_grad_enabled())
         if self.packed_forward:
-            return self.packed_forward(pack(completions, ids.device), ids, self.temperature)
-        return self._plain_forward(completions, ids)
+            return self.packed_forward(pack(completions, ids.device), ids, self.temperature)[: 2 + hidden]
+        return self._plain_forward(completions, ids, hidden=hidden)
 
     def _plain_forward(
-        self, completions: Sequence[Completion], ids: Tensor, exact: bool = False
-    ) -> tuple[Tensor, Tensor]:
+        self, completions: Sequence[Completion], ids: Tensor, exact: bool = False, hidden: bool = False
+    ) -> tuple[Tensor, ...]:
         """Use the model's own forward pass and logits, so that soft caps and recurrent layers need no code here."""
         if self.hardware.gradient_checkpointing and torch.is_grad_enabled() and not self.dropout:
             self._checkpoint_without_dropout()
@@ -85,18 +88,23 @@ class Policy(nn.Module):
         trims = "logits_to_keep" in inspect.signature(self.base.forward).parameters
         skipped = min(len(completion.prompt) for completion in completions) - 1 if trims else 0
         options = {"logits_to_keep": inputs.shape[1] - skipped} if trims else {}
-        with nullcontext() if exact else self.hardware.autocast():
+        states: list[Tensor] = []  # These are the head's input.
+        with nullcontext() if exact else self.hardware.autocast(), ExitStack() as hooks:
+            if hidden:
+                head = self.base.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, given: states.append(given[0])))
             logits = self.base(inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
-        scored = [
-            row[len(completion.prompt) - 1 - skipped :][: len(completion.ids)]
-            for row, completion in zip(logits, completions, strict=True)
-        ]
+
+        def scored(padded: Tensor) -> Tensor:
+            pairs = zip(padded, completions, strict=True)
+            return torch.cat([row[len(one.prompt) - 1 - skipped :][: len(one.ids)] for row, one in pairs])
+
         picked, entropies = [], []
-        for chunk, chosen in zip(torch.cat(scored).split(PLAIN_CHUNK), ids.split(PLAIN_CHUNK), strict=True):
+        for chunk, chosen in zip(scored(logits).split(PLAIN_CHUNK), ids.split(PLAIN_CHUNK), strict=True):
             logp = (chunk.float() / self.temperature).log_softmax(1)
             picked.append(logp.gather(1, chosen))
-            entropies.append(-(logp.detach().exp() * logp.detach()).nansum(1))
-        return torch.cat(picked), torch.cat(entropies)
+            entropies.append(_Entropy.apply(logp))
+        return torch.cat(picked), torch.cat(entropies), *map(scored, states)
 
     def _checkpoint_without_dropout(self) -> None:
         """transformers checkpoints only a layer in training mode, so set that mode on the layer but not its parts."""
@@ -118,6 +126,20 @@ class Policy(nn.Module):
         finally:
             for module, scale in zip(adapted, scales, strict=True):
                 module.scaling = scale
+
+
+class _Entropy(torch.autograd.Function):
+    """Each row's entropy. Autograd's own would keep p beside log p, and so double the memory of every update."""
+
+    @staticmethod
+    def forward(ctx: Any, logp: Tensor) -> Tensor:
+        ctx.save_for_backward(logp)
+        return -(logp.exp() * logp).nansum(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (logp,) = ctx.saved_tensors
+        return (logp.exp() * (logp + 1)).masked_fill_(logp.isinf(), 0.0).mul_(-gradient[:, None])
 
 
 def trainable(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

@@ -83,7 +83,7 @@ def open_run(
 
 def _prepare(run: Run, config: Config, model: ModelPlan) -> None:
     """Make rank 0's last checks before any weights load. A finished run needs none of them, not even the logins."""
-    run.checkpoints.find_latest()
+    run.checkpoints.find_latest(run.folder.record)
     check_push(config)
     run.tracker = Tracker(config, run.folder.record, run.path)
     log.info("Run folder: %s", run.path)

@@ -11,6 +11,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from evaluation.pages.transcripts import transcript_text
 from trainer.collect.rollout import Collector, Rollout
+from trainer.methods.protocol import needs_group
 from trainer.runs.folder import RunFolder
 from trainer.runs.tracking import Tracker
 from trainer.types import Group
@@ -61,7 +62,7 @@ class Monitor:
             self.tracker.samples(rollout.step, samples)
 
     def _check_signal(self, row: dict[str, Any]) -> None:
-        if row["constant_groups"] == 1 and "teacher_kl" not in row:
+        if row["constant_groups"] == 1 and "teacher_kl" not in row and needs_group(self.collector.method):
             self._say(
                 "Every group has equal rewards, so this step teaches nothing. If that lasts, try easier data, "
                 "a larger rollout.group_size, reward.answer=last_number or a format reward"

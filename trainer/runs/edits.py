@@ -12,7 +12,9 @@ from rewards.pool import VerifierPool
 from rewards.user_code.loading import resolve
 from rewards.user_code.reach import Reach
 from rewards.verifiers import COUNTDOWN, GYM, MATHS
+from trainer.collect.build import selector_class
 from trainer.config import Config
+from trainer.config.training import SELECTORS
 from trainer.methods.build import method_class
 from trainer.runs.objects import Objects
 from trainer.types import Problem
@@ -30,6 +32,8 @@ def hash_code(config: Config, objects: Objects, sets: Mapping[str, Sequence[Prob
     if trains:
         target = config.method["_target_"]
         roots["method", target] = method_class(config) if objects.method is None else objects.method
+        if config.selector.name not in SELECTORS:
+            roots["selector", config.selector.name] = objects.selector or selector_class(config)
     for role, names in (("tool", config.rollout.tools), ("environment", filter(None, [config.rollout.env]))):
         roots |= {(role, name): objects.world.get(name) or resolve(name, classes=True) for name in names if sets}
 

@@ -56,6 +56,8 @@ class RunFolder:
         self.path = Path(config.output_dir)
         run = run | {"comparison": comparison_facts(config)}
         self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
+        if config.train.fork:  # A comparison tells forks from different steps apart by this.
+            self.record["forked_at"] = Path(config.train.fork).name
         self._lock = FileLock(self.path / ".lock", timeout=0)
         self._edited: list[str] = []  # These keys of `run.hashes` differ from the stored run's.
 
@@ -102,14 +104,14 @@ class RunFolder:
             check_replaceable({self.path / "report.html": is_page}, "move it away")
 
     def _has_more_than_a_baseline(self) -> bool:
-        return bool(self.metrics() or self.results() or not self.record["run"]["steps"])
+        return bool(metrics_lines(self.path) or self.results() or not self.record["run"]["steps"])
 
     def _take_edits(self, step: int) -> None:
         """Note where the code changed, and drop the evaluations that would mix the old code with the new."""
         log.warning("The run goes on after step %d with a change to %s", step, describe_edits(self._edited))
         if step:
             self.record["run"].setdefault("edits", []).append({"step": step, "changed": self._edited})
-        only_training = all(key.startswith(("method:", "reward:", "column:data:")) for key in self._edited)
+        only_training = all(key.startswith(("method:", "selector:", "reward:", "column:data:")) for key in self._edited)
         for number, folder in numbered(self.path / "eval").items():
             summary = folder / "results.json"
             rewarded = not summary.exists() or f'"{REWARD}"' in summary.read_text()
@@ -132,7 +134,7 @@ class RunFolder:
             return False
         if _teacher(stored["run"]) != _teacher(self.record["run"]):
             return False
-        before, after = _both_settings({**stored, "run": None}, {**self.record, "run": None})
+        before, after = both_settings({**stored, "run": None}, {**self.record, "run": None})
         unknown = set(stored["run"].get("unknown_keys", ()))  # An older record may not say what these were.
         return all(before.get(key) == after.get(key) for key in {*before, *after} - unknown)
 
@@ -140,10 +142,9 @@ class RunFolder:
         path = self.path / "results.json"
         return json.loads(path.read_text()) if path.exists() else {}
 
-    def metrics(self) -> list[str]:
-        """Return the whole lines of metrics.jsonl. A kill may have cut the last one short."""
-        path = self.path / "metrics.jsonl"
-        return path.read_text().split("\n")[:-1] if path.exists() else []
+    def write_metrics(self, lines: list[str]) -> None:
+        with atomic_writer(self.path / "metrics.jsonl") as file:
+            file.writelines(f"{line}\n" for line in lines)
 
     def rewind(self, step: int) -> None:
         """Write the record, and remove what came after `step`, since that is about to be made again."""
@@ -154,8 +155,7 @@ class RunFolder:
             self._take_edits(step)
         with atomic_writer(self.path / "config.yaml") as file:
             yaml.safe_dump(self.record, file, sort_keys=False)
-        with atomic_writer(self.path / "metrics.jsonl") as file:
-            file.writelines(f"{line}\n" for line in self.metrics()[:step])
+        self.write_metrics(metrics_lines(self.path)[:step])
         for name in ("results.json", "report.html", DIVERGED_FILE):
             (self.path / name).unlink(missing_ok=True)
         for later, folder in numbered(self.path / "eval").items():
@@ -191,10 +191,14 @@ class RunFolder:
         return stored if stored and "run" in stored else None  # Other programs also write a `format_version`.
 
 
+def metrics_lines(folder: Path) -> list[str]:
+    """Return the whole lines of metrics.jsonl. A kill may have cut the last one short."""
+    path = folder / "metrics.jsonl"
+    return path.read_text().split("\n")[:-1] if path.exists() else []
+
+
 def has_progress(folder: Path) -> bool:
-    metrics = folder / "metrics.jsonl"
-    stepped = metrics.exists() and "\n" in metrics.read_text()
-    return stepped or any(folder.glob("eval/*/*.json*")) or (folder / "results.json").exists()
+    return bool(metrics_lines(folder)) or any(folder.glob("eval/*/*.json*")) or (folder / "results.json").exists()
 
 
 def begun_record(folder: Path) -> dict[str, Any] | None:
@@ -208,7 +212,7 @@ def _teacher(run: dict[str, Any]) -> list[str]:
 
 
 def _differences(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    before, after = _both_settings(stored, new)
+    before, after = both_settings(stored, new)
     found = [
         f"{key} ({before.get(key)!r}, now {after.get(key)!r})"
         for key in dict.fromkeys([*before, *after])
@@ -240,7 +244,7 @@ def _edits(stored: dict[str, Any], new: dict[str, Any]) -> list[str]:
     found = edited(stored["run"]["hashes"], new["run"].get("hashes", {}))
     if stored["run"].get("content_may_differ") and not _differences(stored, new):
         found += [f"content:{section}:" for section in _other_content(stored["run"], new["run"])]
-    before, after = _both_settings(stored, new)
+    before, after = both_settings(stored, new)
     for key, role in NAMED_CODE.items():
         for was, now in zip(
             *(re.findall(r"([\w.]+)#(\w+)", str(one.get(key))) for one in (before, after)), strict=False
@@ -254,7 +258,7 @@ def _unhashed(key: str, settings: dict[str, Any]) -> Any:
     return re.sub(r"#\w+", "#", str(settings.get(key))) if key in NAMED_CODE else settings.get(key)
 
 
-def _both_settings(stored: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def both_settings(stored: dict[str, Any], new: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return both runs' settings by dotted key. A key that is newer than the stored run counts as its default."""
     after = _settings(new)
     return defaults_of(after) | _settings(stored), after

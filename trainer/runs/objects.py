@@ -26,6 +26,7 @@ class Objects:
     verifiers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by the name in `reward.verifier`
     eval_sets: Mapping[str, Records] = field(default_factory=dict)  # by their labels in `eval.sets`
     world: Mapping[str, Any] = field(default_factory=dict)  # what `rollout.tools` and `.env` name
+    selector: Any = None
 
 
 NO_OBJECTS = Objects()  # as from the command line

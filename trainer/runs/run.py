@@ -68,13 +68,14 @@ class Run:
         evaluate: Evaluate | None = None,
         without_template: Evaluate | None = None,
         curve: Curve | None = None,
+        selector: Any = None,
     ) -> None:
         """Resume from the last checkpoint, if there is one, and write the run's record."""
         self.learner, self._evaluate, self._without_template, self._curve = learner, evaluate, without_template, curve
         if learner:
             if isinstance(learner.method, GuardedMethod):
                 learner.method.hold_back(learner.stepper.optimizers)
-            self.checkpoints.resume(learner)
+            self.checkpoints.resume(learner, selector)
         if not (facts := self.describe()).items() <= self.folder.record["run"].items():  # vLLM has failed to start.
             self.folder.record["run"].update(facts)
             if self.tracker:
@@ -86,6 +87,7 @@ class Run:
     def steps_left(self) -> Iterator[int]:
         """Make the evaluation that comes before training, and then yield each step for which there is time."""
         self._evaluate_as_due()
+        self.checkpoints.fork(self.folder)  # A fork has the same baseline as the run that it comes from.
         if self._evaluate:
             self.stopper.evaluation_seconds = self.evaluations.stored(0).get("seconds", 0.0)
         self.stopper.training_since = self.checkpoints.unsaved_since = time.monotonic()

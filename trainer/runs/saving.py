@@ -18,8 +18,13 @@ from trainer.runs.checkpoint import (
     Weights,
     latest_checkpoint,
     load_checkpoint,
+    read_state,
     write_checkpoint,
 )
+from trainer.runs.folder import RunFolder
+from trainer.runs.fork import Fork, plan_fork
+from trainer.runs.user_state import refuse_lost_state, user_state
+from trainer.selection import InOrder
 from trainer.system.ranks import Ranks
 from trainer.system.stopping import Stopper
 
@@ -31,9 +36,11 @@ LARGE = ("weights", "optimizer")  # These parts are costly to copy, and change o
 MOST_COPIED = 2 * 2**30  # To copy more bytes than this would slow every step for the sake of a rare failure.
 
 
-def stateful_parts(learner: Learner, progress: Progress) -> dict[str, Stateful]:
+def stateful_parts(learner: Learner, progress: Progress, selector: Any = None) -> dict[str, Stateful]:
     """Name everything that a checkpoint holds. A new part with state needs only an entry here."""
     model, stepper, main = learner.policy.model, learner.stepper, learner.ranks.main
+    method = learner.method.method if isinstance(learner.method, GuardedMethod) else None  # No built-in one has state.
+    users = {"method": method, "selector": None if type(selector) is InOrder else selector}
     return {
         "weights": Weights(model, main),
         "optimizer": OptimizerState(stepper.optimizers, model, main),
@@ -42,6 +49,9 @@ def stateful_parts(learner: Learner, progress: Progress) -> dict[str, Stateful]:
         "position": Attribute(progress, "position"),
         "kl_beta": Attribute(learner, "beta"),
         "nonfinite_in_a_row": Attribute(stepper, "failures"),
+        "method_weights": Weights(stepper.own.parameters, main),
+        "method_optimizer": OptimizerState(stepper.own.optimizers, stepper.own.parameters, main),
+        **{name: user_state(owner, learner.ranks) for name, owner in users.items() if owner is not None},
     }
 
 
@@ -51,17 +61,29 @@ class Checkpointer:
         self.parts: dict[str, Stateful] = {}
         self.saved_step, self.unsaved_since = 0, time.monotonic()
         self._latest: Path | None = None
+        self._fork: Fork | None = None
         # While a step is in hand, this holds the state that came before it, which is saved if the step fails.
         self._before_step: dict[str, Any] | None = None
         self._updated = False  # The optimiser has stepped since the step began.
 
-    def find_latest(self) -> None:
-        """Rank 0 calls this before any weights load, since all the checkpoints may prove damaged."""
+    def find_latest(self, record: dict[str, Any]) -> None:
+        """Find where the run goes on from. Rank 0 calls this before any weights load, since that may prove unfit."""
         self._latest = latest_checkpoint(self.folder)
+        if self._latest and not self.config.train.accept_edits:
+            refuse_lost_state(read_state(self._latest))
+        if self.config.train.fork and not self._latest:
+            self._fork = plan_fork(record)
 
-    def resume(self, learner: Learner) -> None:
+    def fork(self, folder: RunFolder) -> None:
+        """If the run is a new fork, take over the other run's state, and save it at once as this run's own."""
+        if fork := self.ranks.gather(self._fork)[0]:
+            load_checkpoint(fork.checkpoint, {k: part for k, part in self.parts.items() if k not in fork.skipped})
+            self.ranks.on_main(lambda: folder.write_metrics(fork.metrics))
+            self.save()
+
+    def resume(self, learner: Learner, selector: Any) -> None:
         """Load the latest checkpoint, if there is one, and tell the stopper how long a save will take."""
-        self.parts, self._stepper = stateful_parts(learner, self.progress), learner.stepper
+        self.parts, self._stepper = stateful_parts(learner, self.progress, selector), learner.stepper
         size = 4 * sum(parameter.numel() for parameter in learner.stepper.parameters)
         # A checkpoint holds the weights and two moments in fp32, and model/ holds the weights again.
         self.stopper.save_seconds = 4 * size / DISK_BYTES_A_SECOND

@@ -32,7 +32,7 @@ class Row:
     request: Request
     ids: list[int] = field(default_factory=list)
     logp: list[float] = field(default_factory=list)
-    entropy: float = 0.0
+    entropies: list[float] = field(default_factory=list)
     support: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     stopped: bool = False
     slot: int = 0  # The fast sampler keeps the row's prompt in this slot.
@@ -53,7 +53,8 @@ class Row:
         if math.isnan(sum(self.logp)):
             raise Diverged(NON_FINITE)
         logp = torch.tensor(self.logp)
-        completion = Completion(self.request.prompt, self.drawn, not self.stopped, logp, self.entropy)
+        completion = Completion(self.request.prompt, self.drawn, not self.stopped, logp, sum(self.entropies))
+        completion.token_entropies = torch.tensor(self.entropies)
         if self.support:
             completion.support_ids, completion.support_logp = map(torch.cat, zip(*self.support, strict=True))
         return completion
@@ -80,7 +81,7 @@ def extend(rows: Sequence[Row], drawn: Drawn, sampling: Sampling) -> None:
                     break
         count = len(row.ids) - before
         row.logp += logp[:count]
-        row.entropy = sum(entropy[:count], row.entropy)
+        row.entropies += entropy[:count]
         if sampling.support_size:
             row.support.append((drawn.support_ids[place, :count], drawn.support_logp[place, :count]))
 

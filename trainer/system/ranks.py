@@ -69,6 +69,17 @@ class Ranks:
             raise outcome
         return outcome
 
+    def on_every_rank(self, action: Callable[[], T]) -> list[T]:
+        """Return every rank's result of `action`. If it raises a `UserError` on one rank, it does so on all."""
+        try:
+            outcome: Any = action()
+        except UserError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for error in (one for one in outcomes if isinstance(one, UserError)):
+            raise error
+        return outcomes
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """Return this rank's slice of `items`. Neighbours stay together, so that they can share a prompt."""
         start = len(items) * self.rank // self.size
@@ -93,7 +104,7 @@ class Ranks:
 
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Sum the ranks' gradients once an update, so that ranks may run unequal numbers of micro-batches."""
-        if self.size == 1 or self.sharded:
+        if self.size == 1:
             return
         has_gradient = self.gather([parameter.grad is not None for parameter in parameters])
         pending = []

@@ -25,8 +25,8 @@ class PackedForward:
             # FSDP2 gathers a layer's weights only around the layer's own methods, so this becomes one of them.
             module.packed = partial(self._layer, module)
 
-    def __call__(self, layout: Layout, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Return log p of `ids` [T, K] at each of the T scored positions, and each position's entropy [T]."""
+    def __call__(self, layout: Layout, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Return log p of `ids` [T, K], the entropy [T] and the hidden state [T, H] at the T scored positions."""
         body, head, decoder = self.model.model, self.model.lm_head.weight, self.decoder
         x = decoder.embed(body.embed_tokens, layout.ids, tied=body.embed_tokens.weight is head).float()
         rotation, attend = decoder.rotation(layout.positions), partial(decoder.attend, layout)
@@ -35,7 +35,8 @@ class PackedForward:
             x, pending = module.packed(x, pending, rotation, attend)
         x = x if pending is None else decoder.add(x, pending)
         _, hidden = decoder.add_norm(x.index_select(0, layout.scored), None, body.norm.weight.float())
-        return choose_head(hidden, head, ids).apply(hidden, head, ids, temperature, decoder.softmax, decoder.products)
+        project = choose_head(hidden, head, ids).apply
+        return *project(hidden, head, ids, temperature, decoder.softmax, decoder.products), hidden
 
     def _layer(
         self, module: Any, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend

@@ -59,22 +59,25 @@ class ChunkedHead(torch.autograd.Function):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
         normaliser, entropy = combine(summaries)
-        ctx.save_for_backward(hidden, weight, kept, ids, normaliser)
+        ctx.save_for_backward(hidden, weight, kept, ids, normaliser, entropy)
         ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # An output that the loss does not use then costs nothing.
         return picked / temperature - normaliser, entropy
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, kept, ids, normaliser = ctx.saved_tensors
-        gradient = gradient / ctx.temperature
+    def backward(ctx: Any, gradient: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, kept, ids, normaliser, entropy, *_ = ctx.saved_tensors
+        gradient = normaliser.new_zeros(ids.shape) if gradient is None else gradient / ctx.temperature
         scale = -gradient.sum(1, keepdim=True)  # Each logit takes a share p of the normaliser's gradient.
         grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         running = ctx.products.running_gradient(weight) if ctx.needs_input_grad[1] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and running is None else None
         for part, rows, logits, columns, inside in _each_slice(hidden, kept, ids, ctx.products):
+            if of_entropy is not None:  # The entropy H changes with a logit by -p (log p + H) / temperature.
+                logp = logits / ctx.temperature - normaliser
+                bonus = logp.exp().mul_(logp.add_(entropy[:, None])).mul_(-of_entropy[:, None] / ctx.temperature)
             grad_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, scale, columns, gradient * inside)
-            grad_logits = grad_logits.to(hidden.dtype)
+            grad_logits = (grad_logits if of_entropy is None else bonus.add_(grad_logits)).to(hidden.dtype)
             ctx.products.add_input_gradient(grad_hidden, grad_logits, rows)
             if running is not None:
                 ctx.products.add_weight_gradient(running[part], grad_logits, hidden)
@@ -109,11 +112,15 @@ class FrozenHead(torch.autograd.Function):
         normaliser, entropy = combine(summaries)
         logp = picked / temperature - normaliser
         own = weight[ids[:, 0]].to(hidden.dtype) * -logp.expm1()
-        ctx.save_for_backward(own.sub_(others.mul_((peak[:, None] - normaliser).exp())).div_(temperature))
-        ctx.dtype = hidden.dtype
-        ctx.mark_non_differentiable(entropy)
+        slope = own.sub_(others.mul_((peak[:, None] - normaliser).exp())).div_(temperature)
+        ctx.save_for_backward(hidden, weight, weight, ids, normaliser, entropy, slope)
+        ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
+        ctx.set_materialize_grads(False)
         return logp, entropy
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return (gradient * ctx.saved_tensors[0]).to(ctx.dtype), None, None, None, None, None
+    def backward(ctx: Any, gradient: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None or of_entropy is not None:  # The entropy's gradient needs the logits again.
+            return ChunkedHead.backward(ctx, gradient, of_entropy)
+        hidden, *_, slope = ctx.saved_tensors
+        return (gradient * slope).to(hidden.dtype), None, None, None, None, None

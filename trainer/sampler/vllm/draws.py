@@ -58,7 +58,7 @@ class Draws:
         _, logp, entropy, support_ids, support_logp = parts
         if logp.isnan().any():
             raise Diverged(NON_FINITE)
-        completion = Completion(request.prompt, ids, not stopped, logp, sum(entropy.tolist()))
+        completion = Completion(request.prompt, ids, not stopped, logp, sum(entropy.tolist()), token_entropies=entropy)
         if self.sampling.support_size:
             completion.support_ids, completion.support_logp = support_ids, support_logp
         return completion

@@ -1,0 +1,2 @@
+_target_: high_entropy.HighEntropy
+share: 0.2

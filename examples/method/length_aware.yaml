@@ -1,0 +1,2 @@
+_target_: length_aware.LengthAware
+strength: 0.2

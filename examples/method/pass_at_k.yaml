@@ -1,0 +1,2 @@
+_target_: pass_at_k_training.PassAtK
+k: 4

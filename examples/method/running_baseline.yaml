@@ -1,0 +1,3 @@
+_target_: running_baseline.RunningBaseline
+rate: 0.25
+first_guess: 0.5
