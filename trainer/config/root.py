@@ -40,16 +40,10 @@ from trainer.config.reading import (
     NOT_IN_SFT,
     REPLAYED,
 )
+from trainer.config.reward import RewardConfig
+from trainer.config.rollout import RL_COMMANDS, RolloutConfig
 from trainer.config.text import suggest
-from trainer.config.training import (
-    RL_COMMANDS,
-    KLConfig,
-    OptimConfig,
-    RewardConfig,
-    RolloutConfig,
-    SelectorConfig,
-    TrainConfig,
-)
+from trainer.config.training import KLConfig, OptimConfig, SelectorConfig, TrainConfig
 from trainer.methods.build import check_groups
 from trainer.methods.protocol import check_draws
 

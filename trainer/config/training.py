@@ -1,169 +1,20 @@
-"""The sections that say how the model learns: `rollout`, `reward`, `optim`, `train` and `kl`."""
+"""The sections about updates: the optimiser, the steps, the choice of prompts and the KL penalty."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rewards.maths.extract import ANSWER_MODES
-from rewards.user_code.loading import NAME_FORMS
-from rewards.verifiers import CORRECTNESS, NONE
+from rewards.user_code.loading import NAME_FORMS, is_name
 from trainer.config import ranges, reading
-from trainer.config.data import GENERATORS, MATH_500, WORD_PROBLEMS, EvalConfig, StageConfig
 from trainer.config.facts import BY_COMMAND, INCIDENTAL, LAUNCH, PER_LAUNCH, RESUME, Section, key, only, when
-from trainer.config.ranges import Count, Name, Natural, NonNegative, Positive, Share, Texts, must_be
-from trainer.config.reading import NO_EVAL_SET, NO_ROLLOUTS, NO_SAMPLING, NO_STEPS, NO_TRAINING, REPLAYED
+from trainer.config.ranges import Count, NonNegative, Positive, Share, must_be
+from trainer.config.reading import NO_EVAL_SET, NO_ROLLOUTS, NO_STEPS, NO_TRAINING
+from trainer.config.rollout import RL_COMMANDS
 
 if TYPE_CHECKING:
     from trainer.config.root import Config
 
-RL_COMMANDS = ("train", "diagnose", "preflight")
 DIMUON_NEEDS_LORA = "optim=dimuon trains LoRA factors; add adapter=lora, or use optim=muon for full weights"
-
-
-def _set_by_every_stage(config: "Config", name: str) -> str | None:
-    own = [getattr(stage, name.removeprefix("rollout.")) for stage in config.curriculum.stages]
-    return "every stage of the curriculum sets its own" if own and all(own) else None
-
-
-NO_DRAWS = [NO_ROLLOUTS, REPLAYED]
-NO_SHAPE = [*NO_DRAWS, _set_by_every_stage]
-NO_TURNS = [
-    NO_SAMPLING,
-    when(lambda config: not (config.rollout.tools or config.rollout.env), "there is no rollout.tools or rollout.env"),
-]
-
-
-@dataclass
-class RolloutConfig(Section):
-    prompts: Count = key(128, "The prompts in each step, over all ranks", unread=NO_SHAPE)
-    group_size: Count = key(8, "The completions that are sampled for each prompt", unread=NO_SHAPE)
-    max_new_tokens: Count = key(
-        3000, "The longest completion; with its prompt, it must fit the model's positions", unread=NO_SHAPE
-    )
-    temperature: Positive = key(1.0, "The temperature, both in sampling and in the loss", unread=[NO_ROLLOUTS])
-    top_p: Share = key(1.0, "The mass that nucleus sampling keeps; below 1, it biases the gradient", unread=NO_DRAWS)
-    top_k: Natural = key(0, "Above 0, sample from this many tokens only, which biases the gradient", unread=NO_DRAWS)
-    stop: Texts = key([], "Texts that end a completion", unread=[NO_SAMPLING, REPLAYED])
-    resample: Natural = key(
-        0, "Dynamic sampling: the most extra rounds to draw, to replace groups of equal rewards", unread=NO_DRAWS
-    )
-    mask_truncated: bool = key(
-        False, "Give no loss to completions that were cut off; their rewards still count", unread=[NO_ROLLOUTS]
-    )
-    sampler: str = key(
-        "auto",
-        "The sampler, in both training and evaluation",
-        choices=("auto", "builtin", "vllm"),
-        unread=[reading.NOT_IN_SFT, REPLAYED],
-        may_differ=INCIDENTAL,  # A resume compares the sampler that really ran.
-    )
-    tools: Texts = key([], "The functions that the model may call, each a dotted path or `file.py:name`")
-    env: Name | None = key(None, "The name of an environment's class, with `reset` and `step`", unread=[NO_SAMPLING])
-    max_turns: Count = key(8, "The most turns that the model takes in an episode", unread=NO_TURNS)
-    tool_timeout: Positive = key(
-        30.0, "The seconds allowed for a tool call, a `reset` or a `step`", unread=NO_TURNS, may_differ=RESUME
-    )
-    tool_workers: Count = key(
-        64, "How many episodes are answered at once, each in a thread", unread=NO_TURNS, may_differ=INCIDENTAL
-    )
-
-    def faults(self, config: "Config") -> Iterator[str]:
-        if config.command in RL_COMMANDS:
-            yield from self._shape_faults(config)
-        named = [("rollout.tools", tool) for tool in self.tools] + ([("rollout.env", self.env)] if self.env else [])
-        for name, code in named:
-            if "." not in code:
-                yield f"{name}: {code} must be {NAME_FORMS}"
-            if self.tools.count(code) > 1:
-                yield f"rollout.tools lists {code} twice; list it once"
-            if (style := config.prompt.style) != "chat":
-                yield f"{name} needs the turns of a chat, which prompt={style} cannot show; use prompt=chat"
-            if config.command == "diagnose":
-                yield f"command=diagnose freezes completions of one turn, and cannot take {name}; leave it out"
-
-    def _shape_faults(self, config: "Config") -> Iterator[str]:
-        minibatches = config.train.minibatches
-        stages = {f"curriculum.stages.{index}": stage for index, stage in enumerate(config.curriculum.stages)}
-        for place, stage in (stages or {"": StageConfig()}).items():
-            prompts_key, prompts = f"{place if stage.prompts else 'rollout'}.prompts", stage.prompts or self.prompts
-            if minibatches is not None and minibatches > prompts:
-                yield (
-                    f"train.minibatches={minibatches} is more than {prompts_key}={prompts}; "
-                    "a minibatch holds whole groups, so lower the first or raise the second"
-                )
-
-
-def _measures_only_verdicts(config: "Config") -> bool:
-    """Tell whether the command trains on no rewards, and every evaluation set is sure to have a verifier."""
-
-    def has_verifier(one: EvalConfig) -> bool:
-        if named := one.verifier or (None if one.name in GENERATORS else config.reward.verifier):
-            return named != NONE
-        has_answers = one.name in GENERATORS or (one.name in (*WORD_PROBLEMS, MATH_500) and not one.path)
-        return has_answers or bool(set(CORRECTNESS) & set(config.reward.functions))  # Else its columns will decide.
-
-    sets = config.eval.every_set().values() if config.evaluates else []
-    return config.command in ("evaluate", "sft") and all(map(has_verifier, sets))
-
-
-def _sets_have_verifiers(config: "Config") -> bool:
-    """Tell whether every set that the command grades has a verifier of its own."""
-    sets = [vars(one) for one in config.eval.every_set().values() if config.evaluates and config.command != "diagnose"]
-    if config.command in ("train", "diagnose") or config.prompt.shots:
-        for own in [stage.data for stage in config.curriculum.stages] or [{}]:
-            sets.append(own if "name" in own else vars(config.data) | own)
-    return not config.reward.former_verifiers and all(one.get("verifier") or one["name"] in GENERATORS for one in sets)
-
-
-NO_REWARDS = when(_measures_only_verdicts, BY_COMMAND)
-OWN_VERIFIERS = when(_sets_have_verifiers, "each set has its own verifier; set data.verifier or eval.verifier")
-NO_STOP = when(lambda config: not (config.rollout.stop or config.model.stop_tokens), "rollout.stop is empty")
-NO_REWARD_WEIGHT = when(lambda config: config.ignores_rewards, "method.reward_weight is 0")
-ORDERED = must_be("[low, high] with low below high", lambda ends: len(ends) == 2 and ends[0] < ends[1])
-
-
-@dataclass
-class RewardConfig(Section):
-    answer: str = key("marked", "Where to find the answer in a completion", choices=ANSWER_MODES)
-    functions: ranges.Names = key(
-        ["rewards.correctness"], "The reward functions, each a dotted path or `file.py:name`", unread=[NO_REWARDS]
-    )
-    weights: list[float] | None = key(None, "The weight of each function; null gives each 1", unread=[NO_REWARDS])
-    clamp: Annotated[list[float], ORDERED] | None = key(
-        None, "The range `[low, high]` to which the total reward is clamped", unread=[NO_REWARDS]
-    )
-    workers: Count = key(2, "How many processes grade answers", may_differ=INCIDENTAL)
-    timeout: Positive = key(5.0, "The CPU seconds allowed for grading one answer", may_differ=RESUME)
-    keep_stop: bool = key(
-        False, "Show reward functions the stop string that ended a completion", unread=[NO_REWARDS, NO_STOP]
-    )
-    keep_opening: bool = key(
-        False, "Show reward functions an opening that the prompt wrote, such as `<think>`", unread=[NO_REWARDS]
-    )
-    verifier: ranges.Verifier | None = key(
-        None,
-        "What decides correctness in a set with no verifier of its own: your function, `maths` or `none`",
-        unread=[OWN_VERIFIERS],
-    )
-    shuffle: bool = key(
-        False, "Shuffle the rewards within each group, as a control", unread=[NO_ROLLOUTS, NO_REWARD_WEIGHT]
-    )
-    former_verifiers: bool = key(
-        False,
-        "Choose verifiers and golds as an earlier release did; a run that it began sets this by itself",
-        may_differ=INCIDENTAL,
-        sticky=True,
-    )
-
-    def faults(self, config: "Config") -> Iterator[str]:
-        functions, weights = self.functions, self.weights
-        if weights is not None and len(weights) != len(functions):
-            yield f"reward.weights has {len(weights)} entries for {len(functions)} reward.functions; give one for each"
-        for name in functions:
-            if "." not in name:
-                yield f"reward.functions: {name} must be {NAME_FORMS}"
-
-
 Betas = Annotated[list[ranges.BelowOne], must_be("two numbers", lambda betas: len(betas) == 2)]
 Warmup = Annotated[NonNegative, must_be("a share below 1 or a whole number of steps", lambda x: x < 1 or x == int(x))]
 
@@ -274,7 +125,7 @@ class SelectorConfig(Section):
     args: dict[str, Any] = key({}, "The arguments of that class")
 
     def faults(self, config: "Config") -> Iterator[str]:
-        if self.name not in SELECTORS and not names_code(self.name):
+        if self.name not in SELECTORS and not is_name(self.name):
             yield f"selector.name={self.name} must be {', '.join(SELECTORS)}, or {NAME_FORMS}"
 
 
