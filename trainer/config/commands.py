@@ -78,6 +78,7 @@ class ContestConfig(Section):
         None, "Also train each arm at this multiple of the highest learning rate that it or a rival chose"
     )
     keep_models: bool = key(False, "Keep the `model/` of each final run")
+    keep_rollouts: bool = key(False, "Keep the `rollouts/` of each final run")
     dry_run: bool = key(False, "Check the design, print its cost, and stop")
 
     def replaced_keys(self) -> dict[str, str]:
@@ -87,6 +88,8 @@ class ContestConfig(Section):
             "checkpoint.final": "a contest keeps none",
             "train.baseline": "a contest evaluates the starting model once a seed",
         }
+        if not self.keep_rollouts:
+            replaced["checkpoint.rollouts_gb"] = "contest.keep_rollouts is false"
         if not self.keep_models:
             replaced |= dict.fromkeys(("checkpoint.models", "checkpoint.best_by"), "contest.keep_models is false")
         if self.lrs:
@@ -123,6 +126,11 @@ class CheckpointConfig(Section):
     minutes: NonNegative | None = key(
         None, "The most minutes of training that a crash may cost; null is 10, and 0 never saves by the clock"
     )
+    rollouts_gb: NonNegative = key(
+        1.0,
+        "The most gigabytes that `rollouts/` may take, beyond which whole steps are thinned out; 0 writes none",
+        unread=[only("train")],
+    )
 
 
 NO_WANDB = when(lambda config: config.wandb.mode == "disabled", "wandb.mode is disabled")
@@ -137,6 +145,19 @@ class WandbConfig(Section):
     )
     project: Name | None = key(None, "The wandb project; null is `WANDB_PROJECT`, or else `tether`", unread=[NO_WANDB])
     group: str | None = key(None, "The group of runs; a sweep sets it to its folder's name", unread=[NO_WANDB])
+
+
+TRACKERS = ("tensorboard", "mlflow", "trackio")
+TRACKER_LIST = must_be(f"a list of any of {', '.join(TRACKERS)}", lambda names: set(names) <= set(TRACKERS))
+NO_PROJECT = when(lambda config: not {"mlflow", "trackio"} & set(config.track.to), "track.to has no mlflow or trackio")
+
+
+@dataclass
+class TrackConfig(Section):
+    to: Annotated[list[str], TRACKER_LIST] = key(
+        [], "The trackers to log to beside wandb: any of `tensorboard`, `mlflow` and `trackio`"
+    )
+    project: Name = key("tether", "MLflow's experiment, and trackio's project", unread=[NO_PROJECT])
 
 
 HUB_ID = must_be("a Hub id such as me/my-model", re.compile(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", re.ASCII).fullmatch)
