@@ -1,8 +1,8 @@
 """The `reward` section: how completions are graded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rewards.maths.extract import ANSWER_MODES
 from rewards.user_code.loading import NAME_FORMS
@@ -10,11 +10,14 @@ from rewards.verifiers import CORRECTNESS, NONE
 from trainer.config import ranges
 from trainer.config.data import GENERATORS, MATH_500, WORD_PROBLEMS, EvalConfig
 from trainer.config.facts import BY_COMMAND, INCIDENTAL, RESUME, Section, key, when
-from trainer.config.ranges import Count, Positive, must_be
+from trainer.config.ranges import Count, Name, Positive, must_be
 from trainer.config.reading import NO_ROLLOUTS
 
 if TYPE_CHECKING:
     from trainer.config.root import Config
+
+# A built-in function has two names. The second is what a function that is passed in Python is recorded as.
+JUDGE, MODEL, OVERLONG = ((f"rewards.{name}", f"rewards.functions.{name}") for name in ("judge", "model", "overlong"))
 
 
 def _measures_only_verdicts(config: "Config") -> bool:
@@ -43,6 +46,10 @@ NO_REWARDS = when(_measures_only_verdicts, BY_COMMAND)
 OWN_VERIFIERS = when(_sets_have_verifiers, "each set has its own verifier; set data.verifier or eval.verifier")
 NO_STOP = when(lambda config: not (config.rollout.stop or config.model.stop_tokens), "rollout.stop is empty")
 NO_REWARD_WEIGHT = when(lambda config: config.ignores_rewards, "method.reward_weight is 0")
+NO_REWARD_MODEL = [
+    NO_REWARDS,
+    when(lambda config: not config.reward.uses(MODEL), "reward.functions lacks rewards.model"),
+]
 ORDERED = must_be("[low, high] with low below high", lambda ends: len(ends) == 2 and ends[0] < ends[1])
 
 
@@ -53,6 +60,19 @@ class RewardConfig(Section):
         ["rewards.correctness"], "The reward functions, each a dotted path or `file.py:name`", unread=[NO_REWARDS]
     )
     weights: list[float] | None = key(None, "The weight of each function; null gives each 1", unread=[NO_REWARDS])
+    args: dict[str, dict[str, Any]] = key(
+        {}, "Arguments by function, as in `reward.args.overlong.share=0.25`", unread=[NO_REWARDS]
+    )
+    model: Name | None = key(  # A resume compares the model's files, so the keys that name them may change.
+        None,
+        "The reward model behind `rewards.model`: a Hub id or a folder",
+        unread=NO_REWARD_MODEL,
+        may_differ=RESUME,
+        input="model",
+    )
+    revision: Name | None = key(
+        None, "The reward model's branch, tag or commit on the Hub", unread=NO_REWARD_MODEL, may_differ=RESUME
+    )
     clamp: Annotated[list[float], ORDERED] | None = key(
         None, "The range `[low, high]` to which the total reward is clamped", unread=[NO_REWARDS]
     )
@@ -79,10 +99,20 @@ class RewardConfig(Section):
         sticky=True,
     )
 
+    def uses(self, names: Sequence[str]) -> bool:
+        return any(name in self.functions for name in names)
+
     def faults(self, config: "Config") -> Iterator[str]:
         functions, weights = self.functions, self.weights
         if weights is not None and len(weights) != len(functions):
             yield f"reward.weights has {len(weights)} entries for {len(functions)} reward.functions; give one for each"
         for name in functions:
+            if "/" in name and ":" not in name and not name.endswith(".py"):
+                yield f"reward.functions: if {name} is a reward model, list rewards.model and set reward.model={name}"
             if "." not in name:
                 yield f"reward.functions: {name} must be {NAME_FORMS}"
+        if self.uses(MODEL) and not self.model:
+            yield "reward.functions has rewards.model; set reward.model to a Hub id or a folder"
+        share = self.args.get("overlong", {}).get("share", 1)
+        if self.uses(OVERLONG) and not (isinstance(share, int | float) and 0 < share <= 1):
+            yield f"reward.args.overlong.share must be a share of the limit, above 0 and at most 1, not {share}"
