@@ -17,6 +17,7 @@ from trainer.config.commands import (
     HubConfig,
     SFTConfig,
     SweepConfig,
+    TrackConfig,
     WandbConfig,
 )
 from trainer.config.data import (
@@ -28,6 +29,7 @@ from trainer.config.data import (
     unread_in_data,
     unread_in_eval,
 )
+from trainer.config.endpoint import IN_ENDPOINT, IN_JUDGE, SERVED, EndpointConfig, JudgeConfig
 from trainer.config.facts import INCIDENTAL, RESUME, SEEDS, Section, key, only, section, when
 from trainer.config.model import AdapterConfig, HardwareConfig, ModelConfig, TeacherConfig
 from trainer.config.ranges import Seed
@@ -80,7 +82,7 @@ class Config(Section, _HasHistory):
     seed: Seed = key(0, "The seed from which every random draw derives", may_differ=SEEDS)
     output_dir: str | None = key(None, "The run's folder; null is a fresh `outputs/DATE/TIME`", may_differ=INCIDENTAL)
     model: ModelConfig = section(ModelConfig())
-    hardware: HardwareConfig = section(HardwareConfig(), may_differ=RESUME)
+    hardware: HardwareConfig = section(HardwareConfig(), unread=[SERVED], may_differ=RESUME)
     # `method`, `data`, `eval` and `prompt` hold the default presets of conf/config.yaml. A test keeps the two equal.
     method: dict[str, Any] = key(
         QUATRO, "The method's class and its arguments, which `method=` sets", unread=[NO_ROLLOUTS]
@@ -95,11 +97,14 @@ class Config(Section, _HasHistory):
     selector: SelectorConfig = section(SelectorConfig(), unread=[NO_ROLLOUTS, REPLAYED])
     train: TrainConfig = section(TrainConfig())
     reward: RewardConfig = section(RewardConfig(), unread=[NO_SAMPLING, REPLAYED])
+    judge: JudgeConfig = section(JudgeConfig(), unread=[NO_SAMPLING, REPLAYED, *IN_JUDGE])
+    endpoint: EndpointConfig = section(EndpointConfig(), unread=IN_ENDPOINT)
     kl: KLConfig = section(KLConfig(), unread=[NO_ROLLOUTS])
     sft: SFTConfig = section(SFTConfig(), unread=[only("sft")])
     diagnose: DiagnoseConfig = section(DiagnoseConfig(), may_differ=RESUME)
     checkpoint: CheckpointConfig = section(CheckpointConfig(), unread=[NO_STEPS], may_differ=INCIDENTAL)
     wandb: WandbConfig = section(WandbConfig(), unread=[NOT_IN_DIAGNOSIS], may_differ=INCIDENTAL)
+    track: TrackConfig = section(TrackConfig(), unread=[NOT_IN_DIAGNOSIS], may_differ=INCIDENTAL)
     sweep: SweepConfig = section(SweepConfig(), may_differ=INCIDENTAL)
     hub: HubConfig = section(HubConfig(), may_differ=INCIDENTAL)
     teacher: TeacherConfig = section(TeacherConfig(), unread=[NOT_IN_SFT, NO_TEACHING], may_differ=RESUME)
