@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MATH_500 = "HuggingFaceH4/MATH-500"
 GENERATORS = ("countdown", "reasoning_gym")
 WORD_PROBLEMS = ("arithmetic", "calculator")
+SEED_ROWS = "seeds"  # Each row of this set is only a seed, from which an environment makes the problem.
 IN_MEMORY = "in-memory#"  # Rows that were given in Python are named by this and a hash.
 
 
@@ -45,6 +46,8 @@ def _unread_in_source(config: "Config", name: str) -> str | None:
     source = getattr(config, section)
     stages = [stage.data for stage in config.curriculum.stages] if section == "data" else []
     sets = {None if source.path and not stages else source.name, *(stage.get("name") for stage in stages)}
+    if leaf == "size" and SEED_ROWS in sets:
+        return None
     if leaf in ("args", "size") and not sets & set(GENERATORS):
         return "only countdown and reasoning_gym are generated"
     if leaf == "task" and "reasoning_gym" not in sets:
@@ -80,7 +83,9 @@ Filter = dict[str, Annotated[Any, KEPT_VALUES]]
 class SourceConfig(Section):
     """These keys say where problems come from: from `path` if it is set, and else from the set called `name`."""
 
-    name: Name | None = key(None, "A set on the Hub, or `arithmetic`, `countdown` or `reasoning_gym`", unread=BY_KIND)
+    name: Name | None = key(
+        None, "A set on the Hub, or `arithmetic`, `countdown`, `reasoning_gym` or `seeds`", unread=BY_KIND
+    )
     subset: str | None = key(None, "The subset of the named set", unread=BY_KIND)
     split: Name = key("train", "The split of the named set", unread=BY_KIND)
     # A resume compares the content of the files, so their path may change.
@@ -156,6 +161,11 @@ class EvalConfig(SourceConfig):
     sets: dict[str, dict[str, Any]] = key({}, "Further sets by label, each with keys of `eval`", may_differ=SEEDS)
     max_prompt_tokens: Count | None = key(
         None, "Let this set's prompts be this long, even if `prompt.max_tokens` is less", may_differ=INCIDENTAL
+    )
+    env_args: dict[str, Any] = key(
+        {},
+        "The entries of `rollout.env_args` to replace in evaluation",
+        unread=[when(lambda config: not config.rollout.env, "there is no rollout.env")],
     )
 
     def prompt_limit(self, prompt: "PromptConfig") -> int:
