@@ -74,6 +74,7 @@ class Completion:
     token_advantages: Tensor | None = None  # If a method gives these, `advantage` is NaN.
     extra: dict[str, Tensor] = field(default_factory=dict)  # The values that a method's `prepare_` hooks gave.
     stale: bool = False  # Earlier weights than this step's drew the completion.
+    served_tokens: int | None = None  # A server wrote this many tokens, and `ids` are only the bytes of its text.
 
     @property
     def last_turn(self) -> list[int]:
@@ -82,6 +83,8 @@ class Completion:
 
     @property
     def trained_tokens(self) -> int:
+        if self.served_tokens is not None:
+            return self.served_tokens
         return len(self.ids) if self.trained is None else sum(self.trained)
 
     def of_trained(self, values: Tensor) -> Tensor:
@@ -109,6 +112,7 @@ class Group:
     reward_parts: dict[str, list[float | None]] = field(default_factory=dict)  # Each reward function's values.
     extra: dict[str, list[Any]] = field(default_factory=dict)  # What reward functions gave to `log_extra`.
     dealt: dict[int, int] = field(default_factory=dict)  # Under `reward.shuffle`, whose reward each completion has.
+    token_limit: int | None = None  # Each completion was allowed this many new tokens.
 
     @property
     def scored(self) -> dict[int, float]:

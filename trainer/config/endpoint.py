@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any
 
+from rewards.errors import UserError
 from trainer.config.facts import INCIDENTAL, RESUME, Section, key, only, when
 from trainer.config.ranges import Count, Name, Natural, NonNegative, Positive
 from trainer.config.reward import JUDGE, NO_REWARDS, ORDERED
@@ -22,9 +24,16 @@ JUDGE_PROMPT = (
 )
 
 NO_URL = when(lambda config: not config.endpoint.url, "endpoint.url is null")
-SERVED = when(lambda config: config.endpoint.url, "endpoint.url samples the completions")
 IN_ENDPOINT = [only("evaluate"), lambda config, name: None if name == "endpoint.url" else NO_URL(config, name)]
 IN_JUDGE = [NO_REWARDS, when(lambda config: not config.reward.uses(JUDGE), "reward.functions lacks rewards.judge")]
+
+
+def _samples_elsewhere(config: "Config", name: str) -> str | None:
+    """A reward model and an embedder still run on `hardware.device`."""
+    return "endpoint.url samples the completions" if config.endpoint.url and name != "hardware.device" else None
+
+
+SERVED = _samples_elsewhere
 
 
 @dataclass
@@ -96,7 +105,26 @@ class JudgeConfig(ServerConfig):
         may_differ=RESUME,
     )
 
+    @property
+    def columns(self) -> frozenset[str]:
+        """The columns of the data that `prompt` shows."""
+        return _variables(self.prompt) - {"prompt", "completion"}
+
     def faults(self, config: "Config") -> Iterator[str]:
         yield from self.server_faults("judge")
-        if config.reward.uses(JUDGE) and not (self.url and self.model):
+        if not config.reward.uses(JUDGE):
+            return
+        if not (self.url and self.model):
             yield "reward.functions has rewards.judge, which needs judge.url and judge.model; set both"
+        if "completion" not in _variables(self.prompt):
+            yield "judge.prompt does not show the judge the completion; write {{ completion }} where it belongs"
+
+
+@cache
+def _variables(template: str) -> frozenset[str]:
+    from jinja2 import Environment, TemplateSyntaxError, meta
+
+    try:
+        return frozenset(meta.find_undeclared_variables(Environment().parse(template)))
+    except TemplateSyntaxError as error:
+        raise UserError(f"judge.prompt is no Jinja template: line {error.lineno}: {error.message}") from None
