@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class VerifierFailed(UserError):
     """A verifier did not load, raised, or gave no verdict."""
+
+
+class OutOfTime(Exception):
+    """A program that a verifier started has used up the verifier's time. The verdict is a time-out."""

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from rewards.errors import UserError
+from rewards.errors import OutOfTime, UserError
 from rewards.processes import Pool, WorkerEnded, search_path, serve, spawn
 from rewards.user_code.blame import blame, describe
 from rewards.user_code.loading import resolve
@@ -192,7 +192,7 @@ def _serve_verifier(timeout: float, path: list[str], name: str, pickled: bytes |
     def answer(action: Callable[..., Any], arguments: bytes) -> Any:
         try:
             return action(verifier, *pickle.loads(arguments))
-        except MemoryError:  # Running out of memory counts as running out of time.
+        except (OutOfTime, MemoryError):  # Running out of memory counts as running out of time.
             return None
         except BaseException as error:
             return _message(error)

@@ -13,7 +13,7 @@ from rewards.user_code.blame import blame
 from rewards.user_code.calls import accepted_arguments, missing_argument
 
 MATHS, NONE = "maths", "none"  # These two names of verifiers import nothing.
-COUNTDOWN, GYM = "rewards.countdown", "rewards.reasoning_gym"
+COUNTDOWN, GYM, UNIT_TESTS = "rewards.countdown", "rewards.reasoning_gym", "rewards.unit_tests"
 CORRECTNESS = ("rewards.correctness", "rewards.functions.correctness")  # This reward is the verdict.
 
 Verifier = Callable[..., Any]
