@@ -7,10 +7,13 @@ from trainer.envs import Step
 
 
 class Guess:
+    def __init__(self, highest: int = 20) -> None:
+        self.highest = highest
+
     def reset(self, seed: int) -> str:
         """Choose the number to guess. All the episodes of a group get the same seed, and so the same number."""
-        self.number = random.Random(seed).randint(1, 20)
-        return "\nGuess my number, from 1 to 20."
+        self.number = random.Random(seed).randint(1, self.highest)
+        return f"\nGuess my number, from 1 to {self.highest}."
 
     def step(self, reply: str) -> Step:
         guesses = re.findall(r"[0-9]{1,3}", reply)

@@ -11,10 +11,9 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -58,6 +57,7 @@ class Episodes:
     rewarded: bool = True  # This is false if no reward function is known to read the environment's rewards.
     said: set[str] = field(default_factory=set)
     failed_in_a_row: int | None = None  # This stays None until the environment has worked once.
+    plays: set[Play] = field(default_factory=set)  # These may still have an environment to close.
 
     def generate(
         self,
@@ -66,15 +66,27 @@ class Episodes:
         sampling: Sampling,
         openers: Sequence[tuple[Problem, int]],
         read: Callable[[list[int]], str],
+        env_args: Mapping[str, Any] | None = None,
     ) -> Iterator[tuple[int, Completion]]:
         """Yield whole episodes, as a sampler yields completions. `openers` has each group's problem and seed."""
-        play = Play(self, sampling, read)
+        self.plays.add(play := Play(self, self.world.with_args(env_args or {}), sampling, read))
         try:
             yield from play.run(sampler, play.begin(requests, openers))
         except UserError as error:
             raise StepFailed(str(error)) from error
         finally:
-            play.over = True
+            play.end()
+        # The next round may need what these environments hold. A stop does not wait here, so that it saves first.
+        while wait(play.closing, LOOK_EVERY).not_done:
+            if sampling.interrupted():
+                return
+        self.plays.discard(play)
+
+    def close(self) -> None:
+        """Wait until every environment is closed, including those that a stop or a failure left in mid-episode."""
+        while self.plays:
+            (play := self.plays.pop()).end()
+            wait(play.closing)
 
     def check_working(self, outcomes: Sequence[str | None]) -> None:
         """Stop if the environment failed in a whole round. `outcomes` has the failure of each episode that reached it.
@@ -139,20 +151,21 @@ class Live:
 class Play:
     """This plays the episodes of one call of `generate`. Only their sessions run in other threads."""
 
-    def __init__(self, episodes: Episodes, sampling: Sampling, read: Callable[[list[int]], str]) -> None:
-        self.episodes, self.sampling, self.read = episodes, sampling, read
+    def __init__(self, episodes: Episodes, world: World, sampling: Sampling, read: Callable[[list[int]], str]) -> None:
+        self.episodes, self.world, self.sampling, self.read = episodes, world, sampling, read
+        self.unclosed: dict[Session, Future[Any]] = {}  # This has the latest call of each session.
+        self.closing: list[Future[None]] = []
         self.workers = threading.Semaphore(episodes.limits.workers)
         self.asked: dict[Future[Messages], Live] = {}  # These are kept in the order in which they were asked.
         self.ended: deque[Live] = deque()
         self.patience, self.over = PATIENCE, False
 
     def begin(self, requests: Sequence[Request], openers: Sequence[tuple[Problem, int]]) -> dict[int, Live]:
-        episodes = self.episodes
-        live = {i: Live(i, Session(episodes.world, episodes.syntax), request) for i, request in enumerate(requests)}
-        if episodes.world.make_env is None:
+        live = {i: Live(i, Session(self.world, self.episodes.syntax), request) for i, request in enumerate(requests)}
+        if self.world.make_env is None:
             return live
         openers = [opener for opener in openers for _ in range(len(requests) // len(openers))]
-        resets = [self._start(partial(one.session.reset, *openers[index])) for index, one in live.items()]
+        resets = [self._ask(one.session, Session.reset, *openers[index]) for index, one in live.items()]
         groups: dict[tuple[str, int], tuple[str, tuple[int, ...]]] = {}
         for one, reset, (problem, seed) in zip(live.values(), resets, openers, strict=True):
             while not wait([reset], LOOK_EVERY).done:
@@ -179,13 +192,20 @@ class Play:
                 one.truncated = True
                 self.ended.append(one)
             else:
-                self.asked[self._start(partial(one.session.step, text))] = one
+                self.asked[self._ask(one.session, Session.step, text)] = one
             yield from self._finished(live)
         yield from self._finished(live)
+
+    def end(self) -> None:
+        """Drop the calls that have not begun, and start to close the environments that are still open."""
+        self.over = True
+        for session in list(self.unclosed):
+            self._close(session)
 
     def _finished(self, live: dict[int, Live]) -> Iterator[tuple[int, Completion]]:
         while self.ended:
             one = live.pop(self.ended.popleft().index)
+            self._close(one.session)
             yield one.index, one.completion()
 
     def _answered(self, idle: bool) -> list[tuple[int, Request]]:
@@ -241,14 +261,31 @@ class Play:
             )
         return prompt
 
-    def _start(self, work: Callable[[], Any]) -> Future[Any]:
+    def _ask(self, session: Session, call: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future = self._start(lambda: None if self.over else call(session, *arguments))
+        if self.world.may_close:
+            self.unclosed[session] = future
+        return future
+
+    def _close(self, session: Session) -> None:
+        """Close the session's environment once its latest call has returned or run out of time."""
+
+        def close() -> None:
+            if failure := session.close():
+                self.episodes.warn_once("close", f"rollout.env: close() {failure}. The episode still counts")
+
+        if latest := self.unclosed.pop(session, None):
+            self.closing.append(self._start(close, after=[latest]))
+
+    def _start(self, work: Callable[[], Any], after: Sequence[Future[Any]] = ()) -> Future[Any]:
         """Start the work in a daemon thread. An executor's thread would keep a stopped run alive until it ended."""
         future: Future[Any] = Future()
 
         def run() -> None:
+            wait(after)
             with self.workers:
                 try:
-                    future.set_result(None if self.over else work())
+                    future.set_result(work())
                 except BaseException as error:
                     future.set_exception(error)
 

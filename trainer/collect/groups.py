@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -113,7 +113,13 @@ class GroupSampler:
         return self.reader.sampling(**{"interrupted": self.interrupted} | settings)
 
     def sample(
-        self, tasks: dict[int, Task], size: int, new_tokens: int, sampling: Sampling, *stream: int | str
+        self,
+        tasks: dict[int, Task],
+        size: int,
+        new_tokens: int,
+        sampling: Sampling,
+        *stream: int | str,
+        env_args: Mapping[str, Any] | None = None,
     ) -> Iterator[tuple[int, Group]]:
         """Yield each group with its task's number, as soon as all its completions have their verdicts.
 
@@ -124,7 +130,7 @@ class GroupSampler:
         outcomes: list[str | None] = []
         failed: list[tuple[int, Group]] = []  # These wait, so that no evaluation stores a broken environment's work.
         try:
-            for number, group in self._sample(tasks, size, new_tokens, sampling, stream):
+            for number, group in self._sample(tasks, size, new_tokens, sampling, stream, env_args):
                 missing -= 1
                 timeouts += sum(verdict.timed_out for verdict in group.verdicts)
                 outcomes += [c.episode.failure for c in group.completions if c.episode and c.episode.steps]
@@ -150,7 +156,13 @@ class GroupSampler:
         return number if self.episodes and self.episodes.world.make_env else None
 
     def _sample(
-        self, tasks: dict[int, Task], size: int, new_tokens: int, sampling: Sampling, stream: Sequence[int | str]
+        self,
+        tasks: dict[int, Task],
+        size: int,
+        new_tokens: int,
+        sampling: Sampling,
+        stream: Sequence[int | str],
+        env_args: Mapping[str, Any] | None,
     ) -> Iterator[tuple[int, Group]]:
         numbers = list(tasks)
         requests = [
@@ -165,11 +177,12 @@ class GroupSampler:
         def graded(number: int) -> tuple[int, Group]:
             by_index = members.pop(number)
             completions, texts, verdicts = zip(*(by_index[index] for index in sorted(by_index)), strict=True)
-            return number, Group(tasks[number].problem, [*completions], [*texts], [v.result() for v in verdicts])
+            problem, limit = tasks[number].problem, min(new_tokens, tasks[number].room or new_tokens)
+            return number, Group(problem, [*completions], [*texts], [v.result() for v in verdicts], token_limit=limit)
 
         if self.episodes:
             openers = [(tasks[number].problem, derive_seed(*stream, number) % 2**32) for number in numbers]
-            drawn = self.episodes.generate(self.sampler, requests, sampling, openers, self.reader.turn_text)
+            drawn = self.episodes.generate(self.sampler, requests, sampling, openers, self.reader.turn_text, env_args)
         else:
             drawn = self.sampler.generate(requests, sampling)
         for index, completion in drawn:

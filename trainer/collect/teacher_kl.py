@@ -31,7 +31,9 @@ def with_teacher_kl(evaluator: Evaluator, groups: GroupSampler, teacher: Teacher
     def evaluate(folder: Path) -> dict[str, Any]:
         summary, config = {}, evaluator.config
         if teacher:  # The KL comes first, since the evaluator's results.json marks the folder as finished.
-            kl = HeldOutKL(teacher, groups, evaluator.sets[0].tasks, config.eval.max_new_tokens, config.seed)
+            kl = HeldOutKL(
+                teacher, groups, evaluator.sets[0].tasks, config.eval.max_new_tokens, config.seed, config.eval.env_args
+            )
             summary = kl.measure()
             groups.ranks.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
             groups.ranks.on_main(lambda: write_json(folder / TEACHER_FILE, summary))
@@ -49,6 +51,7 @@ class HeldOutKL:
     tasks: Sequence[Task]
     max_new_tokens: int
     seed: int
+    env_args: dict[str, Any] | None = None
 
     def measure(self) -> dict[str, Any]:
         """Return the mean KL over tokens, and its 95% interval over problems."""
@@ -66,7 +69,7 @@ class HeldOutKL:
         mine = dict(ranks.share(list(enumerate(self.tasks))))
         sampling = groups.sampling(support_size=SUPPORT)
         groups.sampler.refresh()
-        done = dict(groups.sample(mine, 1, self.max_new_tokens, sampling, self.seed, "teacher"))
+        done = dict(groups.sample(mine, 1, self.max_new_tokens, sampling, self.seed, "teacher", env_args=self.env_args))
         groups.sampler.release()
         if ranks.any(len(done) < len(mine)):
             raise Interrupted

@@ -100,7 +100,7 @@ def check_arms(config: Config, design: Design, launcher: Launcher) -> tuple[dict
     """Check the config of every setting. Return each arm's own keys, and the arms that learn from rewards."""
     base, recipes, rewarded = design_keys(config), {}, []
     by_reward = config.contest.metric == REWARD or any(k.endswith("verifier") and v == "none" for k, v in base.items())
-    common = (*SHARED, *CONDUCT, *["reward.*"] * by_reward)  # Arms that are scored by reward must share the rewards.
+    common = (*SHARED, *CONDUCT, *["reward.*", "judge.*"] * by_reward)  # Arms scored by reward must share the rewards.
     for arm in design.arms:
         typed = [word.partition("=")[0].lstrip("+") for word in arm.with_setting(settings(arm.grid)[0])]
         _refuse_own(arm, typed, common)
@@ -113,6 +113,7 @@ def check_arms(config: Config, design: Design, launcher: Launcher) -> tuple[dict
         for keys in map(design_keys, configs):
             own = {key: value for key, value in keys.items() if key.startswith("method.") or value != base.get(key)}
             _refuse_own(arm, own, common)
+            _refuse_own_scoring(arm, base, keys)
             if (ours := _samples(keys)) != (theirs := _samples(base)):
                 raise UserError(
                     f"contest.methods, {arm.name}: it samples {ours:,} completions a step and the contest {theirs:,}, "
@@ -129,6 +130,14 @@ def check_arms(config: Config, design: Design, launcher: Launcher) -> tuple[dict
 def _refuse_own(arm: Arm, keys: Iterable[str], common: tuple[str, ...]) -> None:
     if shared := [key for key in keys if matches_any(key, common)]:
         raise UserError(f"contest.methods, {arm.name}: all arms must share {shared[0]}; set it for them all")
+
+
+def _refuse_own_scoring(arm: Arm, base: dict[str, Any], keys: dict[str, Any]) -> None:
+    """An arm may train with its own environment arguments, but all arms must be scored with the same ones."""
+    for key in sorted(key for key in {*base, *keys} if key.startswith("rollout.env_args.")):
+        fixed = f"eval.env_args.{key.split('.')[2]}"
+        if base.get(key) != keys.get(key) and not any(f"{name}.".startswith(f"{fixed}.") for name in base):
+            raise UserError(f"contest.methods, {arm.name}: its own {key} would change how it is scored; set {fixed}")
 
 
 def _samples(keys: dict[str, Any]) -> int:

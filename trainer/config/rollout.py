@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rewards.user_code.loading import NAME_FORMS
 from trainer.config import reading
@@ -28,6 +28,7 @@ NO_TURNS = [
     NO_SAMPLING,
     when(lambda config: not (config.rollout.tools or config.rollout.env), "there is no rollout.tools or rollout.env"),
 ]
+NO_ENV = [NO_SAMPLING, when(lambda config: not config.rollout.env, "there is no rollout.env")]
 
 
 @dataclass
@@ -56,9 +57,10 @@ class RolloutConfig(Section):
     )
     tools: Texts = key([], "The functions that the model may call, each a dotted path or `file.py:name`")
     env: Name | None = key(None, "The name of an environment's class, with `reset` and `step`", unread=[NO_SAMPLING])
+    env_args: dict[str, Any] = key({}, "The keyword arguments with which that class is called", unread=NO_ENV)
     max_turns: Count = key(8, "The most turns that the model takes in an episode", unread=NO_TURNS)
     tool_timeout: Positive = key(
-        30.0, "The seconds allowed for a tool call, a `reset` or a `step`", unread=NO_TURNS, may_differ=RESUME
+        30.0, "The seconds allowed for a call of a tool or an environment", unread=NO_TURNS, may_differ=RESUME
     )
     tool_workers: Count = key(
         64, "How many episodes are answered at once, each in a thread", unread=NO_TURNS, may_differ=INCIDENTAL

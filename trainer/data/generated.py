@@ -16,6 +16,7 @@ from rewards.errors import UserError
 from rewards.tasks.gym import draw_entries
 from rewards.verifiers import COUNTDOWN, GYM
 from trainer.config import SourceConfig
+from trainer.config.data import SEED_ROWS
 from trainer.data import arithmetic, calculator, countdown
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ SIZES = {"train": 5000, "test": 200}
 SPLITS: dict[str, Collection[str]] = {
     "arithmetic": arithmetic.SPLITS,
     "calculator": calculator.SPLITS,
-    **dict.fromkeys(OWN_VERIFIERS, SIZES),
+    **dict.fromkeys([*OWN_VERIFIERS, SEED_ROWS], SIZES),
 }
 SLOW_SECONDS = 30
 TEST_SHARE = 10  # One problem in this many is a test problem.
@@ -45,6 +46,9 @@ def generate(source: SourceConfig, key: str) -> Iterable[dict[str, Any]]:
         return arithmetic.generate(source.split)
     if source.name == "calculator":
         return calculator.generate(source.split)
+    if source.name == SEED_ROWS:  # Training has the even seeds and evaluation the odd ones, whatever their sizes.
+        seeds = range(source.split == "test", 2 * (source.size or SIZES[source.split]), 2)
+        return ({"id": seed, "seed": seed} for seed in seeds)
     if source.name == "countdown":
         return _distinct(countdown.draw_puzzles(countdown.read_rules(source.args, key)), source, key)
     return _distinct(_draw_from_gym(source.task, source.args, key), source, key)

@@ -7,8 +7,10 @@ from contextlib import suppress
 from evaluation.files.limits import MAX_PROBLEM_CHARS, check_length
 from rewards import extract_answer
 from rewards.errors import UserError
-from rewards.verifiers import COUNTDOWN, GYM, MATHS
+from rewards.tasks.code import read_tests
+from rewards.verifiers import COUNTDOWN, GYM, MATHS, UNIT_TESTS
 from trainer.config import EvalConfig, RewardConfig, SourceConfig
+from trainer.config.data import SEED_ROWS
 from trainer.data.cleaning import check_characters, is_conversation, read_messages, read_valid, without_repeats
 from trainer.data.columns import PROBLEM_COLUMNS, SOLUTION_COLUMNS
 from trainer.data.golds import answer_column, optional_reference_reader, reference_reader
@@ -24,7 +26,16 @@ def load_problems(
 ) -> list[Problem]:
     """Load a set. `key` is the config's section that messages name, and `reward` says whether golds are needed."""
     table, reward = load_table(source, key, records), reward or RewardConfig()
-    return read_problems(table, source, choose_verifier(table, source, reward), not reward.former_verifiers)
+    verifier = choose_verifier(table, source, reward)
+    if source.name == SEED_ROWS and not source.path:
+        if verifier == MATHS:
+            raise UserError(f"{key}: seeds have no answers to grade; add rewards.environment to reward.functions")
+        if source.unique:
+            raise UserError(f"{key}.unique compares the problems' texts, and seeds have none; leave it out")
+        return [Problem(row.id, "", "", columns=row.cells, verifier=verifier) for row in table.rows]
+    if verifier == UNIT_TESTS:
+        return _settle_repeats(_read_code_tasks(table, source), table, source)
+    return read_problems(table, source, verifier, not reward.former_verifiers)
 
 
 def read_problems(
@@ -55,6 +66,27 @@ def read_problems(
     if may_be_chats and sum(map(_is_answered, problems)) > len(problems) / 2:
         raise chats
     return _settle_repeats(problems, table, source)
+
+
+def _read_code_tasks(table: Table, source: SourceConfig) -> list[Problem]:
+    """Read problems that have unit tests. MBPP's do not name their function, so they show their first test."""
+    is_mbpp = "test_list" in table.columns
+    named_text = is_mbpp and "text" in table.columns and not source.problem_column
+    column = "text" if named_text else problem_column(table, source)
+
+    def read(row: Row) -> Problem:
+        try:
+            tests = read_tests(row.cells)
+        except UserError as error:
+            raise UserError(f"{row.where}: {error}") from None
+        text, messages = read_prompt(row, column)
+        code = row.cells.get("code")
+        problem = Problem(
+            row.id, text, "", f"```python\n{code}\n```" if code else None, messages, row.cells, UNIT_TESTS
+        )
+        return problem.with_text(f"\nYour code must pass tests such as this one:\n{tests[0]}") if is_mbpp else problem
+
+    return read_valid(table, source, read, [])
 
 
 def _is_answered(problem: Problem) -> bool:

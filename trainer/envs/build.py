@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rewards.user_code.loading import resolve
 from trainer.config import Config
 from trainer.envs.session import World, load_world
+from trainer.envs.trial import try_environment
 from trainer.system.user_code import load_in_time
 
 if TYPE_CHECKING:
@@ -22,4 +23,6 @@ def build_world(config: Config, objects: "Objects", samples: bool) -> World | No
         names = [name for name in config.reward.functions if name not in objects.rewards]
         rewards = [*objects.rewards.values(), *load_in_time(config, lambda: [resolve(name) for name in names])]
         world.tools.start_workers([world.make_env, *rewards, objects.on_step], world.seconds)
+    if samples:
+        try_environment(config, world)
     return world

@@ -13,6 +13,8 @@ class Step:
 
 
 class Environment(Protocol):
+    """The constructor gets `rollout.env_args`. If there is a method `close()`, it is called after every episode."""
+
     def reset(self, **columns: Any) -> str | None:
         """Begin an episode. This gets whichever it names of the row's columns, `problem`, `gold` and `seed`.
 

@@ -1,9 +1,10 @@
 """Answer the model's turns in one episode. Tools answer a turn that calls them, and the environment any other."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -14,6 +15,7 @@ from rewards.user_code.calls import accepted_arguments
 from rewards.user_code.loading import resolve
 from rewards.user_code.secrets import hide_in_reply, hide_values
 from trainer.config import RolloutConfig
+from trainer.config.text import suggest
 from trainer.envs.calls import Syntax
 from trainer.envs.protocol import Environment, Step
 from trainer.envs.timed import Overdue, within
@@ -28,9 +30,18 @@ class World:
     """A world holds the tools and the environment that `rollout.tools` and `rollout.env` name."""
 
     tools: Tools | None
-    make_env: Callable[[], Environment] | None
+    make_env: Callable[..., Environment] | None
     seconds: float
     sentinel: Sentinel
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_args(self, env_args: Mapping[str, Any]) -> "World":
+        return replace(self, env_args={**self.env_args, **env_args})
+
+    @property
+    def may_close(self) -> bool:
+        """Whether an environment may have `close`. What a function will make is not known beforehand."""
+        return self.make_env is not None and (not inspect.isclass(self.make_env) or hasattr(self.make_env, "close"))
 
 
 def load_world(config: RolloutConfig, given: Mapping[str, Any]) -> World | None:
@@ -44,11 +55,22 @@ def load_world(config: RolloutConfig, given: Mapping[str, Any]) -> World | None:
         kind = make_env.func if isinstance(make_env, partial) else make_env
         if inspect.isclass(kind) and (missing := [name for name in ("reset", "step") if not hasattr(kind, name)]):
             raise UserError(f"rollout.env={config.env} lacks {' and '.join(missing)}; see trainer.envs.Environment")
-        try:
-            inspect.signature(make_env).bind()
-        except TypeError as error:
-            raise UserError(f"rollout.env={config.env} is called without arguments ({error}); give defaults") from None
-    return World(Tools(functions) if functions else None, make_env, config.tool_timeout, Sentinel(config.tool_timeout))
+        check_arguments(make_env, config.env_args, "rollout.env_args")
+    seconds = config.tool_timeout
+    return World(Tools(functions) if functions else None, make_env, seconds, Sentinel(seconds), config.env_args)
+
+
+def check_arguments(make_env: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:
+    """Refuse an argument that the environment does not take, and a required one that is missing."""
+    signature = inspect.signature(make_env)
+    taken = accepted_arguments(signature.parameters.values(), arguments)
+    for name in sorted(arguments.keys() - taken.keys()):
+        hint = suggest(name, signature.parameters) or f"; it takes {', '.join(signature.parameters) or 'none'}"
+        raise UserError(f"unknown key {key}.{name}: rollout.env has no such argument{hint}")
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UserError(f"rollout.env cannot be made ({error}); set it in {key}, or give it a default") from None
 
 
 class Session:
@@ -64,9 +86,11 @@ class Session:
         if make_env is None:
             return ""
         columns = {"problem": problem.text, "seed": seed, **problem.columns, "gold": problem.gold}
+        if not problem.text:  # The row is only a seed.
+            del columns["problem"], columns["gold"]
 
         def begin() -> Any:
-            self.env = make_env()
+            self.env = make_env(**copy.deepcopy(self.world.env_args))
             return self.env.reset(**accepted_arguments(inspect.signature(self.env.reset).parameters.values(), columns))
 
         what = f"rollout.env: reset() for problem {problem.id}"
@@ -77,7 +101,21 @@ class Session:
                 raise UserError(f"{what} took longer than rollout.tool_timeout={seconds:g}; raise it") from None
         if not isinstance(opening, str | None):
             raise UserError(f"{what} must return text or None, not {opening!r:.60}")
+        if not (problem.text or opening):
+            raise UserError(f"{what} gave no text, so the prompt would be empty")
         return hide_values(opening or "")
+
+    def close(self) -> str | None:
+        """Call the environment's `close`, if it has one. If that fails, return how."""
+        if not callable(close := getattr(self.env, "close", None)):
+            return None
+        try:
+            within(self.world.seconds, close, partial(self.world.sentinel.watching, "rollout.env: close()"))
+        except Overdue:
+            return f"took longer than rollout.tool_timeout={self.world.seconds:g}"
+        except BaseException as error:
+            return f"raised {describe(error)}"
+        return None
 
     def step(self, text: str) -> Messages:
         """Return the messages that answer a turn. An empty list ends the episode."""

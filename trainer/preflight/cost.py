@@ -100,7 +100,11 @@ def evaluation_seconds(config: Config, groups: GroupSampler, tasks: Sequence[Tas
     sampling = groups.reader.sampling(temperature=settings.temperature, top_p=settings.top_p)
     started = time.perf_counter()
     groups.sampler.refresh()
-    list(groups.sample(chosen, settings.samples, settings.max_new_tokens, sampling, config.seed, "eval"))
+    list(
+        groups.sample(
+            chosen, settings.samples, settings.max_new_tokens, sampling, config.seed, "eval", env_args=settings.env_args
+        )
+    )
     groups.sampler.release()
     return (time.perf_counter() - started) * len(tasks) / len(chosen)
 

@@ -8,7 +8,7 @@ import copy
 import copyreg
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from operator import attrgetter
@@ -19,6 +19,7 @@ from evaluation.files.keys import Settings
 from evaluation.stats.contest import RECORD, read_contest
 from rewards.errors import UserError
 from trainer.config import KEYS, Config, check_config, override, typed_config
+from trainer.config.data import SEED_ROWS
 from trainer.runs.folder import begun_record, has_progress
 from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS, find_run, trained_format
 
@@ -27,7 +28,8 @@ log = logging.getLogger(__name__)
 LR, NEW_TOKENS, REWARDS = "optim.lr", "eval.max_new_tokens", "reward.functions"
 STICKY = [name for name, key in KEYS.items() if key.sticky]
 DATA_KEYS = [name for name in KEYS if name.startswith("data.") and name not in STICKY]
-MAY_BE_OPEN = (*STICKY, NEW_TOKENS, REWARDS, "prompt.max_tokens", *FORMAT_KEYS, *EPISODE_KEYS, *DATA_KEYS)
+ENV_ARGS, SET_NAMES = "rollout.env_args", ("data.name", "eval.name")
+MAY_BE_OPEN = (*STICKY, NEW_TOKENS, REWARDS, "prompt.max_tokens", "eval.name", *FORMAT_KEYS, *EPISODE_KEYS, *DATA_KEYS)
 # A model's folder may come from anybody, so its record may name only Tether's own tools for the model to call.
 SHIPPED = re.compile(r"trainer\.envs\.\w+")
 
@@ -163,7 +165,7 @@ def settle(
     """
     keys = open_keys(config)
     plain = _settings(vars(config)) | {key: one.plain for key, one in keys.items()}
-    derived = _derive(plain)
+    derived = _derive(plain) | _seeds_by_default(plain, keys)
     values = plain | derived | _from_origin(plain, keys, model_folder or Path(config.model.name).resolve())
     if folder and (begun := _begun(folder)):
         earlier = {
@@ -189,6 +191,8 @@ def unchosen_episodes(config: Config, model_folder: Path) -> Settings:
     """Give the tools and the environment that the evaluated model was trained with, where the config says nothing."""
     trained = trained_format(found[1]) if (found := find_run(model_folder)) else {}
     unchosen = [key for key in EPISODE_KEYS if follows_default(config, key) and not attrgetter(key)(config)]
+    if "rollout.env" not in unchosen and config.rollout.env != trained.get("rollout.env"):
+        trained.pop(ENV_ARGS, None)  # They were the arguments of another environment.
     return {key: trained[key] for key in unchosen if trained.get(key)}
 
 
@@ -204,12 +208,24 @@ def _derive(settings: Settings) -> Settings:
     return derived
 
 
+def _seeds_by_default(settings: Settings, open_keys: Collection[str]) -> Settings:
+    """Give an environment seeds in place of MATH, and then of MATH-500, unless somebody chose those sets."""
+
+    def is_default(section: str) -> bool:
+        name = f"{section}.name"
+        return name in open_keys and settings[name] == KEYS[name].default and not settings[f"{section}.path"]
+
+    if not settings["rollout.env"] or not (is_default("data") or settings["data.name"] == SEED_ROWS):
+        return {}
+    return {name: SEED_ROWS for name in SET_NAMES if is_default(name.removesuffix(".name"))}
+
+
 def _from_origin(settings: Settings, open_keys: Iterable[str], model_folder: Path) -> Settings:
     """Give the values with which an evaluation asks a run's model as that run did, and gives it as much room."""
     found = find_run(model_folder) if settings["command"] == "evaluate" else None
     if found is None:
         return {}
-    record, chosen = _settings(found[1]), set(MAY_BE_OPEN) - set(open_keys)
+    record, chosen = _settings(found[1]), set(MAY_BE_OPEN) - set(open_keys) | {ENV_ARGS}
     trained = trained_format(found[1])
     trained["prompt.max_tokens"] = max(record["prompt.max_tokens"], settings["prompt.max_tokens"])
     if record["command"] == "train":
@@ -232,8 +248,10 @@ def _longest_completion(settings: Settings) -> int:
 def _like_older_jobs(plain: Settings, derived: Settings, jobs: Iterable[Settings]) -> Settings:
     """Give a sweep's waiting job the defaults that its older jobs began with, if they would get the same ones today."""
     earlier = {}
-    for job in (job for job in jobs if "run.former_defaults" in job):
-        for key, value in derived.items():
+    for job in jobs:
+        if job.get("rollout.env") and job.get("data.name") == plain["data.name"]:  # It began before there were seeds.
+            earlier |= {key: plain[key] for key in SET_NAMES if key in derived and job.get(key) == plain[key]}
+        for key, value in derived.items() if "run.former_defaults" in job else ():
             former = job["run.former_defaults"].get(key, plain[key])
             if job.get(key) == former and _derive(job | {key: plain[key]}).get(key) == value:
                 earlier[key] = former

@@ -10,7 +10,7 @@ from rewards.errors import UserError
 MODEL_FOLDERS = ("model", "adapter", "checkpoints", "eval")  # A run keeps models in these of its folders.
 # These keys decide what text a model sees, and how its reply is read.
 FORMAT_KEYS = ("prompt.style", "prompt.system", "prompt.thinking", "prompt.shots", "reward.answer", "rollout.stop")
-EPISODE_KEYS = ("rollout.tools", "rollout.env")  # These name the code that a model talked to.
+EPISODE_KEYS = ("rollout.tools", "rollout.env", "rollout.env_args")  # These say what code a model talked to.
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -31,7 +31,7 @@ def find_run(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 def trained_format(record: dict[str, Any]) -> dict[str, Any]:
     """Return the keys and values that make an evaluation prompt a model as the run with this record did."""
     names = [key.split(".") for key in (*FORMAT_KEYS, *EPISODE_KEYS)]
-    keys = {f"{section}.{name}": record[section][name] for section, name in names}
+    keys = {f"{section}.{name}": record[section][name] for section, name in names if name in record[section]}
     if record["prompt"]["shots"]:  # The worked examples come from the training data.
         stage: dict[str, Any] = next(iter(record["curriculum"]["stages"]), {"data": {}, "filter": {}})
         data = dict(record["data"])
