@@ -14,6 +14,7 @@ from evaluation.pages.curves import TITLES, curve
 from evaluation.pages.page import Table, Tile, write_page
 from evaluation.pages.plots import COLOURS, Chart, Series
 from evaluation.pages.results import CATEGORIES, Results, default_curve, set_charts, set_tables
+from evaluation.pages.rollouts import problem_over_time
 from evaluation.pages.samples import choose_samples
 from evaluation.pages.text import shared_note, start_note
 
@@ -26,7 +27,7 @@ def write_report(folder: Path) -> Path:
     return write_run(load_run(Path(folder)).so_far())
 
 
-def write_run(run: Run, refresh: float | None = None) -> Path:
+def write_run(run: Run, refresh: float | None = None, problem_id: str | None = None) -> Path:
     logged = list(dict.fromkeys(key for row in run.history for key in row))
     trust = [key for key in logged if key.startswith("trust/") and key != "trust/delta"]
     if run.method == "sft":
@@ -54,6 +55,7 @@ def write_run(run: Run, refresh: float | None = None) -> Path:
         start_note=start_note(start) if (start := run.results.get("best_start")) else "",
         training=_curves(run, ["time/step", *details]),
         problems=choose_samples(run.after, run.before) if run.after and not run.after.is_nll else [],
+        followed=problem_over_time(run, problem_id),
         settings=_settings(run),
     )
 
@@ -71,6 +73,8 @@ def _facts(run: Run) -> list[str]:
         name = config.get(f"{source}.path") or config.get(f"{source}.name")
         if name and (run.history if source == "data" else run.after and not run.after.is_nll):
             facts.append(f"{verb} {Path(name).name}")
+    if fork := config.get("train.fork"):
+        facts.append(f"forked from {Path(*Path(fork).parts[-3:])}")
     counts = ("problems", "samples", "examples", "tokens")
     facts += [f"{run.results[key]:,} {key}" for key in counts if key in run.results]
     return [fact for fact in facts if fact]

@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="a run, a sweep or a contest, finished or not")
     parser.add_argument("--watch", action="store_true", help="redraw it as it changes, until it finishes or Ctrl-C")
     parser.add_argument("--every", type=float, metavar="SECONDS", help=f"how often --watch looks ({EVERY:g})")
+    parser.add_argument(
+        "--problem", metavar="ID", help="the training problem to show over time, by its id in rollouts/"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -32,17 +35,19 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{folder} is not a folder; name the output_dir of a run, a sweep or a contest")
     if args.every is not None and not (args.watch and 0 < args.every < math.inf):
         raise UserError("--every takes seconds above 0, and goes with --watch")
+    if args.problem is not None and (not is_run(folder) or (folder / CONTEST_FILE).exists()):
+        raise UserError(f"--problem follows a problem through one run, and {folder} is not one; name a run's folder")
     if args.watch:
-        watch(folder, args.every or EVERY)
+        watch(folder, args.every or EVERY, args.problem)
         return
     ended = (folder / "results.json").exists()
-    page, _ = draw(folder)
+    page, _ = draw(folder, problem=args.problem)
     if not ended and (folder / "results.json").exists():  # The run ended meanwhile, and its final page may be lost.
-        draw(folder)
+        draw(folder, problem=args.problem)
     print(f"Report: {page}")
 
 
-def draw(folder: Path, refresh: float | None = None) -> tuple[Path, bool]:
+def draw(folder: Path, refresh: float | None = None, problem: str | None = None) -> tuple[Path, bool]:
     """Draw the page. Return it, and whether it is final. Until then, a browser reloads it every `refresh` seconds."""
     if (folder / CONTEST_FILE).exists():
         return write_contest(folder, refresh)
@@ -53,10 +58,10 @@ def draw(folder: Path, refresh: float | None = None) -> tuple[Path, bool]:
         return write_sweep(folder, runs, refresh), False  # A sweep is never final, since another job may follow.
     if runs[0].method == "diagnose":
         raise UserError(f"{folder} is from command=diagnose, which draws its own page; run that command again")
-    return write_run(runs[0].so_far(), None if runs[0].finished else refresh), runs[0].finished
+    return write_run(runs[0].so_far(), None if runs[0].finished else refresh, problem), runs[0].finished
 
 
-def watch(folder: Path, every: float) -> None:
+def watch(folder: Path, every: float, problem: str | None = None) -> None:
     """Redraw the page whenever the folder changes. This takes no lock, so it never holds up the run."""
     print(f"Watching {folder}; Ctrl-C ends it", flush=True)
     seen, page = None, None
@@ -64,7 +69,7 @@ def watch(folder: Path, every: float) -> None:
         while True:
             if (state := _state(folder)) and state != seen:
                 try:
-                    drawn, final = draw(folder, every)
+                    drawn, final = draw(folder, every, problem)
                 except (UserError, OSError) as error:
                     if _state(folder) == state:
                         raise
@@ -78,7 +83,7 @@ def watch(folder: Path, every: float) -> None:
             time.sleep(every)
     except KeyboardInterrupt:
         if page:
-            draw(folder)  # This last page tells browsers to stop reloading.
+            draw(folder, problem=problem)  # This last page tells browsers to stop reloading.
         raise
 
 

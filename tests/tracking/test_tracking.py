@@ -16,7 +16,7 @@ import pytest
 from rewards.errors import UserError
 from trainer.config import Config, KLConfig, ModelConfig, WandbConfig
 from trainer.runs import tracking
-from trainer.runs.tracking import Tracker, choose_mode
+from trainer.runs.tracking import WandbTracker, choose_mode
 
 KEY = "0123456789" * 4
 
@@ -103,7 +103,7 @@ def wandb():
 def start(folder, method="quatro", **settings):
     config = Config(**settings)
     folder.mkdir(exist_ok=True)
-    return Tracker(config, asdict(config) | {"run": {"method": method, "hardware": {"precision": "bf16"}}}, folder)
+    return WandbTracker(config, asdict(config) | {"run": {"method": method, "hardware": {"precision": "bf16"}}}, folder)
 
 
 def stored(folder, kind="offline-run"):
@@ -219,7 +219,7 @@ from trainer.runs import tracking
 from trainer.config import Config
 
 tracking.PATIENCE = 3.0
-tracker = tracking.Tracker(Config(), {"run": {"method": "quatro", "hardware": {"precision": "fp32"}}}, sys.argv[1])
+tracker = tracking.WandbTracker(Config(), {"run": {"method": "quatro", "hardware": {"precision": "fp32"}}}, sys.argv[1])
 opened = threading.Event()
 tracker._send(lambda run: opened.set())
 print(opened.wait(60), flush=True)
@@ -267,8 +267,8 @@ def test_training_goes_on_while_the_client_is_stuck(wandb, tmp_path, monkeypatch
 
 def test_without_a_login_nothing_is_printed_or_written(tmp_path):
     script = (
-        "import sys; from trainer.config import Config; from trainer.runs.tracking import Tracker\n"
-        "tracker = Tracker(Config(), {}, sys.argv[1])\n"
+        "import sys; from trainer.config import Config; from trainer.runs.tracking import WandbTracker\n"
+        "tracker = WandbTracker(Config(), {}, sys.argv[1])\n"
         "tracker.log({'step': 1, 'stage': 1}); tracker.samples(1, [{'a': 1}]); tracker.close()"
     )
     done = subprocess.run([sys.executable, "-c", script, tmp_path], stdin=subprocess.DEVNULL, capture_output=True)

@@ -42,8 +42,9 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
         learner, sampler = load_learner(runtime, method, config.rollout.temperature)
         groups = build_group_sampler(runtime, sampler, data.prompter, run.stopper.interrupted)
         collector = Collector(config, method, rewarder, groups, selection)
-        monitor = Monitor(collector, run.folder, run.tracker)
-        run.begin(learner, **evaluations(run, data, groups, learner), selector=selection.selector)
+        monitor = Monitor(collector, run.folder, run.trackers)
+        measures = evaluations(run, data, groups, learner)
+        run.begin(learner, **measures, selector=selection.selector, reward_names=rewarder.mix.names)
 
         for step in run.steps_left():
             stage = data.stage_at(step)
@@ -54,7 +55,7 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
             collector.set_advantages(rollout)
             update_metrics = update(learner, rollout, data.stages, config)
 
-            row = run.log({"stage": stage.number, **rollout.metrics, **update_metrics})
+            row = run.log({"stage": stage.number, **rollout.metrics, **update_metrics}, rollout)
             monitor.observe(row, rollout)
             run.end_step(row, position=rollout.position + len(rollout.drawn))
 

@@ -17,6 +17,7 @@ from trainer.contest.tuning import DIVERGED, LR, Setting, Tuning, tune
 from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS
 
 Runs = dict[str, list[str]]  # This maps each run's folder, within the contest's folder, to its overrides.
+NO_ROLLOUTS = ["checkpoint.rollouts_gb=0"]  # A contest has many runs, each of which could fill its bound.
 TRAIN = ["command=train", "train.baseline=false"]  # One evaluation of the starting model serves all arms.
 NO_MODEL = ["checkpoint.models=none", "checkpoint.best_by=null"]
 
@@ -104,7 +105,7 @@ class Schedule:
         own = [f"seed={seed}", f"train.holdout={self.contest.holdout}", f"train.stop_after={steps}"]
         own += [f"eval.samples={samples}"] if (samples := self.contest.holdout_samples) else []
         may_go_on = str(steps < arm.rounds[-1]).lower()
-        saving = [f"checkpoint.final={may_go_on}", "checkpoint.keep=1", *NO_MODEL]
+        saving = [f"checkpoint.final={may_go_on}", "checkpoint.keep=1", *NO_MODEL, *NO_ROLLOUTS]
         return [*arm.with_setting(setting), *TRAIN, *own, "eval.every=0", *saving]
 
     def _finalists(self) -> list[Finalist]:
@@ -148,6 +149,7 @@ class Schedule:
         for seed, one in product(self.design.seeds, finalists):
             own = [f"seed={seed}", "checkpoint.final=false", f"eval.every={self.every}"]
             own += (["reward.shuffle=true"] if one.is_control else []) + ([] if self.contest.keep_models else NO_MODEL)
+            own += [] if self.contest.keep_rollouts else NO_ROLLOUTS
             place = f"final/{'control,' if one.is_control else ''}{_folder_name(one.arm.name)}"
             runs[f"{place}/{_run_name(one.setting, seed)}"] = [*one.arm.with_setting(one.setting), *TRAIN, *own]
         return runs

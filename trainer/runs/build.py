@@ -23,9 +23,10 @@ from trainer.runs.edits import hash_code
 from trainer.runs.folder import RunFolder
 from trainer.runs.kept_models import KeptModels, choose_metric
 from trainer.runs.publish import check_push
+from trainer.runs.rollouts import RolloutWriter
 from trainer.runs.run import Run
 from trainer.runs.space import check_space
-from trainer.runs.tracking import Tracker
+from trainer.runs.trackers import open_trackers
 from trainer.runtime import Runtime
 from trainer.system.hardware import is_out_of_memory
 from trainer.system.process import leave, outlive
@@ -68,7 +69,7 @@ def open_run(
             log.info("%s is finished, and is left as it is", run.path)
             ranks.on_main(run.publish)
         else:
-            stack.push(lambda error_type, *_: run.tracker and run.tracker.close(failed=error_type is not None))
+            stack.push(lambda error_type, *_: _close(run, failed=error_type is not None))
             ranks.on_main(partial(_prepare, run, config, runtime.model))
             stack.enter_context(run.stopper)
         if objects.owns_process:
@@ -85,10 +86,18 @@ def _prepare(run: Run, config: Config, model: ModelPlan) -> None:
     """Make rank 0's last checks before any weights load. A finished run needs none of them, not even the logins."""
     run.checkpoints.find_latest(run.folder.record)
     check_push(config)
-    run.tracker = Tracker(config, run.folder.record, run.path)
+    if config.command == "train":
+        run.rollouts = RolloutWriter(run.path, config.checkpoint.rollouts_gb)
+    run.trackers = open_trackers(config, run.folder.record, run.path)
     log.info("Run folder: %s", run.path)
     if run.steps:
         check_space(config, model.info, model.hardware.optimizer, run.last_step)
+
+
+def _close(run: Run, failed: bool) -> None:
+    run.flush()
+    for tracker in run.trackers:
+        tracker.close(failed)
 
 
 def _export(plan: ModelPlan, model: nn.Module, folder: Path) -> None:
@@ -122,6 +131,7 @@ def _saving_on_exit(run: Run, owns_process: bool) -> Iterator[None]:
         yield
     except Exception as error:
         interrupted = isinstance(error, Interrupted)
+        run.flush()
         if owns_process:
             outlive(set(threading.enumerate()) - threads_before, status=0 if interrupted else 1)
         if interrupted:
@@ -137,6 +147,7 @@ def _saving_on_exit(run: Run, owns_process: bool) -> Iterator[None]:
 
 
 def _stop(run: Run, together: bool = True) -> None:
+    run.flush()
     run.checkpoints.rescue(together)
     log.info("Stopped after step %d. To go on, run again with output_dir=%s", run.checkpoints.saved_step, run.path)
 
@@ -146,8 +157,7 @@ def _abandon(run: Run, together: bool) -> None:
     status = 1
     try:
         _stop(run, together)
-        if run.tracker:
-            run.tracker.close(failed=False)
+        _close(run, failed=False)
         if together:
             run.ranks.close()
             status = 0

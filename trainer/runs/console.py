@@ -41,14 +41,14 @@ def step_line(row: dict[str, Any], steps: int) -> str:
 class Monitor:
     """Shows a few of a run's completions, and says once why a run is unlikely to learn."""
 
-    def __init__(self, collector: Collector, folder: RunFolder, tracker: Tracker | None) -> None:
-        self.collector, self.folder, self.tracker = collector, folder, tracker
+    def __init__(self, collector: Collector, folder: RunFolder, trackers: Sequence[Tracker]) -> None:
+        self.collector, self.folder, self.trackers = collector, folder, trackers
         self.steps_seen = 0
         self.streaks: dict[str, tuple[float | None, int]] = {}  # A function has given this value for so many steps.
         self.said: set[str] = set()
 
     def observe(self, row: dict[str, Any], rollout: Rollout) -> None:
-        if self.tracker is None:  # This is not rank 0.
+        if not self.collector.ranks.main:
             return
         self.steps_seen += 1
         self.folder.log_extra(rollout.step, rollout.drawn)
@@ -59,7 +59,8 @@ class Monitor:
         if rollout.step == 1 or rollout.step % SAMPLES_EVERY == 0:
             samples = _best_and_worst(rollout.groups)
             _show(samples)
-            self.tracker.samples(rollout.step, samples)
+            for tracker in self.trackers:
+                tracker.samples(rollout.step, samples)
 
     def _check_signal(self, row: dict[str, Any]) -> None:
         if row["constant_groups"] == 1 and "teacher_kl" not in row and needs_group(self.collector.method):

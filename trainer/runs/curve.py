@@ -53,6 +53,14 @@ class Curve:
 
         self.samples = self.ranks.on_main(earlier_size) or self.samples
 
+    def inherit(self, parent: Path, step: int) -> None:
+        """Copy a parent's points up to a fork, on rank 0, if they were measured just as this run's first point was."""
+        first = read_curve(self.run_folder).get(0, {})
+        for number, point in read_curve(parent).items():
+            if 0 < number <= step and all(point.get(key) == first.get(key) for key in ("measured", "samples")):
+                place = f"{CURVE_FOLDER}/step-{number}"
+                shutil.copytree(parent / place, self.run_folder / place)
+
     def measure(self, step: int) -> dict[str, float]:
         """Make the point of this step unless it is there already, and return its metric."""
         folder = self.run_folder / CURVE_FOLDER / f"step-{step}"
@@ -62,6 +70,13 @@ class Curve:
         metric = next(iter(summary.get("intervals", ["NLL"])))
         log.info("Step %d, curve: %s %.4g", step, metric, summary[metric])
         return {f"eval/curve/{metric}": summary[metric]}
+
+
+def tracked_points(folder: Path) -> dict[int, dict[str, float]]:
+    """Return the curve's points as `Curve.measure` gave them, by step."""
+    curve = curve_results(folder).get("curve", {"steps": [], "values": []})
+    points = zip(curve["steps"], curve["values"], strict=True)
+    return {step: {f"eval/curve/{curve['metric']}": value} for step, value in points}
 
 
 def curve_results(folder: Path) -> Summary:

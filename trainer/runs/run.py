@@ -1,8 +1,9 @@
 """The housekeeping around a training loop: resume, log, save, evaluate, stop, and write the results."""
 
+import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,20 @@ from evaluation.files.runs import RAW_FOLDER, with_best_start
 from evaluation.metrics.results import FORMAT_VERSION, write_json
 from evaluation.report import write_report
 from trainer.collect.evaluator import Evaluate, Summary
+from trainer.collect.rollout import Rollout
 from trainer.config import Config
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
 from trainer.methods.guarded import GuardedMethod
-from trainer.runs.checkpoint import Progress, remove_timed
+from trainer.runs.checkpoint import Progress, read_state, remove_timed
 from trainer.runs.console import step_line
-from trainer.runs.curve import Curve, curve_results
+from trainer.runs.curve import Curve, curve_results, tracked_points
 from trainer.runs.evaluations import Evaluations
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, metrics_lines
 from trainer.runs.kept_models import KeptModels
 from trainer.runs.objects import OnStep
 from trainer.runs.publish import push_model
+from trainer.runs.rollouts import RolloutWriter
 from trainer.runs.saving import Checkpointer
 from trainer.runs.tracking import Tracker
 from trainer.system.progress import progress_bar
@@ -58,9 +61,14 @@ class Run:
         self.progress, self.finished = Progress(), False
         self.checkpoints = Checkpointer(self.path / "checkpoints", config, self.progress, self.ranks, stopper)
         self.evaluations = Evaluations(self.path / "eval", self.ranks)
-        self.tracker: Tracker | None = None  # Only rank 0 has a tracker.
+        self.trackers: list[Tracker] = []  # Only rank 0 has trackers, and a writer of rollouts.
+        self.rollouts: RolloutWriter | None = None
         self.learner: Learner | None = None
         self._evaluate: Evaluate | None = None
+        # `on_step` has yet to get this row and these scores of the last whole step, unless that step is `_told`.
+        self._row: dict[str, Any] = {}
+        self._scores: dict[str, float] = {}
+        self._told = 0
 
     def begin(
         self,
@@ -69,25 +77,61 @@ class Run:
         without_template: Evaluate | None = None,
         curve: Curve | None = None,
         selector: Any = None,
+        reward_names: Sequence[str] = (),
     ) -> None:
         """Resume from the last checkpoint, if there is one, and write the run's record."""
         self.learner, self._evaluate, self._without_template, self._curve = learner, evaluate, without_template, curve
+        self._reward_names = reward_names
         if learner:
             if isinstance(learner.method, GuardedMethod):
                 learner.method.hold_back(learner.stepper.optimizers)
             self.checkpoints.resume(learner, selector)
         if not (facts := self.describe()).items() <= self.folder.record["run"].items():  # vLLM has failed to start.
             self.folder.record["run"].update(facts)
-            if self.tracker:
-                self.tracker.update_record()
+            for tracker in self.trackers:
+                tracker.update_record()
         self.ranks.on_main(lambda: self.folder.rewind(self.progress.step))
         if curve:
             curve.rewind(self.progress.step)
+        self.ranks.on_main(lambda: self.rollouts and self.rollouts.rewind(self.progress.step))
+        earlier = self._logged() if self.trackers and self.config.track.to else []
+        for tracker in self.trackers:
+            tracker.resume(self.progress.step, earlier)
+
+    def _logged(self) -> list[dict[str, Any]]:
+        """Read back the rows that the trackers have been due so far, in the order of their steps."""
+        every = self.config.train.log_every
+        rows = [json.loads(line) for line in metrics_lines(self.path)[every - 1 :: every]]
+        for by_step in (self.evaluations.tracked(), tracked_points(self.path)):
+            rows += [{"step": step, **scores} for step, scores in by_step.items() if scores]
+        return sorted(rows, key=lambda row: row["step"])
+
+    def _fork(self) -> None:
+        """Take over a parent's state, and its record of the steps up to there. The baseline is the fork's own."""
+
+        def inherit() -> None:
+            checkpoint = Path(str(self.config.train.fork))
+            parent, step = checkpoint.resolve().parents[1], read_state(checkpoint)["step"]
+            if self.rollouts:
+                self.rollouts.inherit(parent, step, self._reward_names)
+            if self._curve:
+                self._curve.inherit(parent, step)
+
+        self.ranks.on_main(inherit)  # This precedes the fork's first checkpoint, so that a kill leaves no gap.
+        self.checkpoints.fork(self.folder)
+        self._told = self.progress.step
+        for row in self._logged() if self.trackers else ():
+            for tracker in self.trackers if row["step"] else ():
+                tracker.log(row)
+        self._evaluate_as_due()
 
     def steps_left(self) -> Iterator[int]:
         """Make the evaluation that comes before training, and then yield each step for which there is time."""
         self._evaluate_as_due()
-        self.checkpoints.fork(self.folder)  # A fork has the same baseline as the run that it comes from.
+        if self.config.train.fork and not self.progress.step:
+            self._fork()
+        if self.progress.step < self.last_step:  # The run may have been cut off in the evaluation that just ended.
+            self._tell()
         if self._evaluate:
             self.stopper.evaluation_seconds = self.evaluations.stored(0).get("seconds", 0.0)
         self.stopper.training_since = self.checkpoints.unsaved_since = time.monotonic()
@@ -104,15 +148,18 @@ class Run:
             self.checkpoints.begin_step()
             yield step
 
-    def log(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Record the metrics of the step in hand, and return its whole row."""
+    def log(self, metrics: dict[str, Any], rollout: Rollout | None = None) -> dict[str, Any]:
+        """Record the metrics and the rollout of the step in hand, and return its whole row."""
         self.user_code.agree()  # This raises a fault of the method's that no optimiser step has followed.
         row = {"step": self.progress.step + 1, **metrics, "time/step": time.monotonic() - self._step_began}
-        if self.tracker:
+        if self.ranks.main:
             self.folder.log(row)
+            if self.rollouts and rollout:
+                self.rollouts.add(rollout)
             if row["step"] % self.config.train.log_every == 0:
                 log.info(step_line(row, self.steps))
-                self.tracker.log(row)
+                for tracker in self.trackers:
+                    tracker.log(row)
         return row
 
     def end_step(self, row: dict[str, Any], position: int) -> None:
@@ -121,31 +168,59 @@ class Run:
         self.progress.step, self.progress.position = step, position
         self.checkpoints.end_step()
         self.stopper.step_seconds = max(self.stopper.step_seconds, time.monotonic() - self._step_began)
-        if self.on_step and (error := self.user_code.callback(self.on_step, dict(row))):
-            self.checkpoints.save()
-            raise error
+        self._row, self._scores = row, {}
+        evaluating = self._evaluation_due()
+        if not (evaluating or self._point_due() or (step == self.last_step and self._evaluate)):
+            self._tell()  # Otherwise `on_step` waits for the step's scores.
         if step == self.last_step:  # `finish` saves and evaluates the last step.
             return
         # A checkpoint precedes an evaluation, so that an interrupted one goes on with the weights that began it.
-        evaluating = self._evaluation_due()
         if every and (step % every == 0 or evaluating):
-            self.checkpoints.save()
+            self.save()
         elif self.checkpoints.overdue(self.stopper.evaluation_seconds if evaluating else 0.0):
-            self.checkpoints.save(by_time=True)
+            self.save(by_time=True)
         self._evaluate_as_due()
+        self._tell()
+
+    def _tell(self, exported: bool = False) -> None:
+        """Call `on_step`, once a step. If it raises, leave a run that can be resumed, with a model and a report."""
+        step = self.progress.step
+        if not self.on_step or step == self._told or not (self._row or self._scores):
+            return
+        self._told = step
+        row = self._row or self.ranks.on_main(lambda: json.loads(metrics_lines(self.path)[-1]))
+        if error := self.user_code.callback(self.on_step, row | self._scores):
+            self.save()
+            if self.learner and self.config.checkpoint.models != "none" and not exported:
+                self.export(self.learner.policy.model, self.path)
+            if self.evaluations.stored(step):
+                self.write_results(stopped=True)
+            else:
+                self.ranks.on_main(lambda: write_report(self.path))
+            raise error
+
+    def save(self, by_time: bool = False) -> None:
+        self.flush()
+        self.checkpoints.save(by_time)
+
+    def flush(self) -> None:
+        """Wait for the rollouts. A checkpoint must never be ahead of them, or a resume would leave a gap."""
+        if self.rollouts:
+            self.rollouts.wait()
 
     def finish(self) -> None:
         """Write the closing checkpoint and model/, and make the closing evaluation."""
         assert self.learner
         step, saving = self.progress.step, self.config.checkpoint
         if saving.final or step not in (self.steps, self.config.train.stop_after):
-            self.checkpoints.save()
+            self.save()
         if saving.models != "none":
             self.export(self.learner.policy.model, self.path)
         if self.checkpoints.saved_step == step:
             self.stopper.save_seconds = 0.0  # Nothing is left to save, so the evaluation may have that time.
         self._extend_curve()
         self.evaluate()
+        self._tell(exported=True)
 
     def evaluate(self) -> None:
         """Evaluate the present weights, and keep them as a model if `checkpoint.models` asks for that."""
@@ -154,7 +229,7 @@ class Run:
             return
         if not self.evaluations.stored(step):
             metrics, self.stopper.evaluation_seconds = self.evaluations.measure(step, self._evaluate)
-            self._track({f"eval/{name}": value for name, value in metrics.items()})
+            self._track(metrics)
         if models and self.learner:
             if self.ranks.on_main(lambda: models.wants(step)):
                 started = time.monotonic()
@@ -176,19 +251,24 @@ class Run:
                 log.info("Step 0, without the chat template: Pass@1 %.4g", bare(folder)["Pass@1"])
         self._extend_curve()
 
-    def _extend_curve(self) -> None:
+    def _point_due(self) -> bool:
         step = self.progress.step
-        if self._curve and (step % self._curve.every == 0 or step == self.steps):
-            self._track(self._curve.measure(step))
+        return self._curve is not None and (step % self._curve.every == 0 or step == self.steps)
 
-    def _track(self, metrics: dict[str, float]) -> None:
-        if self.tracker and metrics:
-            self.tracker.log({"step": self.progress.step, **metrics})
+    def _extend_curve(self) -> None:
+        if self._curve and self._point_due():
+            self._track(self._curve.measure(self.progress.step))
 
-    def write_results(self, **extra: Any) -> Summary:
+    def _track(self, scores: dict[str, float]) -> None:
+        self._scores |= scores
+        for tracker in self.trackers if scores else ():
+            tracker.log({"step": self.progress.step, **scores})
+
+    def write_results(self, stopped: bool = False, **extra: Any) -> Summary:
         """Write results.json, which marks the run as done, and then the report."""
         step, evaluations = self.progress.step, self.evaluations
-        self.finished = step == self.steps
+        self.finished = step == self.steps and not stopped
+        self.flush()
 
         def write() -> Summary:
             results = {"format_version": FORMAT_VERSION, **evaluations.for_results(step)}

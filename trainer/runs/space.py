@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from evaluation.files.rollouts import step_files
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.model import ModelInfo
@@ -15,6 +16,7 @@ from trainer.system.disk import numbered
 
 MARGIN = 1.02  # This leaves room for the samples, the tokenizer and the report.
 TIMED = 3  # Of the checkpoints that the clock asks for, two are kept while a third is written.
+TOKEN_BYTES, PROMPT_TOKENS = 16, 512  # These generous sizes keep a short run from asking for all of `rollouts_gb`.
 REMEDY = "free some space, set output_dir on a larger disk, or save less with adapter=lora or the checkpoint.* keys"
 
 
@@ -29,12 +31,14 @@ class Space:
     download: int  # The size of the starting weights, if they must still be fetched to the same disk.
     reused: int  # What the folder's checkpoints and models take already. The counts above include them.
     free: int
+    rollouts: int = 0  # The most that `rollouts/` may still grow by.
 
     @property
     def needed(self) -> int:
         return (
             max(0, int(MARGIN * (self.checkpoint * self.checkpoints + self.model * self.models)) - self.reused)
             + self.download
+            + self.rollouts
         )
 
     def __str__(self) -> str:
@@ -42,6 +46,7 @@ class Space:
             f"{self.checkpoints} × {_size(self.checkpoint)} of checkpoints",
             f"{self.models} × {_size(self.model)} of models",
         ]
+        parts += [f"{_size(self.rollouts)} of rollouts"] if self.rollouts else []
         parts += [f"{_size(self.download)} to download"] if self.download else []
         held = f", less {_size(self.reused)} that it has written" if self.reused else ""
         return f"the run needs {_size(self.needed)} of disk ({', '.join(parts)}{held}), and {_size(self.free)} are free"
@@ -81,7 +86,20 @@ def measure_space(config: Config, info: ModelInfo, kernel: str, steps: int) -> S
     ]
     usage = shutil.disk_usage(disk)
     free = usage.free if usage.total else 2**63  # Some network file systems report no size at all.
-    return Space(checkpoint, checkpoints, export, models, download, sum(file.stat().st_size for file in files), free)
+    reused, rollouts = sum(file.stat().st_size for file in files), _rollouts(config, folder, steps - done)
+    return Space(checkpoint, checkpoints, export, models, download, reused, free, rollouts)
+
+
+def _rollouts(config: Config, folder: Path, steps_left: int) -> int:
+    if config.command == "sft":
+        return 0
+    prompts, size, tokens = (
+        max(getattr(one, key) or 0 for one in (config.rollout, *config.curriculum.stages))
+        for key in ("prompts", "group_size", "max_new_tokens")
+    )
+    most = steps_left * (1 + config.rollout.resample) * prompts * size * (tokens + PROMPT_TOKENS) * TOKEN_BYTES
+    room = config.checkpoint.rollouts_gb * 1e9 - sum(path.stat().st_size for path in step_files(folder).values())
+    return max(0, int(min(most, room)))
 
 
 def _trained(model: nn.Module, config: Config) -> tuple[int, int]:

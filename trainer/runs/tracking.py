@@ -1,4 +1,4 @@
-"""Send a job's metrics and samples to wandb. metrics.jsonl is the record, so nothing here may hold up training."""
+"""What all trackers share, and wandb's. metrics.jsonl is the record, so nothing here may hold up training."""
 
 import importlib.util
 import logging
@@ -6,11 +6,12 @@ import os
 import queue
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rewards.errors import UserError
+from rewards.user_code.secrets import redact
 from trainer.config import CHOICES, Config
 
 log = logging.getLogger(__name__)
@@ -22,37 +23,98 @@ MAX_TAG = 64  # wandb refuses a tag with more characters.
 
 
 class Tracker:
-    """One wandb run. A thread makes every call to the client, because any of them can wait on the network."""
+    """One run of a tracking library. A thread makes every call to the library, because any can wait on the network."""
+
+    name: str
+    advice = "metrics.jsonl has every step"
 
     def __init__(self, config: Config, record: dict[str, Any], folder: Path) -> None:
-        self._settings, self._command = config.wandb, config.command
-        self._record, self._folder = record, Path(folder).resolve()
-        self._calls: queue.SimpleQueue[Callable[[Any], None] | None] = queue.SimpleQueue()
+        self._config, self._record, self._folder = config, record, Path(folder).resolve()
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._upload: threading.Thread | None = None
         self._failed = self._warned = False
+
+    def resume(self, step: int, earlier: Sequence[dict[str, Any]]) -> None:
+        """Hear that the run goes on after `step`, with the rows that it has logged up to there."""
+
+    def log(self, row: dict[str, Any]) -> None:
+        """Log a row of training or evaluation metrics, against its "step"."""
+        raise NotImplementedError
+
+    def update_record(self) -> None:
+        """Send the run's record again, after it has changed."""
+
+    def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Log rows as the table "samples"."""
+
+    def close(self, failed: bool = False) -> None:
+        """Finish the run, in bounded time whatever the server does."""
+        if self._thread is None:
+            return
+        self._failed = failed
+        self._calls.put(None)
+        self._thread.join(2 * PATIENCE + 10)
+        if self._thread.is_alive():
+            self._warn("it did not finish in time")
+        self._thread = None
+
+    def _start(self, connect: Callable[[], Any]) -> None:
+        """`connect` gives the library's run, which every call then gets, or None if it has failed."""
+
+        def serve() -> None:
+            if (run := connect()) is not None:
+                while call := self._calls.get():
+                    self._attempt(call, run)
+                self._attempt(self._finish, run)
+
+        self._thread = threading.Thread(target=serve, name=self.name, daemon=True)
+        self._thread.start()
+
+    def _send(self, call: Callable[[Any], object]) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            self._calls.put(call)
+
+    def _finish(self, run: Any) -> None:
+        run.finish()
+
+    def _attempt(self, call: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return call(argument)
+        except Exception as error:
+            self._warn(" ".join(redact(str(error)).split()) or type(error).__name__)
+            return None
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("%s failed (%s). Training is not affected; %s", self.name, reason, self.advice)
+
+
+class WandbTracker(Tracker):
+    name = "wandb"
+
+    def __init__(self, config: Config, record: dict[str, Any], folder: Path) -> None:
+        super().__init__(config, record, folder)
+        self.advice = f"`wandb sync` can upload what is kept in {self._folder / 'wandb'}"
+        self._upload: threading.Thread | None = None
         mode = choose_mode(config)
         if mode != "disabled":
             import wandb  # This is imported here, so that the thread does not race the trainer's own imports.
 
             self._wandb: Any = wandb
             self._tags = _tags(config, record)
-            self._thread = threading.Thread(target=self._serve, args=(mode,), name="wandb", daemon=True)
-            self._thread.start()
+            self._start(lambda: self._connect(mode))
 
     def log(self, row: dict[str, Any]) -> None:
-        """Log a row of training or evaluation metrics, against its "step"."""
         values = {key: value for key, value in row.items() if value is not None}
         if "stage" in values:
             self._send(lambda run: _add_tags(run, [f"stage:{values['stage']}"]))
         self._send(lambda run: run.log(values))
 
     def update_record(self) -> None:
-        """Send the run's record again, after it has changed."""
         self._send(lambda run: run.config.update(self._record, allow_val_change=True))
 
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
-        """Log rows as the table "samples"."""
         columns = list(dict.fromkeys(key for row in rows for key in row))
         data = [[row.get(column) for column in columns] for row in rows]
 
@@ -71,30 +133,14 @@ class Tracker:
         if rows:
             self._send(upload)
 
-    def close(self, failed: bool = False) -> None:
-        """Finish the run, in bounded time whatever the server does."""
-        if self._thread is None:
-            return
-        self._failed = failed
-        self._calls.put(None)
-        self._thread.join(2 * PATIENCE + 10)
-        if self._thread.is_alive():
-            self._warn("it did not finish in time")
-        self._thread = None
-
-    def _send(self, call: Callable[[Any], None]) -> None:
-        if self._thread is not None and self._thread.is_alive():
-            self._calls.put(call)
-
-    def _serve(self, mode: str | None) -> None:
+    def _connect(self, mode: str | None) -> Any:
         run = self._attempt(self._open, mode)
         if run is None and mode != "offline" and self._thread is not None:
             run = self._attempt(self._open, "offline")
-        if run is None:
-            return
-        while call := self._calls.get():
-            self._attempt(call, run)
-        self._attempt(run.finish, int(self._failed))
+        return run
+
+    def _finish(self, run: Any) -> None:
+        run.finish(int(self._failed))
 
     def _open(self, mode: str | None) -> Any:
         # wandb is silenced because it would print a line for every retry of an outage.
@@ -104,10 +150,10 @@ class Tracker:
         run = self._wandb.init(
             mode=mode,
             dir=self._folder,
-            project=self._settings.project or os.environ.get("WANDB_PROJECT") or "tether",
-            group=self._settings.group,
+            project=self._config.wandb.project or os.environ.get("WANDB_PROJECT") or "tether",
+            group=self._config.wandb.group,
             name=self._folder.name,
-            job_type=self._command,
+            job_type=self._config.command,
             config=self._record,
             allow_val_change=True,  # A resumed run may have more steps.
             id=secrets.token_hex(8) if mode == "offline" else _online_id(self._folder),
@@ -120,22 +166,6 @@ class Tracker:
         _add_tags(run, self._tags)
         log.info("wandb: %s", f"offline, in {self._folder / 'wandb'}" if run.offline else run.url or "disabled")
         return run
-
-    def _attempt(self, call: Callable[[Any], Any], argument: Any) -> Any:
-        try:
-            return call(argument)
-        except Exception as error:
-            self._warn(" ".join(str(error).split()) or type(error).__name__)
-            return None
-
-    def _warn(self, reason: str) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                "wandb failed (%s). Training is not affected; `wandb sync` can upload what is kept in %s",
-                reason,
-                self._folder / "wandb",
-            )
 
 
 def choose_mode(config: Config) -> str | None:
