@@ -59,7 +59,9 @@ def test_objects_give_the_run_that_names_give(tiny, config, tmp_path):
     )
     expected = run(tiny(), tmp_path / "names", *SMALL_EVAL, "method=gspo")
     assert_same_run(result.folder, expected)
-    assert result.results == results(expected) and seen == metrics(result.folder, times=True)
+    first, last = metrics(result.folder, times=True)
+    scores = {f"eval/{name}": value for name, value in result.results.items() if "@" in name}
+    assert result.results == results(expected) and seen == [first, last | scores]
     assert config == before and result.folder.is_relative_to(tmp_path / "outputs")
 
     config.model.name = result.folder / "model"
