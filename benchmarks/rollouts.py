@@ -11,7 +11,7 @@ from evaluation.files.rollouts import step_file
 from rewards import Verdict
 from trainer.collect.rollout import Rollout
 from trainer.data.curriculum import Stage
-from trainer.runs.rollouts import RolloutWriter
+from trainer.runs.rollouts import RolloutWriter, as_table
 from trainer.types import Completion, Group, Problem
 
 PROMPTS, GROUP, TOKENS, VOCABULARY, REPEATS = 128, 8, 800, 151_936, 7
@@ -24,13 +24,13 @@ def synthetic_rollout() -> Rollout:
         rows = (draw.zipf(1.2, (GROUP, TOKENS)) % VOCABULARY).tolist()
         completions = [Completion(tuple(rows[0][:100]), ids) for ids in rows]
         texts, rewards = [" ".join(f"{one:x}" for one in ids) for ids in rows], draw.random(GROUP).tolist()
-        problem, verdicts = Problem(str(number), texts[0][:300], "4"), [Verdict(True, "4")] * GROUP
+        problem, verdicts = Problem(str(number), texts[0][:300], "4"), [Verdict("4", True)] * GROUP
         groups.append(Group(problem, completions, texts, verdicts, rewards, {"correctness": [*rewards]}))
     return Rollout(Stage(1, 1, 1, [], 0, PROMPTS, GROUP, TOKENS), 1, 0, drawn=groups, groups=groups)
 
 
 def main() -> None:
-    rollout, handing, writing, lost = synthetic_rollout(), [], [], []
+    rollout, handing, writing, converting = synthetic_rollout(), [], [], []
     with tempfile.TemporaryDirectory() as folder:
         writer = RolloutWriter(Path(folder), 1.0)
         for _ in range(REPEATS):
@@ -40,17 +40,13 @@ def main() -> None:
             writer.wait()
             writing.append(time.process_time() - every)
 
-            # A loop of pure Python is the worst neighbour for the writer, since it always wants the GIL.
-            started, own = time.perf_counter(), time.thread_time()
-            writer.add(rollout)
-            while time.perf_counter() - started < 2:
-                pass
-            lost.append(time.perf_counter() - started - (time.thread_time() - own))
-            writer.wait()
+            own = time.thread_time()
+            as_table(rollout)
+            converting.append(time.thread_time() - own)
         print(f"file: {step_file(Path(folder), 1).stat().st_size / 1e6:.2f} MB")
     print(f"CPU time on the loop's thread: {1000 * statistics.median(handing):.2f} ms")
     print(f"CPU time of the writer: {1000 * statistics.median(writing):.0f} ms")
-    print(f"lost by a busy loop: {1000 * min(lost):.0f} ms at best, {1000 * max(lost):.0f} at worst")
+    print(f"of that, with the GIL held: at most {1000 * statistics.median(converting):.0f} ms")
 
 
 if __name__ == "__main__":

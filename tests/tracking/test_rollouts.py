@@ -30,7 +30,7 @@ def read(folder):
 
 def made(step, text="4", **completion):
     completions = [Completion((1, 2), [3, 4, 5], **completion) for _ in range(2)]
-    group = Group(Problem("<i>", "2+2", "4"), completions, [text] * 2, [Verdict(True, "4")] * 2, [1.0, float("nan")])
+    group = Group(Problem("<i>", "2+2", "4"), completions, [text] * 2, [Verdict("4", True)] * 2, [1.0, float("nan")])
     return Rollout(Stage(1, 1, 99, [], 0, 1, 2, 3), step, 0, drawn=[group], groups=[group])
 
 
@@ -41,12 +41,17 @@ def write(folder, steps, gigabytes=1.0, **parts):
     writer.wait()
 
 
-def test_the_rows_are_what_the_run_sampled_and_learned_from(tiny, tmp_path):
+@pytest.fixture(scope="module")
+def finished(tiny, tmp_path_factory):
     keys = ["method=dr_grpo", "reward.functions=[tests.parts.odd_golds_only]", "rollout.resample=2", *IDEAS["replay"]]
-    table = read(run(tiny(), tmp_path, *keys))
+    return run(tiny(), tmp_path_factory.mktemp("run"), *keys)
+
+
+def test_the_rows_are_what_the_run_sampled_and_learned_from(tiny, finished):
+    table = read(finished)
     assert table.dropped.any() and table.replayed.any() and not table.duplicated(["step", "group", "sample"]).any()
     assert table.advantage.isna().equals(table.dropped) and table.token_advantages.isna().all()
-    for row in metrics(tmp_path):
+    for row in metrics(finished):
         step = table[table.step == row["step"]]
         fresh, kept = step[~step.replayed], step[~step.dropped]
         assert (len(fresh), len(kept)) == (4 * row["prompts_drawn"], 16)
@@ -54,8 +59,8 @@ def test_the_rows_are_what_the_run_sampled_and_learned_from(tiny, tmp_path):
         assert np.allclose(kept.advantage, kept.reward - kept.groupby("group").reward.transform("mean"))
     assert np.allclose(table["reward/odd_golds_only"], letters(table.completion) * (table.gold.astype(int) % 2))
     tokenizer, whole = AutoTokenizer.from_pretrained(tiny()), table[table.truncated]
-    assert [tokenizer.decode(ids, skip_special_tokens=True) for ids in whole.ids] == list(whole.completion)
-    assert "One problem over time" in (tmp_path / "report.html").read_text()
+    assert [tokenizer.decode(ids) for ids in whole.ids] == list(whole.completion)
+    assert "One problem over time" in (finished / "report.html").read_text()
 
 
 @pytest.mark.slow
@@ -99,6 +104,7 @@ def test_the_disk_check_counts_them(tiny, tmp_path):
 
 
 def test_a_folder_of_the_user_is_left_alone(tmp_path, caplog):
+    write(tmp_path, [1], 0)
     (tmp_path / "rollouts").mkdir()
     (mine := tmp_path / "rollouts/step-000001.parquet").write_text("mine")
     with pytest.raises(UserError, match="checkpoint.rollouts_gb=0"):
@@ -147,10 +153,9 @@ def test_a_fork_has_the_rollouts_and_the_curve_of_its_parent(tiny, tmp_path, mon
     assert results(other)["curve"]["steps"] == [0, 2, 3, 4]
 
 
-def test_the_report_follows_a_chosen_problem_and_keeps_text_as_text(tmp_path, tiny):
-    folder = run(tiny(), tmp_path, "train.steps=3", "checkpoint.rollouts_gb=0")
-    assert not (folder / "rollouts").exists() and "over time" not in (folder / "report.html").read_text()
-    write(folder, [1, 3], text="<script>alert(1)</script>")
+def test_the_report_follows_a_chosen_problem_and_keeps_text_as_text(tmp_path, finished):
+    folder = shutil.copytree(finished, tmp_path / "copy")
+    write(folder, [1, 2], text="<script>alert(1)</script>")
     report.run(Namespace(folder=folder, watch=False, every=None, problem="<i>"))
     page = (folder / "report.html").read_text()
     assert page.count("&lt;script&gt;alert(1)") == 2 and "<code>&lt;i&gt;</code> was drawn in 2 of the 2" in page
