@@ -14,7 +14,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from launch.budget import gpu_count
-from launch.requirements import job_requirements
+from launch.requirements import job_requirements, servers
 from launch.shipping import Shipment, gather, named_code
 from rewards import RewardMix
 from rewards.errors import UserError
@@ -30,6 +30,8 @@ from trainer.runs.tracking import wandb_variables
 log = logging.getLogger(__name__)
 
 INPUTS, OUTPUTS = "/tether/inputs", "/tether/outputs"  # The job finds the bucket's folders at these paths.
+# These trackers keep their store outside the run's folder, so a job needs one of these variables to name a server.
+TRACKERS = {"mlflow": ("MLFLOW_TRACKING_URI",), "trackio": ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL")}
 
 
 @dataclass
@@ -59,7 +61,7 @@ def check_plan(plan: Plan, flavor: str) -> None:
             raise UserError(f"command={config.command} uses one GPU, but {flavor} has several; choose another flavor")
         for key, name in named_code(config):
             resolve(name, key, classes=True)
-        RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp)
+        RewardMix(config.reward.functions, config.reward.weights, config.reward.clamp, args=config.reward.args)
         load_world(config.rollout, {})
 
 
@@ -70,6 +72,12 @@ def build_request(options: Namespace, arguments: list[str], plan: Plan, timeout:
         raise UserError(f"{name!r} cannot name a launch; give --name with up to 80 letters, digits, - and _")
     # The job sets the folder itself.
     overrides = [line for line in overrides if not re.match(r"\+*(output_dir|hydra\.(run|sweep)\.dir)=", line)]
+    for section, server in (pair for config in configs for pair in servers(config).items()):
+        if server.key_variable and server.key_variable not in secrets:
+            raise UserError(f"the job needs the variable that {section}.key_variable names; pass it with --secret")
+    for tracker, names in TRACKERS.items():
+        if any(tracker in config.track.to for config in configs) and not set(names) & set(secrets):
+            raise UserError(f"track.to: {tracker} would log to the job's disk, which is lost; add --secret {names[0]}")
     shipment = gather(plan, overrides, options.include)
     env = {name: value for name, value in wandb_variables().items() if name != "WANDB_API_KEY"}
     requirements = job_requirements(configs, wandb="WANDB_API_KEY" in secrets or "WANDB_MODE" in env)

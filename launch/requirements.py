@@ -8,6 +8,8 @@ from packaging.version import Version
 
 from trainer.cli import ROOT
 from trainer.config import Config
+from trainer.config.endpoint import ServerConfig
+from trainer.config.reward import JUDGE
 
 DISTRIBUTION = "tether-rl"
 JOB_PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": "x86_64"}
@@ -16,6 +18,7 @@ FOLLOWS_TORCH = ("triton",)  # A CUDA build of torch asks for its own version, w
 
 def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
     extras = {"wandb"} if wandb or any(config.wandb.mode in ("online", "offline") for config in configs) else set()
+    extras |= {name for config in configs for name in config.track.to}
     if any(config.hardware.optimizer == "paged_8bit" or config.adapter.name == "qlora" for config in configs):
         extras.add("bitsandbytes")
     if any(config.hardware.device != "cpu" and config.hardware.attention != "sdpa" for config in configs):
@@ -26,9 +29,17 @@ def job_requirements(configs: list[Config], *, wandb: bool) -> list[str]:
         extras.add("embedding")
     if any("reasoning_gym" in _set_names(config) for config in configs):
         extras.add("reasoning-gym")
+    if any(map(servers, configs)):
+        extras.add("openai")
     # vLLM dictates the versions of torch and others, so the local versions count only if vLLM is installed too.
     tried = "vllm" not in extras or _installed("vllm")
     return [_pinned(requirement) if tried else str(requirement) for requirement in _declared(extras)]
+
+
+def servers(config: Config) -> dict[str, ServerConfig]:
+    """Give the sections of the servers that the job will ask, by name."""
+    used = {"endpoint": config.endpoint.url, "judge": config.reward.uses(JUDGE)}
+    return {name: getattr(config, name) for name in used if used[name]}
 
 
 def _set_names(config: Config) -> set[str | None]:

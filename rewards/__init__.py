@@ -1,6 +1,6 @@
 """Grading of maths answers, verifiers for other tasks, and reward functions in TRL's form."""
 
-from rewards.functions import boxed_format, brevity, correctness, environment
+from rewards.functions import boxed_format, brevity, correctness, environment, judge, model, overlong
 from rewards.grade import Grader, Verdict, is_correct
 from rewards.maths.extract import ANSWER_MODES, extract_answer, last_boxed
 from rewards.mix import RewardMix
@@ -19,6 +19,9 @@ __all__ = [
     "environment",
     "extract_answer",
     "is_correct",
+    "judge",
     "last_boxed",
+    "model",
+    "overlong",
     "reasoning_gym",
 ]

@@ -1,8 +1,9 @@
-"""The built-in reward functions. They have TRL's form, so they work in TRL too."""
+"""The built-in reward functions. They have TRL's form, so those that need nothing of a run work in TRL too."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from rewards.errors import UserError
 from rewards.grade import is_correct
 from rewards.maths.extract import last_boxed
 
@@ -29,6 +30,31 @@ def brevity(completions: Sequence[Completion], **_: Any) -> list[float]:
 def environment(episodes: Sequence[Any], **_: Any) -> list[float]:
     """Give the sum of the rewards that `rollout.env` gave an episode's steps."""
     return [episode.reward or 0.0 for episode in episodes]
+
+
+def overlong(
+    completion_ids: Sequence[Sequence[int]],
+    token_limits: Sequence[int],
+    truncated: Sequence[bool],
+    share: float = 0.2,
+    **_: Any,
+) -> list[float]:
+    """Give DAPO's soft penalty (arXiv 2503.14476, eq. 13), which falls from 0 to -1 over the last `share` of the limit.
+
+    An episode may be cut off below its limit, when a tool's reply does not fit. That also gives -1.
+    """
+    rows = zip(completion_ids, token_limits, truncated, strict=True)
+    return [-1.0 if cut else max(min((limit - len(ids)) / (share * limit), 1.0), 0.0) - 1.0 for ids, limit, cut in rows]
+
+
+def model(**_: Any) -> list[float]:
+    """Stand for the reward model in `reward.model`. A run loads that model, and calls it in place of this."""
+    raise UserError("rewards.model works only as an entry of a run's reward.functions")
+
+
+def judge(**_: Any) -> list[float]:
+    """Stand for the judge in the config's `judge` section. A run calls that judge in place of this."""
+    raise UserError("rewards.judge works only as an entry of a run's reward.functions")
 
 
 def _text(completion: Completion) -> str:

@@ -42,9 +42,10 @@ class Call:
     function: Callable[..., Any]
     rows: Mapping[str, Sequence[Any]]
     row_names: Sequence[str]
-    hooks: dict[str, Any]
+    hooks: dict[str, Any]  # These arguments are the same for every row.
     values: Values | None = None
     error: BaseException | None = None
+    is_async: bool = False
 
     def arguments(self) -> dict[str, Any]:
         """Make the keyword arguments. The lists are copies, so a function may change them."""
@@ -64,7 +65,7 @@ class Call:
 
 
 class BadValues(UserError):
-    """A function returned something other than one number for each completion."""
+    """A function could not give one number for each completion, and this message says all that there is to say."""
 
 
 def run_calls(calls: Sequence[Call]) -> None:
@@ -76,6 +77,7 @@ def run_calls(calls: Sequence[Call]) -> None:
             try:
                 result = call.function(**arguments)
                 if inspect.isawaitable(result) or inspect.isasyncgen(result):
+                    call.is_async = True
                     waiting.append((call, result))
                 else:
                     call.values = _checked(call, result)

@@ -104,7 +104,8 @@ def test_a_key_without_a_description_is_refused():
 
 def test_every_number_has_a_range():
     numbers = [name.replace("*", "0") for name, key in KEYS.items() if re.search(r"\b(int|float)\b", str(key.type))]
-    numbers = [name for name in numbers if name not in ("reward.weights", "reward.clamp")]  # These may be negative.
+    may_be_negative = ("reward.weights", "reward.clamp", "judge.scale")
+    numbers = [name for name in numbers if name not in may_be_negative]
     assert {"seed", "kl.target", "curriculum.stages.0.prompts"} <= set(numbers)
     for name in numbers:
         with pytest.raises(UserError, match=rf"{re.escape(name)} must be (. or more|above .)"):

@@ -1,6 +1,7 @@
 """Build the parts that sample, grade and evaluate."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -13,16 +14,19 @@ from rewards.user_code.loading import resolve
 from trainer.collect.episodes import Episodes, Limits
 from trainer.collect.evaluator import EvalSet, Evaluator
 from trainer.collect.groups import GroupSampler, Reader
+from trainer.collect.judge import Judge
+from trainer.collect.reward_model import RewardModel, reward_model_identity
 from trainer.collect.rewarder import Rewarder
 from trainer.collect.selecting import Selection
 from trainer.config import Config, why_unread
+from trainer.config.reward import JUDGE, MODEL
 from trainer.config.training import SELECTORS
 from trainer.data import load_problems
 from trainer.data.generated import like_training
 from trainer.data.prompts import Prompter
 from trainer.data.tasks import encode_tasks
 from trainer.data.turns import TurnWriter
-from trainer.data.verifying import check_rewards, submit
+from trainer.data.verifying import check_reward_columns, check_rewards, submit
 from trainer.envs.calls import choose_syntax
 from trainer.envs.session import World
 from trainer.model import ModelInfo
@@ -32,6 +36,8 @@ from trainer.system.user_code import load_in_time
 from trainer.types import Problem
 
 log = logging.getLogger(__name__)
+
+JUDGED_BY = ("model", "prompt", "scale", "temperature", "extra")  # These keys of `judge` decide its scores.
 
 
 def build_episodes(config: Config, info: ModelInfo, world: World) -> Episodes:
@@ -59,8 +65,18 @@ def try_verifiers(runtime: Runtime, problems: Sequence[Problem]) -> None:
 
 def build_rewarder(runtime: Runtime) -> Rewarder:
     config, reward = runtime.config, runtime.config.reward
-    mix = partial(RewardMix, reward.functions, reward.weights, reward.clamp, runtime.objects.rewards)
-    return Rewarder(load_in_time(config, mix), reward, config.rollout.stop, runtime.user_code)
+    measured: dict[str, Any] = {"args": reward.args} if reward.args else {}
+    scorers = runtime.scorers  # Training and every evaluation set share one judge and one reward model.
+    for name in reward.functions:
+        if name in JUDGE:
+            scorers[name] = scorers.get(name) or Judge(config.judge, runtime.ranks.size)
+            measured["judge"] = {key: getattr(config.judge, key) for key in JUDGED_BY}
+        elif name in MODEL:
+            scorers[name] = scorers.get(name) or RewardModel(config, runtime.ranks.device)
+            measured["model"] = reward_model_identity(reward)
+    given = {**runtime.objects.rewards, **scorers}
+    mix = partial(RewardMix, reward.functions, reward.weights, reward.clamp, given, reward.args)
+    return Rewarder(load_in_time(config, mix), reward, config.rollout.stop, runtime.user_code, measured)
 
 
 def build_selection(runtime: Runtime, problems: Sequence[Problem]) -> Selection:
@@ -91,17 +107,18 @@ def build_group_sampler(
 def build_evaluator(runtime: Runtime, prompter: Prompter) -> Evaluator:
     """Load and encode the problems of every evaluation set."""
     config, objects, sets = runtime.config, runtime.objects, []
-    embedder = cache(partial(Embedder, device=str(runtime.model.hardware.device)))
+    embedder = cache(partial(Embedder, device=str(runtime.ranks.device)))
     for label, settings in config.eval.every_set().items():
         key = f"eval.sets.{label}" if label in config.eval.sets else "eval"
         records = objects.eval_data if key == "eval" else objects.eval_sets.get(label)
         problems = load_problems(like_training(settings, config.data), key, records, config.reward)
         check_rewards(problems[0], config.reward, key)
         try_verifiers(runtime, problems[:1])
-        longest = settings.prompt_limit(config.prompt)
+        longest = sys.maxsize if config.endpoint.url else settings.prompt_limit(config.prompt)  # A server has its own.
         tasks = encode_tasks(problems, prompter, runtime.model.info, longest, settings.max_new_tokens, key)
         sets.append(one := EvalSet(label, key, settings, tasks))
         if problems[0].verifier is None:
+            check_reward_columns(problems, config, key)
             one.rewarder = build_rewarder(runtime)
         elif settings.similarity == "embedding":
             one.embedder = embedder(settings.embedder)

@@ -1,11 +1,12 @@
-"""Sample and score held-out problems. Each finished problem is written at once, so a stop loses none of them."""
+"""Sample and score held-out problems. Each finished problem is written at once, so a stop loses none of those."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from evaluation.metrics.embedding import Embedder
 from evaluation.metrics.mean_reward import summarise_rewards
 from evaluation.metrics.results import atomic_writer, summarise, write_json
 from evaluation.pages.sets import mean_of
+from rewards import RewardMix
 from rewards.errors import UserError
 from rewards.verifiers import MATHS
 from trainer.collect.episodes import episode_fields
@@ -35,6 +37,10 @@ log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 Evaluate = Callable[[Path], Summary]  # Such a function fills a folder, and writes the folder's results.json last.
+Numbered = tuple[int, Group]
+
+# Async reward functions get this many problems at once, or as many as were sampled in this many seconds.
+AWAITED_PROBLEMS, AWAITED_SECONDS = 32, 30.0
 
 
 @dataclass(eq=False)
@@ -126,9 +132,7 @@ class Evaluator:
         bar = progress_bar(sampled, f"Evaluating {folder.name}", "problem", ranks.main, total=len(mine), leave=False)
         written = 0
         with (folder / f"part-{ranks.rank}.jsonl").open("a") as part:
-            for number, group in bar:
-                if rewarder and not self._reward(group, rewarder, groups.reader):
-                    continue
+            for number, group in self._rewarded(bar, rewarder, groups.reader) if rewarder else bar:
                 samples = list(_rows(group, groups.env_row(number)))
                 print(json.dumps({"number": number, "samples": samples}), file=part, flush=True)
                 written += 1
@@ -136,13 +140,19 @@ class Evaluator:
             rewarder.user_code.agree()
         return not ranks.any(written < len(mine))
 
-    def _reward(self, group: Group, rewarder: Rewarder, reader: Reader) -> bool:
-        """Give the group its rewards, and say whether that worked. A fault is raised later, by `agree`."""
+    def _rewarded(self, sampled: Iterable[Numbered], rewarder: Rewarder, reader: Reader) -> Iterator[Numbered]:
+        """Yield the groups that got their rewards. A fault is raised later, by `agree`.
+
+        Each problem has a call of its own, so its rewards do not depend on the ranks or on where a resume began.
+        """
         # The functions are always told that the run is at its end, so that a schedule cannot pass for a gain.
         steps = self.config.train.steps or sum(stage.steps or 0 for stage in self.config.curriculum.stages) or 1
-        texts = [rewarder.texts(group, reader)]
-        rewarder.user_code.alone(lambda: reward_groups([group], rewarder.mix, steps, steps, texts))
-        return rewarder.user_code.fault is None
+        for batch in _batches(sampled, rewarder.mix):
+            groups = [group for _, group in batch]
+            texts = [rewarder.texts(group, reader) for group in groups]
+            rewarder.user_code.alone(partial(reward_groups, groups, rewarder.mix, steps, steps, texts, apart=True))
+            if rewarder.user_code.fault is None:
+                yield from batch
 
     def _conclude(self, folder: Path, places: dict[EvalSet, Path]) -> Summary:
         """Write results.json, with the first set's metrics at the top, and only then delete the ranks' part files."""
@@ -172,6 +182,7 @@ class Evaluator:
         sampling |= {"prompt": prompt, "stop": config.rollout.stop}
         if one.rewarder:
             reward = _keys(config.reward, "functions", "weights", "clamp", "keep_stop", "keep_opening")
+            reward |= one.rewarder.measured
             if summary := summarise_rewards(file, sampling=sampling, reward=reward):
                 return summary
             _delete_parts(folder)  # A corrected function will then be asked again.
@@ -186,6 +197,18 @@ class Evaluator:
             maths=verifier == MATHS,
             verifier=None if verifier == MATHS else verifier,
         )
+
+
+def _batches(sampled: Iterable[Numbered], mix: RewardMix) -> Iterator[list[Numbered]]:
+    """Gather groups for async functions to work on together. Plain functions get each group as soon as it comes."""
+    batch, due = [], time.monotonic() + AWAITED_SECONDS
+    for numbered in sampled:
+        batch.append(numbered)
+        if not mix.is_async or len(batch) == AWAITED_PROBLEMS or time.monotonic() > due:
+            yield batch
+            batch, due = [], time.monotonic() + AWAITED_SECONDS
+    if batch:
+        yield batch
 
 
 def _keys(section: object, *names: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from evaluation.files.json_text import as_json
@@ -20,6 +20,8 @@ class Rewarder:
     config: RewardConfig
     stops: Sequence[str]  # These are the user's own stop strings, from `rollout.stop`.
     user_code: UserCode
+    # This says what the rewards depend on beyond the functions' names, so that a comparison can refuse a difference.
+    measured: dict[str, Any] = field(default_factory=dict)
 
     def texts(self, group: Group, reader: Reader) -> list[str]:
         """Return the group's completions as the reward functions get them."""
@@ -56,16 +58,24 @@ def reward_groups(
     steps_done: int = 0,
     run_steps: int = 0,
     texts: Sequence[list[str]] | None = None,
+    apart: bool = False,
 ) -> None:
-    """Call each reward function once, as TRL does. Every list that it gets has one entry for each completion."""
+    """Call each reward function once, as TRL does, or with `apart` once for each group.
+
+    Every list that a function gets has one entry for each completion.
+    """
     rows = [(group, index) for group in groups for index in range(len(group.texts))]
     texts = texts or [group.texts for group in groups]
     replies = [text for group_texts in texts for text in group_texts]
     names = dict.fromkeys(name for group in groups for name in group.problem.columns)
     columns: dict[str, list[Any]] = {name: [group.problem.columns.get(name) for group, _ in rows] for name in names}
     columns["gold"] = [group.problem.gold for group, _ in rows]
-    columns["completion_ids"] = [list(group.completions[index].ids) for group, index in rows]
-    episodes = [group.completions[index].episode for group, index in rows]
+    sampled = [group.completions[index] for group, index in rows]
+    # A server tells only how many tokens it wrote.
+    columns["completion_ids"] = [list(c.ids) if c.served_tokens is None else [-1] * c.served_tokens for c in sampled]
+    columns.setdefault("truncated", [completion.truncated for completion in sampled])
+    columns.setdefault("token_limits", [group.token_limit for group, _ in rows])
+    episodes = [completion.episode for completion in sampled]
     asked = [group.problem for group, _ in rows]
     if any(episodes):
         columns["episodes"] = episodes
@@ -83,10 +93,10 @@ def reward_groups(
         step=steps_done,
         max_steps=run_steps,
         extra=extra,
+        sizes=[len(group.texts) for group in groups] if apart else (),
     )
-    totals = [
-        total if any(parts[name][i] is not None for name in mix.names) else math.nan for i, total in enumerate(totals)
-    ]
+    scored = (mix.is_scored({name: parts[name][row] for name in mix.names}) for row in range(len(rows)))
+    totals = [total if has_reward else math.nan for total, has_reward in zip(totals, scored, strict=True)]
     start = 0
     for group in groups:
         end = start + len(group.texts)

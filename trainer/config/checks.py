@@ -118,7 +118,8 @@ def input_paths(config: Config) -> dict[str, Path]:
     for name, value in flatten(asdict(config), deep=True).items():
         if (key := find_key(name)) and key.input and value:
             is_built_in = name == "model.chat_template" and value == CHATML_TOOLS
-            if not is_built_in and not (key.input == "model" and is_hub_id(value)):
+            is_served = name == "model.name" and config.endpoint.url
+            if not (is_built_in or is_served) and not (key.input == "model" and is_hub_id(value)):
                 paths[name] = Path(value)
     return paths
 

@@ -16,7 +16,7 @@ from trainer.config.reading import NO_ROLLOUTS
 if TYPE_CHECKING:
     from trainer.config.root import Config
 
-# A built-in function has two names. The second is what a function that is passed in Python is recorded as.
+# A built-in function can be named by its package or by its module.
 JUDGE, MODEL, OVERLONG = ((f"rewards.{name}", f"rewards.functions.{name}") for name in ("judge", "model", "overlong"))
 
 
@@ -63,16 +63,13 @@ class RewardConfig(Section):
     args: dict[str, dict[str, Any]] = key(
         {}, "Arguments by function, as in `reward.args.overlong.share=0.25`", unread=[NO_REWARDS]
     )
-    model: Name | None = key(  # A resume compares the model's files, so the keys that name them may change.
+    model: Name | None = key(
         None,
         "The reward model behind `rewards.model`: a Hub id or a folder",
         unread=NO_REWARD_MODEL,
-        may_differ=RESUME,
         input="model",
     )
-    revision: Name | None = key(
-        None, "The reward model's branch, tag or commit on the Hub", unread=NO_REWARD_MODEL, may_differ=RESUME
-    )
+    revision: Name | None = key(None, "The reward model's branch, tag or commit on the Hub", unread=NO_REWARD_MODEL)
     clamp: Annotated[list[float], ORDERED] | None = key(
         None, "The range `[low, high]` to which the total reward is clamped", unread=[NO_REWARDS]
     )

@@ -15,7 +15,7 @@ from trainer.data.prompts import Prompter, split_shots
 from trainer.data.shared import leave_out
 from trainer.data.sources import Records
 from trainer.data.tasks import Task, encode_tasks
-from trainer.data.verifying import check_rewards
+from trainer.data.verifying import check_reward_columns, check_rewards
 from trainer.model import ModelInfo
 from trainer.system.seeds import derive_seed
 
@@ -52,6 +52,8 @@ def plan_stages(config: Config, info: ModelInfo, records: Records | None = None)
         source = replace(source, filter={**source.filter, **settings.filter})
         problems = load_problems(source, key, records, config.reward)
         check_rewards(problems[0], config.reward, key)
+        if config.command != "evaluate":  # An evaluation takes only worked examples from the data.
+            check_reward_columns(problems, config, key)
         if prompter is None:  # One set of worked examples serves the whole run and its evaluations.
             shots, problems = split_shots(config.prompt, problems)
             prompter = Prompter(config.prompt, info.tokenizer, shots, info.tools)

@@ -1,13 +1,16 @@
 """Choose the verifier of a set, and ask it whether a completion is correct."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from rewards import Grader, Verdict
 from rewards.errors import UserError
+from rewards.mix import clash
 from rewards.verifiers import CORRECTNESS, COUNTDOWN, MATHS, NONE
-from trainer.config import RewardConfig, SourceConfig
+from trainer.config import Config, RewardConfig, SourceConfig
+from trainer.config.reward import JUDGE, OVERLONG
 from trainer.data.columns import SOLUTION_COLUMNS
 from trainer.data.generated import OWN_VERIFIERS
 from trainer.data.golds import answer_column, are_bare_answers, mostly_state_answers, solution_texts
@@ -53,6 +56,18 @@ def check_rewards(problem: Problem, reward: RewardConfig, key: str) -> None:
             f"{key} has the verifier `none`, so rewards.correctness has nothing to reward; "
             "name your own reward.functions in its place"
         )
+
+
+def check_reward_columns(problems: Sequence[Problem], config: Config, key: str) -> None:
+    """Check the columns of a set that the reward functions will be called on."""
+    reward, columns = config.reward, {name for problem in problems for name in problem.columns}
+    if fault := clash(reward.args, columns):
+        raise UserError(f"{key}: {fault}")
+    if reward.uses(OVERLONG) and (hiding := columns & {"truncated", "token_limits"}):
+        raise UserError(f"{key} has a column {min(hiding)}, which hides the argument of rewards.overlong; rename it")
+    if reward.uses(JUDGE) and (unknown := config.judge.columns - columns - {"gold", "truncated"}):
+        known = ", ".join(sorted({*columns, "prompt", "completion", "gold", "truncated"}))
+        raise UserError(f"judge.prompt shows {min(unknown)}, which is no column of {key}; choose from {known}")
 
 
 def verifier_columns(problem: Problem, episode: Episode | None = None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def load_learner(runtime: Runtime, method: Method, temperature: float = 1.0) -> 
     if config.adapter.name != "none" and config.adapter.dropout and not supervised:
         log.warning("adapter.dropout=%g is off in RL, where it would corrupt the ratios", config.adapter.dropout)
     runtime.sampler.check()
+    runtime.start_scorers()
     torch.manual_seed(config.seed)  # LoRA starts from the same factors on every rank.
     policy = runtime.model.load_trainable(temperature, dropout=supervised)
 

@@ -13,7 +13,9 @@ from rewards.user_code.loading import resolve
 from rewards.user_code.reach import Reach
 from rewards.verifiers import COUNTDOWN, GYM, MATHS
 from trainer.collect.build import selector_class
+from trainer.collect.reward_model import reward_model_identity
 from trainer.config import Config
+from trainer.config.reward import JUDGE, MODEL
 from trainer.config.training import SELECTORS
 from trainer.methods.build import method_class
 from trainer.runs.objects import Objects
@@ -54,9 +56,13 @@ def hash_code(config: Config, objects: Objects, sets: Mapping[str, Sequence[Prob
         for (role, name), (modules, _) in found.items()
         for module, digest in modules.items()
     }
+    if rewarded and config.reward.uses(MODEL):
+        named = "@".join(filter(None, [config.reward.model, config.reward.revision]))  # A contest may have several.
+        hashes[f"reward:rewards.model:{named}"] = reward_model_identity(config.reward)
     for key, problems in sets.items():
         readers = ("environment", "verifier", *["reward"] * (key in rewarded))
         read = {column for (role, _), (_, names) in found.items() if role in readers for column in names}
+        read |= config.judge.columns if key in rewarded and config.reward.uses(JUDGE) else set()
         for column in sorted(read & columns[key]):
             hashes[f"column:{key}:{column}"] = _digest([problem.columns.get(column) for problem in problems])
         hashes[f"column:{key}:gold"] = _digest([problem.gold for problem in problems])
