@@ -161,7 +161,7 @@ def report_steps(bench: Bench, size: Size, limits: Limits, steps: int) -> None:
     )
     print(f"\n{len(lengths):,} requests for {rows:,} rows, {sum(lengths):,} tokens; modelled roofline {least:.3g} s")
     print(
-        f"The update takes {sum(lengths[: trained * GROUP]):,} of them, in passes of {bench.learner.passes.tokens:,}\n"
+        f"The update takes {sum(lengths[: trained * GROUP]):,} of them, in passes of {bench.learner.batcher.tokens:,}\n"
     )
     print("| Step | Rollout s | Of its roofline | Sampler GiB | Update s | Of matmul | Update's peak GiB | Gap |")
     print("|---" * 8 + "|", flush=True)

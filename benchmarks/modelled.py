@@ -24,7 +24,7 @@ from benchmarks.trace import Launch, Lengths, Trace, tracing
 from trainer.config import HardwareConfig
 from trainer.kernels.packing import packed_size
 from trainer.kernels.protocol import Drawn
-from trainer.learn.batching import DEFAULT_MINIBATCHES, split_passes
+from trainer.learn.batching import DEFAULT_MINIBATCHES, split_micro_batches
 from trainer.model.fast.change import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
@@ -159,7 +159,7 @@ class Backend:
     def update_seconds(self, gpu: Gpu) -> tuple[float, float, float]:
         """The modelled time of the default rollout's training passes, forward passes and change passes."""
         completions = [Completion(request.prompt, [0] * request.max_new_tokens) for request in default_requests()]
-        sample = split_passes(completions, PASS_TOKENS, packed=True)[::PASS_SAMPLE]
+        sample = split_micro_batches(completions, PASS_TOKENS, packed=True)[::PASS_SAMPLE]
         whole = packed_size(completions) / sum(map(packed_size, sample))
         policy, snapshot = self.policy, Snapshot(self.policy.model)
 

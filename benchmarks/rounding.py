@@ -93,7 +93,7 @@ def main() -> None:
 
     if not options.cost_only:
         print_errors(learner, groups[0], sorted(completions[size:], key=lambda c: len(c.ids))[-6:])
-    true, rounded = learner.earlier, EarlierPolicies(learner.policy, learner.passes)
+    true, rounded = learner.earlier, EarlierPolicies(learner.policy, learner.batcher)
     rounded.half = rounded.carried = False  # It then subtracts two ordinary passes, as a run in fp32 does.
     update_seconds(learner, [groups[0][:1]] * 2, true)  # a warm-up
     times = [[update_seconds(learner, groups, one) for one in (true, rounded)] for _ in range(options.rounds)]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.parts import learner_and_sampler
-from trainer.learn.passes import PASS_TOKENS
+from trainer.learn.micro_batches import PASS_TOKENS
 
 H100_HERE = ["hardware=h100", "hardware.device=cpu", "hardware.precision=fp32", "hardware.attention=sdpa"]
 
@@ -14,4 +14,4 @@ H100_HERE = ["hardware=h100", "hardware.device=cpu", "hardware.precision=fp32", 
 )
 def test_a_presets_pass_is_only_the_fast_paths_default(tiny, overrides, tokens):
     learner, _ = learner_and_sampler(tiny(), *H100_HERE, *overrides)
-    assert learner.passes.tokens == tokens
+    assert learner.batcher.tokens == tokens

@@ -10,7 +10,7 @@ from tests.parts import PATHS, gradients, learner_and_sampler, random_completion
 from trainer.kernels.choice import backend_name
 from trainer.kernels.packing import pack, packed_size
 from trainer.kernels.torch import attention
-from trainer.learn.batching import split_passes
+from trainer.learn.batching import split_micro_batches
 from trainer.model.collate import collate
 from trainer.model.fast import head
 from trainer.types import Completion
@@ -175,7 +175,7 @@ def test_prompts_share_what_they_begin_with():
 @pytest.mark.parametrize("budget", [1, 10, 25, 60, 1000])
 def test_passes_keep_every_completion_whole_and_within_budget(budget):
     completions = random_completions(size=5)
-    passes = split_passes(completions, budget, packed=True)
+    passes = split_micro_batches(completions, budget, packed=True)
     assert [completion for part in passes for completion in part] == completions
     assert all(len(part) == 1 or len(pack(part, CPU).ids) <= budget for part in passes)
     assert all(packed_size(part + later) > budget for part, later in pairwise(passes))

@@ -27,7 +27,7 @@ def off_policy(learner, **options):
 def test_the_update_does_not_depend_on_the_pass_size(tiny, method, fast):
     learner, _ = learner_and_sampler(tiny(), f"method={method}", f"model.fast={fast}", "adapter=lora", "kl.beta=0.1")
     completions, seen = off_policy(learner), []
-    for learner.passes.tokens in (10_000, 30, 1):
+    for learner.batcher.tokens in (10_000, 30, 1):
         outcome = learner.gradient(completions, on_policy=False)
         seen.append((outcome.loss, outcome.metrics, gradients(learner.policy)))
     assert max(gradient.abs().max() for gradient in seen[0][2].values()) > 1e-3

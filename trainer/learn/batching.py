@@ -21,10 +21,10 @@ def split_minibatches(groups: Sequence[Group], count: int | None) -> list[list[C
     return [[completion for group in part for completion in group.completions] for part in parts]
 
 
-def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -> list[list[Completion]]:
+def split_micro_batches(completions: Sequence[Completion], budget: int, packed: bool) -> list[list[Completion]]:
     """Fill micro-batches of up to `budget` tokens. A longer completion is never cut, and gets one to itself."""
     size = packed_size if packed else _padded_size
-    passes: list[list[Completion]] = []
+    parts: list[list[Completion]] = []
     filled: float = 0
     for _, members in groupby(completions, key=lambda completion: completion.prompt):
         group = list(members)
@@ -32,17 +32,17 @@ def split_passes(completions: Sequence[Completion], budget: int, packed: bool) -
         whole = packed and size(group) <= budget
         pieces = [group] if whole else [[member] for member in group]
         for piece in pieces:
-            current = passes[-1] if passes else []
+            current = parts[-1] if parts else []
             # What a packed piece adds depends only on the completion before it.
             before = current[-1:] if packed else current
             grown = filled + size(before + piece) - size(before) if before else math.inf
             if grown <= budget:
-                passes[-1] += piece
+                parts[-1] += piece
                 filled = grown
             else:
-                passes.append(piece)
+                parts.append(piece)
                 filled = size(piece)
-    return passes
+    return parts
 
 
 def _padded_size(completions: list[Completion]) -> int:

@@ -6,7 +6,7 @@ import torch
 
 from trainer.config import Config
 from trainer.learn.earlier import carries_changes
-from trainer.learn.passes import plan_passes
+from trainer.learn.micro_batches import build_micro_batcher
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
 from trainer.learn.update import Learner
@@ -45,7 +45,7 @@ def load_teacher(runtime: Runtime) -> Teacher | None:
     if runtime.teacher is None:
         return None
     policy = runtime.teacher.load()
-    return Teacher(policy, plan_passes(policy, runtime.config, runtime.ranks))
+    return Teacher(policy, build_micro_batcher(policy, runtime.config, runtime.ranks))
 
 
 def build_learner(
@@ -59,7 +59,7 @@ def build_learner(
     return Learner(
         policy,
         method,
-        plan_passes(policy, config, ranks),
+        build_micro_batcher(policy, config, ranks),
         OptimStepper(policy, config.optim, config.train.max_nonfinite),
         max_new_tokens=config.rollout.max_new_tokens,
         beta=config.kl.beta,

@@ -1,8 +1,8 @@
 """The two earlier policies that a loss compares with: `old`, and the KL penalty's reference.
 
-A log ratio must not be the difference of two half-precision passes, whose rounding would swamp it. So in half
-precision the ratio is computed apart, and subtracted from the training pass's log-probability to give the earlier
-one. That pass's rounding then cancels in `scores.logp - batch.old_logp`, and in `scores.logp - batch.ref_logp`.
+A log ratio must not be the difference of two forward passes in half precision, whose rounding would swamp it. So in
+half precision the ratio is computed on its own, and subtracted from the training forward pass's log-probability to
+give the earlier one. The rounding then cancels in `scores.logp - batch.old_logp` and `scores.logp - batch.ref_logp`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rewards.errors import UserError
-from trainer.learn.passes import Passes
+from trainer.learn.micro_batches import MicroBatcher
 from trainer.model.collate import collate
 from trainer.model.fast.change import Snapshot
 from trainer.model.policy import Policy
@@ -38,14 +38,14 @@ def _snapshot(policy: Policy, compact: bool = False) -> Snapshot:
 class EarlierPolicies:
     """How a log ratio is found depends on the policy.
 
-    - In fp32, ordinary passes score the completions under the earlier weights, and the completions keep the scores.
-    - In half precision on the plain path, exact passes do that, and score them again before each training pass.
-    - In half precision on the fast path, the earlier weights are kept, and a pass carries the change since then.
+    - In fp32, the completions are scored under the earlier weights, and keep those scores.
+    - In half precision on the plain path, exact forward passes score them, under the earlier and the present weights.
+    - In half precision on the fast path, the earlier weights are kept, and a change pass measures the change since.
     """
 
-    def __init__(self, policy: Policy, passes: Passes, penalised: bool = False, reference: Policy | None = None):
+    def __init__(self, policy: Policy, batcher: MicroBatcher, penalised: bool = False, reference: Policy | None = None):
         """`penalised` says that there is a KL penalty. The policy must then still have its starting weights."""
-        self.policy, self.passes = policy, passes
+        self.policy, self.batcher = policy, batcher
         self.half, self.carried = policy.hardware.precision != "fp32", carries_changes(policy)
         self.reference = reference  # None stands for the policy with its adapter switched off.
         self.start = _snapshot(policy, compact=True) if penalised and self.carried else None
@@ -59,16 +59,16 @@ class EarlierPolicies:
     def keep_reference(self, completions: Sequence[Completion]) -> None:
         """Compare the completions with the reference. The weights must still be those that sampled them."""
         if start := self.start:
-            self.from_reference = self.passes.token_values(
+            self.from_reference = self.batcher.token_values(
                 completions, self.policy, lambda part, batch: self.policy.change_since(start, part, batch.tokens)
             )
             return
         with nullcontext() if self.reference else self.policy.adapter_off():
-            scored = self.passes.log_probabilities(completions, self.reference or self.policy, exact=self.half)
+            scored = self.batcher.log_probabilities(completions, self.reference or self.policy, exact=self.half)
         for completion, logp in scored.items():
             completion.ref_logp = logp
         if self.half:
-            for completion, logp in self.passes.log_probabilities(completions, self.policy, exact=True).items():
+            for completion, logp in self.batcher.log_probabilities(completions, self.policy, exact=True).items():
                 completion.old_logp, self.from_reference[completion] = logp, logp - scored[completion]
 
     def keep_old(self, completions: Sequence[Completion], in_next_update: Collection[Completion] = ()) -> None:
@@ -80,11 +80,11 @@ class EarlierPolicies:
             return
         free = () if self.half else in_next_update  # `keep_updated` takes these from the update itself.
         missing = [c for c in completions if c not in free and c.old_logp is None]
-        for completion, logp in self.passes.log_probabilities(missing, self.policy, exact=self.half).items():
+        for completion, logp in self.batcher.log_probabilities(missing, self.policy, exact=self.half).items():
             completion.old_logp = logp
 
     def keep_updated(self, scored: Mapping[Completion, Tensor]) -> None:
-        """In fp32, the first update's own pass gives `old` for its completions' later epochs."""
+        """In fp32, the first update's own scores serve as `old` when its completions return in later epochs."""
         if not self.half:
             for completion, logp in scored.items():
                 completion.old_logp = logp

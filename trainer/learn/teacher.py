@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer.learn.passes import Passes
+from trainer.learn.micro_batches import MicroBatcher
 from trainer.model.policy import Policy
 from trainer.types import Batch, Completion
 
@@ -15,13 +15,13 @@ from trainer.types import Batch, Completion
 @dataclass
 class Teacher:
     policy: Policy
-    passes: Passes
+    batcher: MicroBatcher
 
     def score(self, completions: Sequence[Completion], temperature: float) -> None:
         """Give each completion the teacher's log-probabilities of its tokens and of the sampler's top ids."""
         self.policy.temperature = temperature
         trained = [completion for completion in completions if completion.trained_tokens]
-        for completion, logp in self.passes.token_values(trained, self.policy, self._forward).items():
+        for completion, logp in self.batcher.token_values(trained, self.policy, self._forward).items():
             completion.teacher_logp, completion.teacher_support_logp = logp[:, 0], logp[:, 1:]
 
     def _forward(self, completions: list[Completion], batch: Batch) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.fp16 import within_range
 from trainer.learn.kl import kl_estimate, kl_penalty
-from trainer.learn.passes import IDLE, Passes, by_completion
+from trainer.learn.micro_batches import IDLE, MicroBatcher, by_completion
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
 from trainer.methods.averages import token_weights
@@ -44,13 +44,13 @@ class Outcome:
 
 
 class Learner:
-    """Turns minibatches into gradients. `passes` fits the work to memory and ranks, and `stepper` moves the weights."""
+    """A learner makes gradients. Its batcher fits the work to memory and ranks, and its stepper moves the weights."""
 
     def __init__(
         self,
         policy: Policy,
         method: Method,
-        passes: Passes,
+        batcher: MicroBatcher,
         stepper: OptimStepper,
         *,
         max_new_tokens: int,
@@ -59,11 +59,11 @@ class Learner:
         supervised: bool = False,
         teacher: Teacher | None = None,
     ) -> None:
-        self.policy, self.method, self.passes, self.stepper = policy, method, passes, stepper
-        self.device, self.ranks = policy.hardware.device, passes.ranks
+        self.policy, self.method, self.batcher, self.stepper = policy, method, batcher, stepper
+        self.device, self.ranks = policy.hardware.device, batcher.ranks
         self.max_new_tokens = max_new_tokens  # The `budget` average divides by this.
         self.beta = beta  # This is the weight of the KL penalty.
-        self.earlier = EarlierPolicies(policy, passes, bool(beta), reference)
+        self.earlier = EarlierPolicies(policy, batcher, bool(beta), reference)
         self.supervised = supervised  # In supervised tuning, no sampler drew the completions.
         self.teacher = teacher
 
@@ -104,7 +104,7 @@ class Learner:
         counts = [completion.trained_tokens for completion in minibatch]
         weights = dict(zip(minibatch, token_weights(self.method.average, counts, self.max_new_tokens), strict=True))
         active = self._with_gradient(minibatch, on_policy)
-        shares = self.passes.run(lambda: self._backward(active, weights, on_policy))
+        shares = self.batcher.run(lambda: self._backward(active, weights, on_policy))
         self.ranks.sum_gradients(self.stepper.parameters)
         metrics = add_metrics([totals for totals, _ in shares])
         loss, _ = metrics.pop("loss", (0.0, 0))
@@ -116,7 +116,7 @@ class Learner:
     ) -> dict[Completion, Tensor]:
         """Score completions without training on them. `exact` leaves out half precision's rounding."""
         policy = policy or self.policy
-        return self.passes.log_probabilities(completions, policy, exact and policy.hardware.precision != "fp32")
+        return self.batcher.log_probabilities(completions, policy, exact and policy.hardware.precision != "fp32")
 
     def _with_gradient(self, minibatch: list[Completion], on_policy: bool) -> list[Completion]:
         """Leave out the completions whose gradient is provably zero, which then cost nothing."""
@@ -133,7 +133,7 @@ class Learner:
         scale = self.stepper.scaler.scale
         seen: dict[str, list[Tensor]] = defaultdict(list)
         logps: list[Tensor] = []
-        for completions in self.passes.split(active, self.policy):
+        for completions in self.batcher.split(active, self.policy):
             scores, batch = self.earlier.score(completions, on_policy)
             logp = scores.logp
             with self._within_range(scores) as scores:

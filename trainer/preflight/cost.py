@@ -34,7 +34,7 @@ NEARLY_FULL = 0.95
 
 def check_memory(name: str, learner: Learner, work: Callable[[], Any], what: str) -> Check:
     peak, total = _peak_memory(learner.device, work)
-    asked, used = learner.passes.asked_tokens, learner.passes.tokens
+    asked, used = learner.batcher.asked_tokens, learner.batcher.tokens
     detail = f"{peak / GIB:.2f} of {total / GIB:.1f} GiB with {what}"
     remedy = f"it fitted only at train.micro_batch_tokens={used}" if used < asked else "that leaves little room"
     good = used == asked and peak <= NEARLY_FULL * total
@@ -84,7 +84,7 @@ def worst_step(learner: Learner, collector: Collector, stage: Stage, sample_rows
         sampling = torch.cuda.max_memory_allocated(learner.device)
         torch.cuda.reset_peak_memory_stats(learner.device)
     # Memory peaks in the second micro-batch, when the gradients of the first are held. Later ones add nothing.
-    enough = 2 * math.ceil(learner.passes.tokens / stage.max_new_tokens)
+    enough = 2 * math.ceil(learner.batcher.tokens / stage.max_new_tokens)
     worst_update(learner, with_set_advantages([done[row] for row in range(min(rows, enough))]))
     return max(sampling, torch.cuda.max_memory_allocated(learner.device) - freed) if freed else None
 

@@ -50,9 +50,9 @@ class Measured:
 def variant(learner: Learner, method: Method, policy: Policy | None = None) -> Learner:
     """Return a learner with the same weights, optimiser and loss scale, but another loss and no KL penalty."""
     other = copy.copy(learner)
-    other.passes, other.stepper = copy.copy(learner.passes), copy.copy(learner.stepper)  # It counts its own faults.
+    other.batcher, other.stepper = copy.copy(learner.batcher), copy.copy(learner.stepper)  # It counts its own faults.
     other.method, other.policy, other.beta = method, policy or learner.policy, 0.0
-    other.earlier = EarlierPolicies(other.policy, other.passes)
+    other.earlier = EarlierPolicies(other.policy, other.batcher)
     return other
 
 

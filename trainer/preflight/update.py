@@ -92,7 +92,7 @@ def check_rounding(learner: Learner, completions: Sequence[Completion]) -> Check
 
 def _fp32_totals(learner: Learner, completions: list[Completion]) -> Tensor:
     policy = learner.policy
-    scored = learner.passes.token_values(
+    scored = learner.batcher.token_values(
         completions, policy, lambda part, batch: policy.exact_logp(part, batch.tokens, split=False), exact=True
     )
     return torch.stack([logp.double().sum() for logp in scored.values()])

@@ -10,7 +10,7 @@ from torch import Tensor
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.kernels.choice import pass_tokens
-from trainer.learn.batching import split_passes
+from trainer.learn.batching import split_micro_batches
 from trainer.model.collate import collate
 from trainer.model.policy import Policy
 from trainer.system.hardware import is_out_of_memory
@@ -24,7 +24,7 @@ PASS_TOKENS = {"cpu": 1536, "cuda": 4096}
 IDLE = Completion((0,), [0])  # This fills a micro-batch that a rank runs only to keep step with the others.
 
 
-class Passes:
+class MicroBatcher:
     def __init__(self, ranks: Ranks, tokens: int) -> None:
         self.ranks = ranks
         self.asked_tokens = tokens
@@ -32,11 +32,11 @@ class Passes:
 
     def split(self, completions: Sequence[Completion], policy: Policy, exact: bool = False) -> list[list[Completion]]:
         """Return this rank's micro-batches. Those of an exact forward pass are padded, and not packed."""
-        passes = split_passes(self.ranks.share(completions), self.tokens, policy.fast and not exact)
+        parts = split_micro_batches(self.ranks.share(completions), self.tokens, policy.fast and not exact)
         if self.ranks.sharded:  # Each forward pass gathers weights from every rank, so all must run equally many.
-            most = max(self.ranks.gather(len(passes)))
-            passes += [[IDLE]] * (most - len(passes))
-        return passes
+            most = max(self.ranks.gather(len(parts)))
+            parts += [[IDLE]] * (most - len(parts))
+        return parts
 
     def run(self, work: Callable[[], T]) -> list[T]:
         """Return each rank's result of `work`, which begins again with smaller micro-batches if memory runs out."""
@@ -91,12 +91,12 @@ class Passes:
             torch.cuda.empty_cache()
 
 
-def plan_passes(policy: Policy, config: Config, ranks: Ranks) -> Passes:
+def build_micro_batcher(policy: Policy, config: Config, ranks: Ranks) -> MicroBatcher:
     """Size the micro-batches by `train.micro_batch_tokens`, else by the hardware's preset, else by the device."""
     # The plain path keeps whole logits, and a sharded run cannot halve a micro-batch that proves too large.
     preset = config.hardware.pass_tokens if policy.fast and not ranks.sharded else None
     usual = pass_tokens(policy.hardware) or PASS_TOKENS[policy.hardware.device.type]
-    return Passes(ranks, config.train.micro_batch_tokens or preset or usual)
+    return MicroBatcher(ranks, config.train.micro_batch_tokens or preset or usual)
 
 
 def by_completion(values: Tensor, completions: Sequence[Completion]) -> Sequence[Tensor]:
