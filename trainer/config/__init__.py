@@ -18,5 +18,3 @@ from trainer.config.table import comparison_facts, defaults_of, free_keys
 from trainer.config.text import literal, override, quoted, suggest
 from trainer.config.training import DIMUON_NEEDS_LORA, KLConfig, OptimConfig, RewardConfig, RolloutConfig, TrainConfig
 from trainer.config.unread import warn_of_unread, why_unread
-
-Stage = StageConfig  # OLD NAME
