@@ -72,6 +72,7 @@ def install(inputs: Path, home: Path, secrets: list[str]) -> str | None:
 def run_until(command: list[str], folder: Path, end: float) -> int:
     # torchrun kills its ranks 30 s after passing a signal on, which is too soon for a large model to save.
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
+    environment["TETHER_KEYS_CHECKED"] = "1"  # The launch has reported the unread keys, before it replaced any paths.
     process = subprocess.Popen(command, cwd=folder, env=environment)
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # A cancelled job saves if it has the time.
     try:

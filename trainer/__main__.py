@@ -45,7 +45,6 @@ def run(arguments: list[str]) -> int:
     from trainer.cli import app
     from trainer.cli.arguments import help_text, parse_arguments
     from trainer.cli.compose import compose_plan
-    from trainer.cli.sweep import IN_SWEEP
 
     options = parse_arguments(arguments)
     if options.help:
@@ -54,7 +53,7 @@ def run(arguments: list[str]) -> int:
     if options.ask_hydra:
         return app.ask_hydra(options)
     is_main = os.environ.get("RANK", "0") == "0"
-    plan = compose_plan(arguments, warn=is_main and IN_SWEEP not in os.environ)
+    plan = compose_plan(arguments, warn=is_main)
     if options.cfg:
         return app.show_configs(plan, options)
     for folder in (*plan.files.own_folders, Path.cwd()):

@@ -142,6 +142,14 @@ def test_a_key_of_ones_own_serves_an_interpolation():
     assert [(job.rollout.prompts, job.eval.limit) for job in jobs] == [(2, 2), (4, 4)]
 
 
+def test_a_files_own_key_may_be_set_or_passed_over(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nlr: 0.1\noptim:\n  lr: ${lr}")
+    jobs = compose_jobs(["-cd", str(tmp_path), "-m", "experiment=mine", "lr=0.2", "optim.lr=${lr},0.3"])
+    assert [job.optim.lr for job in jobs] == [0.2, 0.3]
+    assert compose(f"-cd {tmp_path} experiment=mine optim.lr=0.3").optim.lr == 0.3
+
+
 def test_a_deleted_key_takes_its_default():
     config = compose("experiment=quickstart ~optim.lr ~train.steps=36 ~method.delta ~eval.limit")
     assert (config.optim.lr, config.train.steps, config.eval.limit) == (Config().optim.lr, None, None)

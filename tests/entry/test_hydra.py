@@ -109,13 +109,18 @@ def test_hydra_runs_the_job_and_its_record_runs_again(tether, tmp_path):
 
 @pytest.mark.slow
 def test_a_key_of_ones_own_is_swept_and_recorded(tether, tmp_path):
-    done = tether(
-        "-m", "+lr=0.1,0.2", "optim.lr=${lr}", "~eval.name", "~adapter", "prompt.system=record", "output_dir=s"
-    )
+    own = ["+lr=0.1,0.2", "optim.lr=${lr}", "+place=s", "output_dir=${place}"]
+    done = tether("-m", *own, "~eval.name", "~adapter", "prompt.system=record")
     assert done.returncode == 0, done.stderr
     (again,) = compose_jobs([f"--config-path={tmp_path}/s/lr=0.2/.hydra"])
     seen = json.loads((tmp_path / "s/lr=0.2/seen.json").read_text())["config"]
     assert (seen["optim"]["lr"], seen["eval"]["name"]) == (again.optim.lr, again.eval.name) == (0.2, None)
+
+
+@pytest.mark.slow
+def test_a_glob_sweeps_the_choices_that_exist_and_no_others(tether, tmp_path):
+    assert tether("-m", "experiment=glob([budget,n*])", "output_dir=s").returncode == 0
+    assert [file.parent.name for file in tmp_path.rglob("seen.json")] == ["experiment=budget"]
 
 
 def test_nothing_private_of_hydra_or_omegaconf_is_used():

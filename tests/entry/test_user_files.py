@@ -80,8 +80,14 @@ def test_a_run_trains_resumes_and_is_scored(command, tiny, tmp_path):
 
 @pytest.mark.parametrize("key", ["rollout.tools=[evaluation.py:look]", "rollout.env=evaluation.py:Game"])
 def test_tools_and_environments_are_named_by_file(key, command, tiny, tmp_path):
-    keys = [key, "model.chat_template=chatml_tools", "reward.functions=[rewards.py:mine]", "train.steps=1"]
-    command(*arguments(tiny(), "run", *keys))
+    keys = [
+        key,
+        "prompt=chat",
+        "model.chat_template=chatml_tools",
+        "reward.functions=[rewards.py:mine]",
+        "train.steps=1",
+    ]
+    command(*arguments(tiny("qwen2"), "run", *keys))
     assert metrics(tmp_path / "run")[0]["reward/mine"] > 0
 
 

@@ -44,11 +44,9 @@ def check_can_run(plan: Plan) -> None:
 
 
 def run_one(plan: Plan, folder: Path, is_main: bool) -> int:
-    (job,) = plan.jobs
-    typed = job.tree["hydra"]["overrides"]
     with composing(plan.files):  # Interpolations may refer to the folder, which had no name yet if it is fresh.
-        job = compose_job(plan, [*plan.overrides, *read_overrides([quoted("output_dir", str(folder))])])
-    job.tree["hydra"]["overrides"], refusals = typed, []
+        job = compose_job(plan, plan.overrides, output=str(folder))
+    refusals = []
 
     def task(_: DictConfig) -> None:  # Hydra's own config lacks the values of `when`.
         tune_process()
@@ -131,15 +129,15 @@ def _multirun(sweep: Sweep, *more: str) -> None:
     own += [f"hydra.sweeper.direction={direction}"] if (direction := sweeper_direction(plan)) else []
     own.append("hydra.sweep.subdir='${job_folder:${hydra.job},${hydra.overrides}}'")
     OmegaConf.register_new_resolver("job_folder", lambda *nodes: sweep.job(*nodes).name, replace=True)
-    # Hydra checks each job before the launcher sees it, and needs a config behind the name in experiment=null,budget.
-    ConfigStore.instance().store("null", {}, group="experiment", package="_global_")
+    lines = _in_hydras_words(plan.overrides, plan.files)
+    if any(line.lstrip("+").startswith("experiment=") and "'null'" in line for line in lines):
+        ConfigStore.instance().store("null", {}, group="experiment", package="_global_")  # Hydra cannot choose null.
     sys.path.append(str(Path(__file__).with_name("plugins")))
     Plugins.instance().register(importlib.import_module("hydra_plugins.tether").ProcessLauncher)
-    arguments = ["--multirun", *_in_hydras_words(plan.overrides, plan.files), *own, *more]
     stopping = stopping_joblib(sweep) if plan.launcher == "joblib" else contextlib.nullcontext()
     try:
         with sweep_records(plan, folder), stopping:
-            _hydra_main(sweep, plan.files, arguments)
+            _hydra_main(sweep, plan.files, ["--multirun", *lines, *own, *more])
     except RuntimeError as error:
         if not type(error).__module__.startswith("submitit"):
             raise
@@ -170,6 +168,6 @@ def _in_hydras_words(overrides: list[Override], files: Files) -> list[str]:
             elif item.is_sweep_override():  # Optuna names a parameter as it is written, so it gets no needless +.
                 is_known = not line.startswith("+") and (key in known or key.startswith("method."))
                 lines.append(line if is_known else "++" + line.lstrip("+"))
-            elif not item.is_delete() and not key.startswith(("curriculum.stages.", "curriculum.stages[")):
+            elif not item.is_delete() and not key.startswith("curriculum.stages."):
                 lines.append("++" + line.lstrip("+"))  # A stage is left out, since it may exist only in some jobs.
     return [*lines, "hydra.output_subdir=null", "hydra.job.env_copy=[]"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -18,10 +19,11 @@ from evaluation.files.runs import flatten
 from rewards.errors import UserError
 from trainer.cli.arguments import parse_arguments
 from trainer.cli.files import CONF, GROUPS, Files, absolute, composing
-from trainer.cli.overrides import Tree, job_tree, key_of, merging_lines, read_overrides
+from trainer.cli.overrides import Tree, check_own_keys, job_tree, key_of, merging_lines, read_overrides
 from trainer.config import Config, literal, override, quoted, schema, warn_of_unread
 from trainer.runs.defaults import build_config, kept_values, warn_of_kept
 
+CHECKED = "TETHER_KEYS_CHECKED"  # A sweep or a launch sets this variable, since it has reported the unread keys.
 # A choice from one of these groups counts as setting this key. In the other groups, it counts as setting `name`.
 CHOICE_KEYS = {"method": "_target_", "prompt": "style", "curriculum": "stages", "hardware": "device"}
 
@@ -85,9 +87,9 @@ def compose_plan(arguments: list[str], warn: bool = True, awaits_objects: bool =
         grid = _one_at_a_time(axes) if plan.searches else itertools.product(*axes)
         plan.jobs = [compose_job(plan, chosen, number) for number, chosen in enumerate(grid)]
     _check_sweep(plan)
-    if warn:
-        for job in plan.jobs:
-            warn_of_kept(job.config)
+    for job in plan.jobs if warn else ():
+        warn_of_kept(job.config)
+    if warn and CHECKED not in os.environ:
         warn_of_unread([(job.config, job.given) for job in plan.jobs], is_sweep or plan.is_contest)
     return plan
 
@@ -103,8 +105,8 @@ def compose_trial(plan: Plan, lines: Sequence[str], number: int, job_id: str = "
         return compose_job(plan, sorted(chosen, key=lambda item: order.get(key_of(item), len(order))), number, job_id)
 
 
-def compose_job(plan: Plan, chosen: Sequence[Override], number: int = 0, job_id: str = "") -> Job:
-    """Compose one job inside `composing`. The files come first, then their `when`, and then the command line."""
+def compose_job(plan: Plan, chosen: Sequence[Override], number: int = 0, job_id: str = "", output: str = "") -> Job:
+    """Compose one job inside `composing`. `output` is the folder that the run has claimed, if it has done so."""
     files, fixed = plan.files, {key_of(item) for item in plan.overrides if not item.is_sweep_override()}
     swept = {key_of(item): str(item.input_line) for item in chosen if plan.is_sweep and key_of(item) not in fixed}
     folder: Path | None = None
@@ -124,6 +126,9 @@ def compose_job(plan: Plan, chosen: Sequence[Override], number: int = 0, job_id:
     try:
         merged = files.merge(merging_lines(chosen, files))
         tree = job_tree(merged.tree, chosen, files)
+        if CHECKED not in os.environ:
+            check_own_keys(tree, str([merged.tree, *(item.input_line for item in (*plan.overrides, *chosen))]))
+        tree["output_dir"] = literal(output) or tree["output_dir"]
         if tree["hydra"]["job"]["chdir"]:
             raise UserError("hydra.job.chdir has no effect here: paths and imports start from the working folder")
         identity = _identify(tree["hydra"], chosen, swept if plan.is_sweep else None, number, job_id)

@@ -86,7 +86,6 @@ def job_tree(merged: DictConfig, overrides: Iterable[Override], files: Files) ->
     for item in overrides:
         if not is_for_hydra(item, files):
             _apply_override(tree, item)
-    _check_own_keys(tree)
     return tree
 
 
@@ -131,14 +130,19 @@ def _fill_defaults(tree: Tree, defaults: Tree) -> None:
             _fill_defaults(tree[name], default)
 
 
-def _check_own_keys(tree: Tree) -> None:
-    """A key of the user's own, such as +lr=1e-5, is a typing mistake unless an interpolation refers to it."""
-    texts = str({**tree, "hydra": {**tree["hydra"], "overrides": None}})
-    referred = re.findall(r"(?:\$\{|oc\.[\w.]+:)['\" .]*([\w.-]+)", texts)
+def check_own_keys(tree: Tree, written: str) -> None:
+    """A key of the user's own, such as +lr=1e-5, is a typing mistake unless an interpolation in `written` reads it."""
     known = {*schema(), "hydra", "when"}
-    for key in flatten({name: value for name, value in tree.items() if name not in known}):
-        if not any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in referred):
+    own = {name: value for name, value in tree.items() if name not in known}
+    for key in flatten(own, deep=True) if own else ():
+        if not refers_to(written, key):
             raise UserError(unknown_key(key, tree))
+
+
+def refers_to(text: str, key: str) -> bool:
+    """Whether an interpolation in the text reads the key, or the section that holds it, or a part of its value."""
+    names = re.findall(r"(?:\$\{|oc\.[\w.]+:)['\" .]*([\w.-]+)", text)
+    return any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in names)
 
 
 def _locate(tree: Tree, key: str) -> tuple[Any, Any]:

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 
 from rewards.errors import UserError
 from trainer.cli.compose import Job, Plan
-from trainer.cli.overrides import Tree
+from trainer.cli.overrides import Tree, refers_to
+from trainer.config import schema
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,10 @@ NAMES = ("hydra.yaml", "config.yaml", "overrides.yaml")  # The file with the mar
 
 
 def unresolved(job: Job) -> Tree:
-    """Return a job's config with the user's own keys, and with its interpolations as they were written."""
+    """Return a job's config with its interpolations as they were written, and the user's keys that they read."""
     values = {name: value for name, value in job.tree.items() if name not in ("hydra", "when")}
+    unread = {name for name in values.keys() - schema().keys() if not refers_to(str(values), name)}
+    values = {name: value for name, value in values.items() if name not in unread}
     return values if "${" in str(values["output_dir"]) else values | {"output_dir": job.config.output_dir}
 
 

@@ -20,13 +20,12 @@ from pathlib import Path
 from evaluation.files.runs import flatten
 from rewards.errors import UserError
 from trainer.cli import ROOT
-from trainer.cli.compose import Job, Plan
+from trainer.cli.compose import CHECKED, Job, Plan
 from trainer.config import quoted
 from trainer.system.process import tune_process
 
 log = logging.getLogger(__name__)
 
-IN_SWEEP = "TETHER_IN_SWEEP"  # This variable tells a job that the sweep has already warned of its unread keys.
 STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 PR_SET_PDEATHSIG = 1  # The number is from Linux's prctl.h.
 
@@ -147,7 +146,7 @@ def start(
             with open(folder / f"{job.name}.log", "ab") as file:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
-        os.environ.update(slot | {IN_SWEEP: "1"})
+        os.environ.update(slot | {CHECKED: "1"})
         for number in (*STOPS, *filter(None, [ignore])):
             signal.signal(number, signal.SIG_IGN if number == ignore else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
