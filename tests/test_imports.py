@@ -23,13 +23,11 @@ LAYERS = """
     collect
     learn
     runtime
-    checks unread
     sampler envs data methods optim
     model
     kernels
     system
-    values
-    config types keys errors
+    config types objects errors
     evaluation
     rewards
 """
@@ -42,8 +40,8 @@ FILES = {
 }
 # The package's front door imports the Python API on first use.
 DOORS = ("trainer",)
-# `load_config` takes overrides in Hydra's grammar, and imports `cli` only when it is called.
-UPWARD = {("api", "cli")}
+# `load_config` imports `cli` to parse overrides, and the config has the built-in methods check their own arguments.
+UPWARD = {("api", "cli"), ("config", "methods")}
 
 
 def imported(node, types_too=False):
@@ -107,6 +105,6 @@ def test_who_may_import(trees, libraries, allowed):
 
 
 def test_no_library_brings_torch_into_scoring_or_the_checks():
-    modules = [name for name in FILES if part(name) in ("evaluation", "rewards", "checks") and "__main__" not in name]
+    modules = [name for name in FILES if part(name) in ("evaluation", "rewards", "config") and "__main__" not in name]
     code = f"import sys, {', '.join(modules)}; assert not {{'torch', 'hydra'}} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -14,6 +14,7 @@ from trainer.methods.build import method_name
 from trainer.model.build import ModelPlan
 from trainer.model.teacher_plan import TeacherPlan
 from trainer.model.templates import rules_of
+from trainer.objects import Objects
 from trainer.sampler.build import SamplerPlan
 from trainer.system.ranks import Ranks
 from trainer.system.stopping import Stopper
@@ -21,7 +22,6 @@ from trainer.system.user_code import UserCode
 
 if TYPE_CHECKING:
     from trainer.collect.episodes import Episodes
-    from trainer.runs.objects import Objects
 
 PACKAGES = ("tether-rl", "torch", "transformers", "accelerate", "peft", "math-verify")
 

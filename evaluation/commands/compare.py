@@ -61,7 +61,7 @@ def _gather(folders: list[Path]) -> list[Run]:
     runs: dict[Path, Run] = {}
     for folder in folders:
         if not folder.is_dir():
-            raise UserError(f"{folder} is not a folder; name runs, sweeps, or folders written by `evaluation score`")
+            raise UserError(f"{folder} is not a folder; name runs, sweeps, or folders written by `tether score`")
         found = find_runs(folder)
         if not any(one.after for one in found):
             why = "no evaluated run; let it finish, or use command=evaluate" if found else "no run; check the path"

@@ -7,8 +7,8 @@ import pytest
 from rewards.errors import UserError
 from tests import parts
 from trainer.collect.rollout import shuffle_rewards
-from trainer.contest.holdout import hold_out
 from trainer.data.curriculum import Stage
+from trainer.data.holdout import hold_out
 from trainer.data.tasks import Task
 from trainer.types import Group, Problem
 

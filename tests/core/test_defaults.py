@@ -12,7 +12,7 @@ from rewards.errors import UserError
 from tests.entry.support import merge_files_once  # noqa: F401
 from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results, run, run_arguments
 from trainer.collect.build import build_evaluator, build_group_sampler
-from trainer.commands.training_data import load_training_data
+from trainer.collect.training_data import load_training_data
 from trainer.data.shared import find_shared
 from trainer.model import describe_model
 from trainer.runs import curve, saving

@@ -13,9 +13,9 @@ from rewards.errors import UserError
 from tests.parts import configure, metrics, run
 from trainer.config import Config, TrainConfig, comparison_facts
 from trainer.contest.folder import ContestFolder
+from trainer.objects import Objects
 from trainer.runs.edits import hash_code
 from trainer.runs.folder import RunFolder
-from trainer.runs.objects import Objects
 from trainer.types import Problem
 
 CODE = """

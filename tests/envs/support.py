@@ -12,8 +12,8 @@ from tests.parts import configure
 from trainer.collect.groups import Reader
 from trainer.data.prompts import Prompter
 from trainer.envs import Step
+from trainer.objects import Objects
 from trainer.runs.beginning import plan_runtime
-from trainer.runs.objects import Objects
 from trainer.sampler import Request
 from trainer.types import Completion, Problem
 

@@ -171,10 +171,10 @@ def test_the_command_writes_its_folder_without_torch(tmp_path):
     assert sorted(os.listdir(tmp_path / "out")) == ["problems.jsonl", "report.html", "results.json", "samples.jsonl"]
 
 
-def test_a_rewards_file_in_the_working_folder_is_named(tmp_path):
-    (tmp_path / "rewards.py").write_text("")
+def test_a_rewards_file_in_the_working_folder_does_no_harm(tmp_path):
+    (tmp_path / "rewards.py").write_text("raise SystemExit('imported')")
     done = command(tmp_path, "-m", "evaluation", "score", "in.jsonl", "--out", "out")
-    assert done.returncode == 1 and "rewards.py hides" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "in.jsonl" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_real_samples(test_data, score):

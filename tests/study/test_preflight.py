@@ -8,7 +8,7 @@ import torch
 from rewards.errors import UserError
 from tests import parts
 from trainer.__main__ import main
-from trainer.commands.training_data import load_training_data
+from trainer.collect.training_data import load_training_data
 from trainer.diagnose.frozen import load_batch
 from trainer.learn.update import Learner
 from trainer.methods import Quatro, ScoreCentering

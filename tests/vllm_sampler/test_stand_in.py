@@ -195,7 +195,7 @@ def test_a_gpu_engine_follows_the_hardware_keys_and_leaves_room_for_the_optimise
 def test_the_engine_is_long_enough_for_every_stage_and_the_evaluation():
     config = configure("a/model", "unused", "prompt.max_tokens=10", "eval=arithmetic", "eval.max_new_tokens=30")
     assert (limits.longest_sequence(config, None), limits.longest_sequence(config, 25)) == (40, 25)
-    config.curriculum.stages = [limits.StageConfig(max_prompt_tokens=50), limits.Stage(max_new_tokens=70)]
+    config.curriculum.stages = [limits.StageConfig(max_prompt_tokens=50), limits.StageConfig(max_new_tokens=70)]
     assert limits.longest_sequence(config, None) == 80
 
 

@@ -18,8 +18,8 @@ from trainer.api.isolation import isolated, isolated_libraries
 from trainer.api.objects import Data, EvalData, MakeEnv, Rewards, Tools, adopt_objects, warn_of_unused
 from trainer.config import Config, check_config, check_files, typed_config
 from trainer.methods import Method
+from trainer.objects import Objects, OnStep
 from trainer.runs import defaults
-from trainer.runs.objects import Objects, OnStep
 
 Folder = str | os.PathLike[str]
 

@@ -16,7 +16,7 @@ from trainer.api.names import function_name, method_section, rows_name
 from trainer.config import Config, EvalConfig, SourceConfig, warn_of_unread
 from trainer.envs import Environment
 from trainer.methods import Method
-from trainer.runs.objects import Objects, OnStep
+from trainer.objects import Objects, OnStep
 
 log = logging.getLogger(__name__)
 

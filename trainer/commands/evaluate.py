@@ -14,10 +14,10 @@ from trainer.data.shared import refuse_shown
 from trainer.data.tasks import tasks_sha256
 from trainer.learn.build import load_teacher
 from trainer.model.origin import fetch_origin, warn_of_another_format
+from trainer.objects import NO_OBJECTS, Objects
 from trainer.runs.beginning import plan_runtime
 from trainer.runs.build import open_run
 from trainer.runs.defaults import settle, unchosen_episodes
-from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.system.run_config import find_run
 
 

@@ -10,9 +10,9 @@ from evaluation.pages.curves import duration
 from rewards.errors import UserError
 from trainer.collect.build import build_grader, build_group_sampler, build_rewarder
 from trainer.collect.rollout import Collector, Rollout
+from trainer.collect.training_data import TrainingData, load_training_data
 from trainer.commands.sft import load_supervised_data
 from trainer.commands.train import update
-from trainer.commands.training_data import TrainingData, load_training_data
 from trainer.config import Config, ContestConfig
 from trainer.contest.design import projected_seconds
 from trainer.data.curriculum import Stage, take

@@ -24,12 +24,12 @@ from trainer.learn.build import load_learner
 from trainer.learn.update import summarise_updates
 from trainer.learn.validation import Split, encode_split, reopen_unscored, score_split
 from trainer.methods.supervised import CrossEntropy
+from trainer.objects import NO_OBJECTS, Objects
 from trainer.optim import learning_rate
 from trainer.runs.beginning import plan_runtime
 from trainer.runs.build import open_run
 from trainer.runs.curve import Curve, plan_curve
 from trainer.runs.folder import begun_record
-from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.runtime import Runtime
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from trainer.collect.build import build_group_sampler, build_rewarder
 from trainer.collect.groups import GroupSampler
 from trainer.collect.rollout import Collector, Rollout
 from trainer.collect.teacher_kl import with_teacher_kl
-from trainer.commands.training_data import TrainingData, load_training_data
+from trainer.collect.training_data import TrainingData, load_training_data
 from trainer.config import Config
 from trainer.data.curriculum import Stage
 from trainer.learn.batching import batch_sha256, split_minibatches
@@ -17,12 +17,12 @@ from trainer.learn.build import load_learner
 from trainer.learn.kl import adapt_beta
 from trainer.learn.update import Learner, summarise_updates
 from trainer.methods.guarded import guarded, load_method
+from trainer.objects import NO_OBJECTS, Objects
 from trainer.optim import learning_rate
 from trainer.runs.beginning import plan_runtime
 from trainer.runs.build import open_run
 from trainer.runs.console import Monitor
 from trainer.runs.curve import FEWEST, Curve, plan_curve
-from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.runs.run import Run
 
 

@@ -2,18 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from rewards.user_code.loading import resolve
 from trainer.config import Config
 from trainer.envs.session import World, load_world
+from trainer.objects import Objects
 from trainer.system.user_code import load_in_time
 
-if TYPE_CHECKING:
-    from trainer.runs.objects import Objects
 
-
-def build_world(config: Config, objects: "Objects", samples: bool) -> World | None:
+def build_world(config: Config, objects: Objects, samples: bool) -> World | None:
     """`samples` is false for supervised tuning without evaluation, which still shows the tools in its prompts."""
     rollout = config.rollout if samples else replace(config.rollout, env=None)
     world = load_in_time(config, partial(load_world, rollout, objects.world))

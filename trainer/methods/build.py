@@ -50,7 +50,3 @@ def _construct(config: Config) -> Method:
     except (ValueError, TypeError) as error:
         raise UserError(f"method._target_={target}: {error}; check the method's keys") from error
     return kind(**arguments)
-
-
-def ignores_rewards(config: Config) -> bool:  # OLD NAME
-    return config.ignores_rewards

@@ -18,8 +18,8 @@ from trainer.model.build import plan_model, refuse_idle_adapter
 from trainer.model.teacher_plan import plan_teacher
 from trainer.model.templates import PromptRules
 from trainer.model.tokenizer import load_tokenizer_as
+from trainer.objects import NO_OBJECTS, Objects
 from trainer.runs.folder import begun_record
-from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.runtime import Runtime
 from trainer.sampler.build import plan_sampler
 from trainer.sampler.vllm import longest_sequence

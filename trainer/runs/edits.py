@@ -14,7 +14,7 @@ from rewards.user_code.reach import Reach
 from rewards.verifiers import COUNTDOWN, GYM, MATHS
 from trainer.config import Config
 from trainer.methods.build import method_class
-from trainer.runs.objects import Objects
+from trainer.objects import Objects
 from trainer.types import Problem
 
 SECONDS = 100.0  # A worker may take this long to hash a verifier's code and data.

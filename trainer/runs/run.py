@@ -18,13 +18,13 @@ from trainer.config import Config
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
 from trainer.methods.guarded import GuardedMethod
+from trainer.objects import OnStep
 from trainer.runs.checkpoint import Progress, remove_timed
 from trainer.runs.console import step_line
 from trainer.runs.curve import Curve, curve_results
 from trainer.runs.evaluations import Evaluations
 from trainer.runs.folder import RunFolder
 from trainer.runs.kept_models import KeptModels
-from trainer.runs.objects import OnStep
 from trainer.runs.publish import push_model
 from trainer.runs.saving import Checkpointer
 from trainer.runs.tracking import Tracker

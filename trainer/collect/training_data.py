@@ -6,8 +6,8 @@ from typing import Any
 from rewards.errors import UserError
 from trainer.collect.build import build_evaluator, build_rewarder, try_verifiers
 from trainer.collect.evaluator import Evaluator
-from trainer.contest.holdout import hold_out
 from trainer.data.curriculum import Stage, plan_stages, without_shared
+from trainer.data.holdout import hold_out
 from trainer.data.prompts import Prompter
 from trainer.data.shared import refuse_shown, shared_facts
 from trainer.data.tasks import Task, encode_tasks, tasks_sha256

@@ -17,15 +17,15 @@ OnStep = Callable[[dict[str, Any]], object]
 class Objects:
     """The config holds a name for each of these, so that records, resumes and comparisons need no objects."""
 
-    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by their names in `reward.functions`
+    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # The keys are names in `reward.functions`.
     method: Method | None = None
     data: Records | None = None
     eval_data: Records | None = None
     on_step: OnStep | None = None
-    owns_process: bool = True  # false in a notebook or a user's program, which a run must never end
-    verifiers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by the name in `reward.verifier`
-    eval_sets: Mapping[str, Records] = field(default_factory=dict)  # by their labels in `eval.sets`
-    world: Mapping[str, Any] = field(default_factory=dict)  # what `rollout.tools` and `.env` name
+    owns_process: bool = True  # This is false in a notebook or a user's program, which a run must never end.
+    verifiers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # The key is `reward.verifier`'s name.
+    eval_sets: Mapping[str, Records] = field(default_factory=dict)  # The keys are labels in `eval.sets`.
+    world: Mapping[str, Any] = field(default_factory=dict)  # These are the tools and the environment, by their names.
 
 
-NO_OBJECTS = Objects()  # as from the command line
+NO_OBJECTS = Objects()  # The command line passes no objects.
