@@ -191,7 +191,7 @@ def _users_keys(entry: ResultDefault, files: Files, choices: dict[str, str]) -> 
     if entry.package == "experiment" and not re.search(rb"(?m)^# *@package", text):
         fault = "has a byte-order mark, which Hydra trips on" if text.startswith(BOM_UTF8) else "lacks its first line"
         raise UserError(f"{found[0]} {fault}; save it as plain UTF-8 that begins with: # @package _global_")
-    own, keys = yaml.safe_load(text) or {}, {}
+    own, keys = yaml.safe_load(text) or {}, dict[str, Any]()
     if entry.primary and "defaults" not in own:  # A whole config, such as a run's record, sets unread keys too.
         return {}
     for default in own.pop("defaults", []):

@@ -1,12 +1,11 @@
 """Check and read `sweep.objective`, which is the metric that a job returns to the sweeper."""
 
-import json
 import re
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from evaluation.files.runs import flatten
+from evaluation.files.runs import flatten, read_lines
 from rewards.errors import UserError
 from trainer.cli.compose import Plan
 from trainer.cli.sweep import read_results
@@ -49,8 +48,8 @@ def read_objective(name: str, run_folder: Path) -> float:
     """Read the metric from results.json, or else from the last step in metrics.jsonl that has it."""
     file = run_folder / "metrics.jsonl"
     values: dict[str, Any] = {}
-    for line in file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else ():
-        values |= json.loads(line)
+    for row in read_lines(file, growing=True) if file.exists() else ():
+        values |= row
     if not (results := read_results(run_folder)):
         raise UserError(f"sweep.objective={name}: {run_folder} has no results; run the sweep again to finish it")
     numbers = {
