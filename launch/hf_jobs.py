@@ -12,8 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, JobInfo, constants, get_token
 
-from evaluation.files.ownership import check_replaceable, is_ours, record_with
-from evaluation.metrics.results import FORMAT_VERSION, write_json
+from evaluation.files.writing import FORMAT_VERSION, check_replaceable, is_ours, record_with, write_json
 from launch.request import INPUTS, OUTPUTS, Request
 from launch.shipping import stage
 from rewards.errors import UserError

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluation.files.runs import flatten
+from evaluation.files.keys import flatten
 from evaluation.files.shards import matches
 from launch.requirements import DISTRIBUTION, own_version
 from rewards.errors import UserError

@@ -312,7 +312,3 @@ def describe_edits(keys: Iterable[str]) -> str:
 def show(value: Any) -> str:
     """Write a config value as a user would type it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-# The names below have moved, and go once their users import the new ones.
-from evaluation.files.keys import flatten  # noqa

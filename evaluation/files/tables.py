@@ -157,7 +157,3 @@ def _read_saved(folder: Path) -> Rows:
         yield from enumerate(dataset_rows(datasets.load_from_disk(str(folder))), 1)
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{folder} is not a whole save_to_disk folder ({error!r:.100}); save it again") from error
-
-
-# The names below have moved, and go once their users import the new ones.
-from evaluation.files.cells import gold_text  # noqa

@@ -185,12 +185,3 @@ def _write_and_average(
         "samples": samples,
         "measured": how | {"problems_sha256": _sha256(keys), "sampling": sampling},
     }
-
-
-# The names below have moved, and go once their users import the new ones.
-from evaluation.files.writing import write_json  # noqa
-from evaluation.metrics.names import PERCENT  # noqa
-from evaluation.metrics.clusters import SIMILARITIES  # noqa
-from evaluation.pages.text import by_set  # noqa
-from evaluation.pages.text import print_table  # noqa
-from evaluation.pages.text import start_note  # noqa

@@ -63,7 +63,3 @@ def against_k(series: Sequence[Series], kinds: Sequence[str] = tuple(AGAINST_K),
         if any(len(part.x) > 1 for part in parts):  # k = 1 alone makes no curve.
             charts.append(lines(AGAINST_K[kind] + suffix, parts, "k", log_x=True))
     return charts
-
-
-# The names below have moved, and go once their users import the new ones.
-from evaluation.metrics.names import duration  # noqa

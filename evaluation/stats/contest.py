@@ -275,8 +275,3 @@ def _gains_from_updates(pairs: list[tuple[Entrant, Entrant]], metric: str) -> li
 def _late_entropy(run: Run) -> float:
     values = [row[ENTROPY] for row in run.history if row.get(ENTROPY) is not None]
     return fmean(values[-math.ceil(len(values) / 4) :]) if values and run.finished else math.nan
-
-
-# The names below have moved, and go once their users import the new ones.
-from evaluation.files.runs import CONTEST_FILE as RECORD  # noqa
-from evaluation.files.runs import VERDICTS_FILE as VERDICTS  # noqa

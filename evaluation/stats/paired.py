@@ -155,8 +155,3 @@ def by_problem(values: np.ndarray, keys: ArrayLike | None) -> np.ndarray:
     sums = np.zeros((len(names), *values.shape[1:]))
     np.add.at(sums, places, values)
     return sums
-
-
-# The names below have moved, and go once their users import the new ones.
-from evaluation.metrics.names import headline  # noqa
-from evaluation.metrics.names import number  # noqa

@@ -11,7 +11,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from evaluation.stats.contest import RECORD
+from evaluation.files.runs import CONTEST_FILE
 from rewards.errors import UserError
 from tests import parts
 from tests.tiny import CHATML_TEMPLATE
@@ -47,7 +47,7 @@ def prompt(model, folder, *overrides, text="?"):
 def test_a_run_and_its_contest_keep_the_date_of_their_first_day(tiny, tmp_path, dated, monkeypatch):
     model, folder = tiny("qwen2"), tmp_path / "contest" / "final" / "a"
     parts.run(model, folder, *dated, "train.steps=1")
-    (tmp_path / "contest" / RECORD).write_text("{}")
+    (tmp_path / "contest" / CONTEST_FILE).write_text("{}")
     first = prompt(model, folder, *dated)
     move_the_clock(monkeypatch, 3)
     assert prompt(model, folder, *dated) == prompt(model, folder.with_name("b"), *dated) == first

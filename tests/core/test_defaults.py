@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from evaluation.files.runs import RAW_FOLDER, load_run, read_lines, with_best_start
-from evaluation.metrics.results import print_table
+from evaluation.pages.text import print_table
 from rewards.errors import UserError
 from tests.entry.support import merge_files_once  # noqa: F401
 from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results, run, run_arguments
@@ -136,7 +136,8 @@ def test_supervised_tuning_draws_its_held_out_loss(tiny, tmp_path, monkeypatch):
 
 
 def test_a_gain_is_shown_beside_the_better_start(tiny, tmp_path, capsys):
-    from evaluation.metrics.results import summarise, write_json
+    from evaluation.files.writing import write_json
+    from evaluation.metrics.results import summarise
     from evaluation.report import write_report
 
     chat = ["prompt=chat", "prompt.system=null"]

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import trainer
-from evaluation.metrics.mean_reward import summarise_rewards
+from evaluation.metrics.results import summarise_rewards
 from rewards import RewardMix
 from tests.envs.support import CHAT, Scripted, Stage
 from tests.envs.test_episodes import END, with_env

@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 from rewards.errors import UserError
 from trainer import methods
 from trainer.config import Config
-from trainer.methods.build import build_method
 from trainer.methods import protocol
+from trainer.methods.build import build_method
 
 ROOT = Path(__file__).parents[2]
 FILES = sorted((ROOT / "conf" / "method").glob("*.yaml"))

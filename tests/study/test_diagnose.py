@@ -19,7 +19,7 @@ from tests.oracle import drawn_logp
 from tests.tiny import make_tokenizer
 from trainer.commands import diagnose
 from trainer.diagnose.frozen import load_batch
-from trainer.diagnose.page import token_texts, write_study_page
+from trainer.diagnose.page import token_texts, write_diagnosis_page
 from trainer.diagnose.record import Record
 from trainer.methods import DPPO
 from trainer.system.stopping import Stopper
@@ -37,13 +37,13 @@ STUDY = (
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
     """Drawing the charts takes longer than the study."""
-    monkeypatch.setattr(diagnose, "write_study_page", lambda *_: None)
+    monkeypatch.setattr(diagnose, "write_diagnosis_page", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
 def study(tiny, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(diagnose, "write_study_page", write_study_page)
+        patch.setattr(diagnose, "write_diagnosis_page", write_diagnosis_page)
         return parts.run(tiny(), tmp_path_factory.mktemp("study"), *STUDY)
 
 
@@ -295,7 +295,7 @@ def test_a_stop_keeps_everything(study, tiny, tmp_path, monkeypatch, cause):
 
 
 def test_the_cap_can_fall_in_sampling(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(diagnose, "write_study_page", write_study_page)
+    monkeypatch.setattr(diagnose, "write_diagnosis_page", write_diagnosis_page)
     parts.run(tiny(), tmp_path, *STUDY, "train.max_seconds=1e-9")
     assert read(tmp_path) == [] and "before there was a batch" in (tmp_path / "report.html").read_text()
 
@@ -354,7 +354,7 @@ def test_the_page_plots_and_colours(study):
 
 
 def test_the_page_keeps_text_as_text_and_says_when_there_is_no_signal(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(diagnose, "write_study_page", write_study_page)
+    monkeypatch.setattr(diagnose, "write_diagnosis_page", write_diagnosis_page)
     monkeypatch.setattr("trainer.diagnose.page.token_texts", lambda _, ids: ["<img src=x>"] * len(ids))
     (data := tmp_path / "data.jsonl").write_text('{"problem": "<script>1</script>", "answer": "1"}\n')
     overrides = [f"data.path={data}", "reward.functions=[tests.parts.constant]"]

@@ -20,7 +20,7 @@ from hydra.core.utils import env_override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from evaluation.files.runs import flatten
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from trainer.api import execute
 from trainer.cli.compose import Plan, compose_job, interpolating

@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from evaluation.files.runs import flatten
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from trainer.cli.arguments import parse_arguments
 from trainer.cli.files import CONF, GROUPS, Files, absolute, composing

@@ -21,7 +21,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from evaluation.files.runs import flatten
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from trainer.cli import ROOT
 from trainer.config import suggest

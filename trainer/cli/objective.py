@@ -5,7 +5,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from evaluation.files.runs import flatten, read_lines
+from evaluation.files.keys import flatten
+from evaluation.files.runs import read_lines
 from rewards.errors import UserError
 from trainer.cli.compose import Plan
 from trainer.cli.sweep import read_results

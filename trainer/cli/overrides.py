@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from evaluation.files.runs import flatten
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from trainer.cli.files import CONF, GROUPS, Files
 from trainer.config import is_open, is_path, is_text, quoted, schema, unknown_key

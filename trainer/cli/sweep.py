@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from evaluation.files.runs import flatten
+from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from trainer.cli import ROOT
 from trainer.cli.compose import CHECKED, Job, Plan

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from evaluation.metrics.embedding import Embedder
+from evaluation.metrics.clusters import Embedder
 from rewards import Grader, RewardMix
 from trainer.collect.episodes import Episodes, Limits
 from trainer.collect.evaluator import EvalSet, Evaluator

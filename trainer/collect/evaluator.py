@@ -13,10 +13,9 @@ from typing import Any
 
 from evaluation.files.json_text import as_json
 from evaluation.files.runs import MEAN
-from evaluation.metrics.embedding import Embedder
-from evaluation.metrics.mean_reward import summarise_rewards
-from evaluation.metrics.results import atomic_writer, summarise, write_json
-from evaluation.pages.sets import mean_of
+from evaluation.files.writing import atomic_writer, write_json
+from evaluation.metrics.clusters import Embedder
+from evaluation.metrics.results import mean_of, summarise, summarise_rewards
 from rewards.errors import UserError
 from rewards.verifiers import MATHS
 from trainer.collect.episodes import episode_fields

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from evaluation.files.runs import TEACHER_FILE
-from evaluation.metrics.results import problem_key, write_json
+from evaluation.files.writing import write_json
+from evaluation.metrics.results import problem_key
 from evaluation.stats.paired import Scores as Totals
 from evaluation.stats.paired import intervals
 from trainer.collect.evaluator import Evaluate, Evaluator

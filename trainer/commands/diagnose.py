@@ -16,7 +16,7 @@ from trainer.config import Config
 from trainer.data.curriculum import plan_stages
 from trainer.diagnose.frozen import SUPPORT, FrozenBatch, check_replay, freeze, load_batch, save_batch
 from trainer.diagnose.observer import Observer
-from trainer.diagnose.page import write_study_page
+from trainer.diagnose.page import write_diagnosis_page
 from trainer.diagnose.record import Record, is_done, open_record, refuse_several_ranks
 from trainer.diagnose.rules import RULES, Rules, drift, update_arrays
 from trainer.errors import Interrupted
@@ -86,7 +86,7 @@ def run(config: Config) -> None:
             parts = stateful_parts(learner, Progress(len(record.updates)))
             write_checkpoint(record.path / "checkpoints", {name: parts[name].state_dict() for name in parts}, keep=1)
         record.end(stopped)
-        page = write_study_page(record, batch, runtime.model.info.tokenizer)
+        page = write_diagnosis_page(record, batch, runtime.model.info.tokenizer)
         log.info("The diagnosis is in %s", page)
         if error:
             raise error

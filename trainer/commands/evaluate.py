@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from evaluation.metrics.results import print_table
+from evaluation.pages.text import print_table
 from rewards.errors import UserError
 from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.teacher_kl import with_teacher_kl

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from evaluation.pages.curves import duration
+from evaluation.metrics.names import duration
 from rewards.errors import UserError
 from trainer.collect.build import build_grader, build_group_sampler, build_rewarder
 from trainer.collect.rollout import Collector, Rollout

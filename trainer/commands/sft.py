@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evaluation.metrics.results import print_table
+from evaluation.pages.text import print_table
 from rewards.errors import UserError
 from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.evaluator import Evaluate, Evaluator

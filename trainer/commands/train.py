@@ -4,7 +4,7 @@ import time
 from functools import partial
 from typing import Any
 
-from evaluation.metrics.results import print_table
+from evaluation.pages.text import print_table
 from trainer.collect.build import build_group_sampler, build_rewarder
 from trainer.collect.groups import GroupSampler
 from trainer.collect.rollout import Collector, Rollout

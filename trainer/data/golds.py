@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from evaluation.files.cells import LocalNumber, check_length, gold_text
 from evaluation.files.json_text import DOUBLE_THEM, lost_backslash
-from evaluation.files.limits import MAX_ANSWER_CHARS, check_length
-from evaluation.files.sheets import LocalNumber
-from evaluation.files.tables import gold_text
 from rewards import last_boxed
 from rewards.errors import UserError
+from rewards.maths.extract import MAX_ANSWER_CHARS
 from trainer.data.columns import ANSWER_COLUMNS, SOLUTION_COLUMNS
 from trainer.data.sources import Row, Table, counted_rows
 

@@ -4,7 +4,7 @@ import logging
 import re
 from contextlib import suppress
 
-from evaluation.files.limits import MAX_PROBLEM_CHARS, check_length
+from evaluation.files.cells import MAX_PROBLEM_CHARS, check_length
 from rewards import extract_answer
 from rewards.errors import UserError
 from rewards.verifiers import COUNTDOWN, GYM, MATHS

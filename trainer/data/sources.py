@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from evaluation.files.cells import find_column
 from evaluation.files.shards import format_of, is_saved
-from evaluation.files.tables import JSON_FORMATS, find_column, read_shards
+from evaluation.files.tables import JSON_FORMATS, read_shards
 from rewards.errors import UserError
 from trainer.config import IN_MEMORY, DataConfig, SourceConfig
 from trainer.data import generated

@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
-from evaluation.metrics.results import write_json
+from evaluation.files.writing import write_json
 from rewards import Verdict
 from rewards.errors import UserError
 from trainer.config import Config

@@ -161,7 +161,3 @@ def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
             pieces.append(text[len(tokenizer.decode(ids[before:start])) :])
             before, start = start, end
     return pieces
-
-
-# The names below have moved, and go once their users import the new ones.
-write_study_page = write_diagnosis_page

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from evaluation.metrics.results import write_json
+from evaluation.files.writing import write_json
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.diagnose.frozen import FORMAT_VERSION, save_arrays

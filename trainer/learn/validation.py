@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluation.metrics.results import FORMAT_VERSION, write_json
+from evaluation.files.writing import FORMAT_VERSION, write_json
 from rewards.errors import UserError
 from trainer.data import Example, encode_example
 from trainer.data.prompts import Prompter

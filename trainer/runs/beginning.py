@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from evaluation.stats.contest import RECORD
+from evaluation.files.runs import CONTEST_FILE
 from trainer.collect.build import build_episodes
 from trainer.config import Config
 from trainer.envs.build import build_world
@@ -81,7 +81,7 @@ def _keep_tokenizer(info: ModelInfo, begun: dict[str, Any], config: Config) -> M
 
 def _prompt_rules(info: ModelInfo, folder: Path | None) -> PromptRules:
     """Take the rules from the run itself, or else from another run of its contest, which may last for days."""
-    contests = [parent for parent in folder.parents if (parent / RECORD).is_file()] if folder else []
+    contests = [parent for parent in folder.parents if (parent / CONTEST_FILE).is_file()] if folder else []
     runs = [folder, *(file.parent for contest in contests for file in contest.glob("*/**/config.yaml"))]
     if record := next(filter(None, map(begun_record, filter(None, runs))), None):
         rules = PromptRules(**record["run"]["prompts"])

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from evaluation.pages.transcripts import transcript_text
+from evaluation.pages.samples import transcript_text
 from trainer.collect.rollout import Collector, Rollout
 from trainer.runs.folder import RunFolder
 from trainer.runs.tracking import Tracker

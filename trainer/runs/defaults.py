@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evaluation.files.keys import Settings
-from evaluation.stats.contest import RECORD, read_contest
+from evaluation.files.runs import CONTEST_FILE, read_contest
 from rewards.errors import UserError
 from trainer.config import KEYS, Config, check_config, override, typed_config
 from trainer.runs.folder import begun_record, has_progress
@@ -172,7 +172,7 @@ def settle(
             if begun[key] == plain[key] or (key in STICKY and begun[key] is not None)
         }
         # A contest whose design has a rate centres every arm on it, even where that equals today's default.
-        kept = {key: was for key, was in earlier.items() if was != values[key] or (key == LR and RECORD in begun)}
+        kept = {key: was for key, was in earlier.items() if was != values[key] or (key == LR and CONTEST_FILE in begun)}
     else:
         earlier = _like_older_jobs(plain, derived, _jobs(sweep, folder)) if sweep and folder else {}
         kept = {key: was for key, was in earlier.items() if key in keys and was != values[key]}
@@ -251,10 +251,10 @@ def _former_preset(config: Config, folder: Path, given: Mapping[str, str]) -> Se
 
 def _begun(folder: Path) -> Settings | None:
     """Give the settings of the run or the contest in `folder`, if it has anything to go on from."""
-    if not (folder / RECORD).is_file():
+    if not (folder / CONTEST_FILE).is_file():
         return _stored(folder)
     run = next(filter(None, (_stored(file.parent) for file in folder.glob("*/*/**/config.yaml"))), None)
-    return run and {RECORD: True, **{key: run.get(key) for key in STICKY}, **read_contest(folder)["design"]}
+    return run and {CONTEST_FILE: True, **{key: run.get(key) for key in STICKY}, **read_contest(folder)["design"]}
 
 
 def _jobs(sweep: Path, job: Path) -> Iterable[Settings]:

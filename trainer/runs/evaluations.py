@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 from evaluation.files.runs import MEAN, TEACHER_FILE, rebased
-from evaluation.metrics.results import REWARD, write_json
+from evaluation.files.writing import write_json
+from evaluation.metrics.names import REWARD
 from trainer.collect.evaluator import Evaluate, Summary
 from trainer.system.ranks import Ranks
 

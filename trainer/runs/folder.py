@@ -14,11 +14,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from evaluation.files.edits import describe_edits, edited
-from evaluation.files.keys import matches_any
-from evaluation.files.ownership import check_replaceable, is_page
-from evaluation.files.runs import DIVERGED_FILE, RAW_FOLDER, flatten
-from evaluation.metrics.results import FORMAT_VERSION, REWARD, atomic_writer, write_json
+from evaluation.files.keys import flatten, matches_any
+from evaluation.files.runs import DIVERGED_FILE, RAW_FOLDER, describe_edits, edited
+from evaluation.files.writing import FORMAT_VERSION, atomic_writer, check_replaceable, is_page, write_json
+from evaluation.metrics.names import REWARD
 from rewards.errors import UserError
 from trainer.config import RESUME, Config, comparison_facts, defaults_of, free_keys
 from trainer.system.disk import numbered

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from evaluation.files.runs import MEAN, flatten
-from evaluation.metrics.pass_at_k import reported_ks
-from evaluation.metrics.results import KINDS, REWARD
+from evaluation.files.keys import flatten
+from evaluation.files.runs import MEAN
+from evaluation.metrics.names import KINDS, REWARD, reported_ks
 from rewards.errors import UserError
 from trainer.config import Config, EvalConfig
 from trainer.system.disk import numbered

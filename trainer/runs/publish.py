@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from evaluation.metrics.names import number, span
-from evaluation.metrics.results import by_set, start_note
+from evaluation.pages.text import by_set, start_note
 from rewards.errors import UserError
 from trainer.config import Config, is_hub_id
 from trainer.system.downloads import asked_wait, one_line, outlast, passing_fault

@@ -9,9 +9,8 @@ from typing import Any
 from accelerate.utils import set_seed
 from torch import nn
 
-from evaluation.files.ownership import is_ours, is_page
 from evaluation.files.runs import RAW_FOLDER, with_best_start
-from evaluation.metrics.results import FORMAT_VERSION, write_json
+from evaluation.files.writing import FORMAT_VERSION, is_ours, is_page, write_json
 from evaluation.report import write_report
 from trainer.collect.evaluator import Evaluate, Summary
 from trainer.config import Config
