@@ -17,7 +17,7 @@ from trainer.config import Config, EvalConfig, SourceConfig, warn_of_unread
 from trainer.config.training import SELECTORS
 from trainer.envs import Environment
 from trainer.methods import Method
-from trainer.runs.objects import Objects, OnStep
+from trainer.objects import Objects, OnStep
 
 log = logging.getLogger(__name__)
 

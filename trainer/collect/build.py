@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from evaluation.metrics.embedding import Embedder
+from evaluation.metrics.clusters import Embedder
 from rewards import Grader, RewardMix
 from rewards.errors import UserError
 from rewards.user_code.blame import blame

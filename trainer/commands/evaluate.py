@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from evaluation.metrics.results import print_table
+from evaluation.pages.text import print_table
 from rewards.errors import UserError
 from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.evaluator import Evaluator
@@ -20,10 +20,10 @@ from trainer.data.tasks import tasks_sha256
 from trainer.learn.build import load_teacher
 from trainer.learn.teacher import Teacher
 from trainer.model.origin import fetch_origin, warn_of_another_format
+from trainer.objects import NO_OBJECTS, Objects
 from trainer.runs.beginning import plan_runtime
 from trainer.runs.build import open_run
 from trainer.runs.defaults import settle, unchosen_episodes
-from trainer.runs.objects import NO_OBJECTS, Objects
 from trainer.runs.served import plan_served
 from trainer.runtime import Runtime
 from trainer.sampler import Sampler

@@ -23,5 +23,3 @@ from trainer.config.reward import RewardConfig
 from trainer.config.rollout import RolloutConfig
 from trainer.config.training import TrainConfig
 from trainer.config.unread import warn_of_unread, why_unread
-
-Stage = StageConfig  # OLD NAME

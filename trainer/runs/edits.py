@@ -18,7 +18,7 @@ from trainer.config import Config
 from trainer.config.reward import JUDGE, MODEL
 from trainer.config.training import SELECTORS
 from trainer.methods.build import method_class
-from trainer.runs.objects import Objects
+from trainer.objects import Objects
 from trainer.types import Problem
 
 SECONDS = 100.0  # A worker may take this long to hash a verifier's code and data.

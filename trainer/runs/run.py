@@ -10,9 +10,8 @@ from typing import Any
 from accelerate.utils import set_seed
 from torch import nn
 
-from evaluation.files.ownership import is_ours, is_page
 from evaluation.files.runs import RAW_FOLDER, with_best_start
-from evaluation.metrics.results import FORMAT_VERSION, write_json
+from evaluation.files.writing import FORMAT_VERSION, is_ours, is_page, write_json
 from evaluation.report import write_report
 from trainer.collect.evaluator import Evaluate, Summary
 from trainer.collect.rollout import Rollout
@@ -26,7 +25,6 @@ from trainer.runs.curve import Curve, curve_results, tracked_points
 from trainer.runs.evaluations import Evaluations
 from trainer.runs.folder import RunFolder, metrics_lines
 from trainer.runs.kept_models import KeptModels
-from trainer.runs.objects import OnStep
 from trainer.runs.publish import push_model
 from trainer.runs.rollouts import RolloutWriter
 from trainer.runs.saving import Checkpointer

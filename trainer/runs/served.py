@@ -9,8 +9,8 @@ from trainer.collect.served import ServedSampler, describe_served
 from trainer.config import Config
 from trainer.model.build import ModelPlan
 from trainer.model.templates import PromptRules
+from trainer.objects import Objects
 from trainer.runs.folder import begun_record
-from trainer.runs.objects import Objects
 from trainer.runtime import Runtime, versions
 from trainer.system.ranks import Ranks
 from trainer.system.server import Server
