@@ -4,6 +4,7 @@ from rewards.functions import boxed_format, brevity, correctness, environment, j
 from rewards.grade import Grader, Verdict, is_correct
 from rewards.maths.extract import ANSWER_MODES, extract_answer, last_boxed
 from rewards.mix import RewardMix
+from rewards.tasks.code import unit_tests
 from rewards.tasks.countdown import countdown
 from rewards.tasks.gym import reasoning_gym
 
@@ -24,4 +25,5 @@ __all__ = [
     "model",
     "overlong",
     "reasoning_gym",
+    "unit_tests",
 ]

@@ -100,6 +100,8 @@ def build_group_sampler(
     runtime: Runtime, sampler: Sampler, prompter: Prompter, interrupted: Callable[[], bool] = lambda: False
 ) -> GroupSampler:
     reader = Reader(runtime.model.info, runtime.config.rollout.stop + prompter.stop_strings)
+    if runtime.episodes:
+        runtime.resources.callback(runtime.episodes.close)
     grader = runtime.resources.enter_context(build_grader(runtime))
     return GroupSampler(sampler, grader, reader, runtime.ranks, runtime.episodes, interrupted)
 

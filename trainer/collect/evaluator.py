@@ -127,7 +127,8 @@ class Evaluator:
             return groups.interrupted() or bool(rewarder and rewarder.user_code.fault)
 
         sampling = groups.sampling(temperature=settings.temperature, top_p=settings.top_p, interrupted=must_stop)
-        sampled = groups.sample(mine, settings.samples, settings.max_new_tokens, sampling, self.config.seed, "eval")
+        size, tokens, seed = settings.samples, settings.max_new_tokens, self.config.seed
+        sampled = groups.sample(mine, size, tokens, sampling, seed, "eval", env_args=settings.env_args)
         bar = progress_bar(sampled, f"Evaluating {folder.name}", "problem", ranks.main, total=len(mine), leave=False)
         written = 0
         with (folder / f"part-{ranks.rank}.jsonl").open("a") as part:
@@ -177,6 +178,8 @@ class Evaluator:
         # The summary records how the samples were made, so that evaluations which differ in that are never compared.
         sampling = _keys(settings, "temperature", "top_p", "max_new_tokens")
         sampling |= _keys(config.rollout, "tools", "env", "max_turns") if self.has_episodes else {}
+        if config.rollout.env and (env_args := config.rollout.env_args | settings.env_args):
+            sampling["env_args"] = env_args
         prompt = {key: value for key, value in asdict(config.prompt).items() if key != "max_tokens"}
         sampling |= {"prompt": prompt, "stop": config.rollout.stop}
         if one.rewarder:

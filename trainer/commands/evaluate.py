@@ -12,7 +12,7 @@ from trainer.collect.build import build_evaluator, build_group_sampler
 from trainer.collect.evaluator import Evaluator
 from trainer.collect.served import refuse_begun_replies
 from trainer.collect.teacher_kl import with_teacher_kl
-from trainer.config import Config, check_config, is_hub_id, override
+from trainer.config import KEYS, Config, check_config, is_hub_id, override
 from trainer.data.curriculum import plan_stages
 from trainer.data.prompts import Prompter
 from trainer.data.shared import refuse_shown
@@ -39,7 +39,7 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
         check_config(config)
     if trained_with := unchosen_episodes(config, model_folder):
         add = shlex.join(map(override, trained_with, trained_with.values()))
-        without = shlex.join(override(key, [] if key == "rollout.tools" else None) for key in trained_with)
+        without = shlex.join(override(key, KEYS[key].default) for key in trained_with)
         raise UserError(
             f"{config.model.name} was trained with your own code, which an evaluation runs only if you name it. "
             f"Add {add}, or in Python pass tools= or env=; to evaluate it without, add {without}"

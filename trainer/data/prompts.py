@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rewards.errors import UserError
-from rewards.verifiers import GYM
+from rewards.verifiers import GYM, UNIT_TESTS
 from trainer.config import MATHS_SYSTEM, PromptConfig, check_value
 from trainer.data.quoting import Quoting
 from trainer.model.templates import ASKED, REASONING_KEYS, REPLY, rules_of, with_clock
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 IN_PLACE_OF_MATHS = {  # Sets with these verifiers get another default system prompt.
     None: None,
     GYM: "Reason step by step, then give only your final answer between <answer> and </answer>.",
+    UNIT_TESTS: "Solve the task in Python. Give your whole program in one ```python code block.",
 }
 
 WITH_TOOLS = "set model.chat_template to a Jinja file that does, or for a ChatML model to chatml_tools"
