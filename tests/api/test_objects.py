@@ -204,7 +204,7 @@ def test_rows_have_one_name_in_every_container():
         ({"data": [ROWS[0], {"problem": "2+2?"}]}, "row 2: no gold"),
         ({"method": "gspo"}, "method=gspo"),
         ({"method": methods.GSPO}, r"GSPO\(\)"),
-        ({"method": object()}, "lacks advantages"),
+        ({"method": object()}, "lacks .*advantages"),
         ({"on_step": []}, "on_step="),
     ],
 )

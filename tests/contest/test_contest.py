@@ -243,3 +243,7 @@ def test_a_file_that_changes_after_tuning_stops_the_contest(tiny, tmp_path, chan
     for after in (change, pytest.fail):
         with pytest.raises(UserError, match=f"the {changed} have changed .* delete (start|final)/"):
             support.run(lines, after)
+
+
+def test_a_contest_keeps_no_rollouts(short):
+    assert list(short.rglob("metrics.jsonl")) and not list(short.rglob("rollouts"))

@@ -1,8 +1,10 @@
 """`on_step` gets each step once, with the scores of the step's evaluations, and may stop the run on them."""
 
+import pandas as pd
 import pytest
 
 import trainer
+from tests.core.test_ranks import TORCHRUN, launch
 from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results, run, weights
 from trainer.errors import Interrupted
 from trainer.runs.evaluations import Evaluations
@@ -57,3 +59,22 @@ def test_a_stop_on_the_curve_leaves_a_model_and_a_report(tiny, tmp_path, monkeyp
         )
     assert len(metrics(tmp_path / "a")) == 2 and weights(tmp_path / "a") and (tmp_path / "a/report.html").exists()
     assert_same_run(run(tiny(), tmp_path / "a", *keys), run(tiny(), tmp_path / "whole", *keys))
+
+
+JOB = """
+import sys, trainer
+from tests.parts import configure
+try:
+    trainer.train(configure(*sys.argv[1:]), on_step=lambda row: "eval/Pass@1" in row and 1 / 0)
+except (ZeroDivisionError, trainer.UserError) as error:
+    print("stopped by", type(error).__name__)
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_together_and_keep_the_rollouts_of_both(tiny, tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    done = launch([*TORCHRUN, tmp_path / "job.py", tiny(), tmp_path / "run", *KEYS])
+    assert "by ZeroDivisionError" in done.stdout and "by StepFailed" in done.stdout, done.stderr
+    assert results(tmp_path / "run")["step"] == 2 and weights(tmp_path / "run")
+    assert pd.read_parquet(tmp_path / "run/rollouts").groupby("step").size().to_dict() == {1: 16, 2: 16}
