@@ -246,4 +246,4 @@ def test_a_file_that_changes_after_tuning_stops_the_contest(tiny, tmp_path, chan
 
 
 def test_a_contest_keeps_no_rollouts(short):
-    assert list(short.rglob("metrics.jsonl")) and not list(short.rglob("rollouts"))
+    assert list(short[0].rglob("metrics.jsonl")) and not list(short[0].rglob("rollouts"))
