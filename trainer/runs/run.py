@@ -19,6 +19,7 @@ from trainer.config import Config
 from trainer.errors import Interrupted
 from trainer.learn.update import Learner
 from trainer.methods.guarded import GuardedMethod
+from trainer.objects import OnStep
 from trainer.runs.checkpoint import Progress, read_state, remove_timed
 from trainer.runs.console import step_line
 from trainer.runs.curve import Curve, curve_results, tracked_points
