@@ -135,7 +135,7 @@ def shrink(arguments, tiny):
     small |= {"teacher.name": model} if config.teacher.name else {}
     small |= {"seed": "0,1"} if "," in given.get("seed", "") else {}
     for section in ("data", "eval"):
-        if getattr(config, section).name in ("countdown", "reasoning_gym"):
+        if getattr(config, section).name in ("countdown", "reasoning_gym", "seeds"):
             small[f"{section}.size"] = 10
         elif getattr(config, section).name not in (None, "arithmetic", "calculator") and f"{section}.path" not in given:
             small[f"{section}.path"] = "held_out.jsonl"
@@ -158,6 +158,12 @@ def page_cases():
 def test_commands_run(page, as_modules, tiny, tmp_path, monkeypatch):
     rows = [{"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}", "level": n % 5 + 1} for n in range(20)]
     (tmp_path / "held_out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if page.name == "code.md":
+        if not shutil.which("bwrap"):
+            pytest.skip("install bubblewrap")
+        for name in ("held_out.jsonl", "tasks.jsonl", "more_tasks.jsonl"):
+            tasks = [{"problem": f"Return {n} in {name}.", "tests": f"assert f() == {n}"} for n in range(9)]
+            (tmp_path / name).write_text("".join(json.dumps(task) + "\n" for task in tasks))
     (tmp_path / "problems.csv").write_text("problem,answer\nWhat is 1+1?,2\nAnd 2+2?,4\n")
     (tmp_path / "samples.jsonl").write_text(json.dumps({"problem": "1+1?", "gold": "2", "completion": "\\boxed{2}"}))
     for name in ("poems.csv", "more_poems.csv"):
@@ -177,6 +183,8 @@ def test_commands_run(page, as_modules, tiny, tmp_path, monkeypatch):
             continue
         if any(word.startswith(("hydra/launcher=", "hydra/sweeper=")) for word in words):
             continue  # These need a cluster or many trials. tests/entry/test_plugins.py runs the plug-ins.
+        if "experiment=gem" in words and not importlib.util.find_spec("gem"):
+            continue
         if arguments := trainer_arguments(words):
             shrunk = arguments if {"--help", "--cfg"} & set(arguments) else shrink(arguments, tiny)
             words = ["python", "-m", "trainer", *shrunk] if as_modules else ["tether", *shrunk]

@@ -11,7 +11,7 @@ from rewards.errors import OutOfTime, UserError
 from rewards.tasks.sandbox import run_tests
 
 SECONDS = 5  # A program gets this many CPU seconds if it is not graded in a worker, which has its own limit.
-BLOCK = re.compile(r"^([ \t]*)```([^`\n]*)\n(.*?)^[ \t]*```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^( *)[^`\n]*```([^`\n]*)\n(.*?)```[ \t\r]*$", re.MULTILINE | re.DOTALL)
 DEFINITION = re.compile(r"^(?:def|class)\s+(\w+)", re.MULTILINE)
 DECLARATIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 

@@ -1,6 +1,7 @@
 """Every model preset under every command, and every experiment, on tiny random models of the real classes."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,9 @@ EXPERIMENTS = {
     "calculator_sft": ("qwen3", ["eval.max_new_tokens=4", "eval.limit=2", "train.steps=1"]),
     "calculator": ("qwen3", [*SHORT, "train.steps=1"]),
     "chain_sum": ("llama", [*SHORT, "data.size=8", "eval.size=2", "train.steps=1"]),
+    "selectors": ("llama", [*SHORT, "data.size=8", "eval.size=2", "train.steps=1"]),
+    "gem": ("qwen2", [*SHORT, "rollout.prompts=2", "train.steps=1"]),
+    "mbpp": ("qwen3_5", [*SHORT, "rollout.prompts=4", "train.steps=1", "data.path={code}", "eval.path={code}"]),
     "countdown_sft": ("llama", ["data.size=32", "sft.holdout=4"]),
     "countdown": ("llama", [*SHORT, "data.size=8", "eval.size=2", "train.steps=1"]),
     "budget": ("qwen2", [*SHORT, "train.steps=2", "data.path={maths}", "eval.path={maths}"]),
@@ -88,6 +92,11 @@ EXPERIMENTS = {
 @pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_experiment_runs_when_shrunk(tiny, tmp_path, name):
+    if name == "gem":
+        pytest.importorskip("gem")
+    if name == "mbpp" and not shutil.which("bwrap"):
+        pytest.skip("install bubblewrap")
+    code = [{"text": f"Return {n}.", "test_list": [f"assert f() == {n}"]} for n in range(8)]
     maths = [
         {"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}", "level": f"Level {n % 5 + 1}"} for n in range(20)
     ]
@@ -95,8 +104,8 @@ def test_an_experiment_runs_when_shrunk(tiny, tmp_path, name):
         {"messages": [{"role": "user", "content": row["problem"]}, {"role": "assistant", "content": row["solution"]}]}
         for row in maths
     ]
-    files = {"maths": tmp_path / "maths.jsonl", "chats": tmp_path / "chats.jsonl"}
-    for path, rows in zip(files.values(), (maths, chats), strict=True):
+    files = {kind: tmp_path / f"{kind}.jsonl" for kind in ("maths", "chats", "code")}
+    for path, rows in zip(files.values(), (maths, chats, code), strict=True):
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     kind, overrides = EXPERIMENTS[name]
     own = [override.format(**files, teacher=tiny(hidden_size=48, num_hidden_layers=3)) for override in overrides]

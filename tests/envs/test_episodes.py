@@ -266,7 +266,7 @@ def test_a_faulty_environment_stops_the_run_with_the_cause(tiny, reset, step, fa
         ("qwen2", ["rollout.tools=[trainer.envs.calculater]"], "rollout.tools: trainer.envs has no 'calculater'"),
         ("qwen2", ["rollout.tools=[tests.parts.letters]"], "type hints"),
         ("qwen2", ["rollout.env=trainer.envs.Step"], "lacks reset and step"),
-        ("qwen2", ["rollout.env=trainer.envs.calculator"], "without arguments"),
+        ("qwen2", ["rollout.env=trainer.envs.calculator"], "set it in rollout.env_args"),
         ("qwen2", ["reward.functions=[rewards.environment]"], "there is no environment"),
         (
             "qwen2",

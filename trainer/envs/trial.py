@@ -1,6 +1,7 @@
 """Try the environment before any weights load, with the arguments and the seeds that the run will give it."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 from rewards.errors import UserError
@@ -9,6 +10,7 @@ from trainer.config import Config
 from trainer.config.data import SEED_ROWS
 from trainer.envs.session import Session, World, check_arguments
 from trainer.envs.timed import within
+from trainer.system.sentinel import Sentinel
 from trainer.types import Problem
 
 
@@ -30,7 +32,8 @@ def try_environment(config: Config, world: World | None) -> None:
 
 
 def _try(world: World, section: str, has_seeds: bool) -> None:
-    session, make_env = Session(world, None), world.make_env
+    # The run's own sentinel must start later, when there are signals for it to watch.
+    session, make_env = Session(replace(world, sentinel=Sentinel(world.seconds)), None), world.make_env
     try:
         if has_seeds:
             seed = int(section == "eval")

@@ -217,7 +217,8 @@ def _seeds_by_default(settings: Settings, open_keys: Collection[str]) -> Setting
 
     if not settings["rollout.env"] or not (is_default("data") or settings["data.name"] == SEED_ROWS):
         return {}
-    return {name: SEED_ROWS for name in SET_NAMES if is_default(name.removesuffix(".name"))}
+    sections = ["eval"] if settings["command"] == "sft" else ["data", "eval"]  # SFT learns from solutions.
+    return {f"{section}.name": SEED_ROWS for section in sections if is_default(section)}
 
 
 def _from_origin(settings: Settings, open_keys: Iterable[str], model_folder: Path) -> Settings:
