@@ -19,6 +19,8 @@ class LengthAware(DAPO):
         return [self.advantages_of(group) for group in groups]
 
     def advantages_of(self, group: GradedGroup) -> Tensor:
+        if group.correct is None:
+            raise ValueError("this method needs to know which answers are correct; set data.verifier")
         rewards, solved = group.rewards.clone(), (group.correct == 1) & ~group.truncated
         lengths = group.lengths[solved].double()
         if len(lengths) and lengths.max() > lengths.min():

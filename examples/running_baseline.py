@@ -24,9 +24,10 @@ class RunningBaseline(GRPO):
         advantages = []
         for group in groups:
             # The baseline is read before it is moved, so that it does not depend on the reward that it judges.
-            baseline = self.baselines.get(group.problem.id, self.first_guess)
+            prompt = f"{group.problem.id} {group.problem.text}"  # Two stages of a curriculum may use the same ids.
+            baseline = self.baselines.get(prompt, self.first_guess)
             advantages.append(group.rewards - baseline)
-            self.baselines[group.problem.id] = baseline + self.rate * (group.rewards.mean().item() - baseline)
+            self.baselines[prompt] = baseline + self.rate * (group.rewards.mean().item() - baseline)
         return advantages
 
     def state_dict(self) -> dict[str, float]:

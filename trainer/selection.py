@@ -20,7 +20,7 @@ class Pool:
     stage: int
     step: int
     random: random.Random  # This generator follows from the seed and the step, so it needs no saving.
-    in_order: Callable[[int], list[Problem]]  # This gives the next problems of the run's shuffled epochs.
+    in_order: Callable[[int], list[Problem]]  # Each call gives the next problems of the shuffled epochs.
 
 
 class Selector(Protocol):

@@ -1,6 +1,7 @@
 """Small runs of the examples, and methods that use the optional members."""
 
 import json
+import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,16 +89,18 @@ class Tempered(torch.nn.Module):
 
 
 class Replaying:
-    """Fills two places of each step with groups of the step before."""
+    """Replays two groups of the step before, chosen by the global generator, and samples one of its problems again."""
 
     def __init__(self):
         self.kept = []
 
     def select(self, pool, count):
-        return [*self.kept, *pool.in_order(count - len(self.kept))]
+        again = [Problem(**one["problem"]) for one in self.kept[:1]]
+        chosen = [*random.sample(self.kept, min(2, len(self.kept))), *again]
+        return [*chosen, *pool.in_order(count - len(chosen))]
 
     def observe(self, groups):
-        self.kept = [one.stored() for one in groups[:2]]
+        self.kept = [one.stored() for one in groups]
 
     def state_dict(self):
         return {"kept": self.kept}

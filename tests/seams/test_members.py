@@ -1,5 +1,6 @@
 """A method's optional members, the prompt selectors and `train.fork`."""
 
+import json
 import random
 import shutil
 from collections import Counter, defaultdict
@@ -20,7 +21,7 @@ from tests.parts import (
     results,
     run,
 )
-from tests.seams.support import IDEAS, group
+from tests.seams.support import IDEAS, Tempered, group
 from trainer.methods import GRPO, GSPO
 from trainer.preflight.probe import TOLERANCES
 from trainer.selection import Middling, Pool
@@ -125,6 +126,49 @@ class Global(GRPO):
         return super().advantages(rewards) * len(CALLS)
 
 
+class Module(Tempered):
+    count = 0
+
+    def advantages(self, rewards):
+        self.count += 1
+        return super().advantages(rewards)
+
+
+@dataclass(slots=True)
+class Slotted:
+    clip_low: float
+    clip_high: float
+    average: str
+    start: float = 0.0  # This is a setting, and not the hook of that name.
+    support_size = 0
+
+    def advantages(self, rewards):
+        self.start += 1
+        return rewards
+
+    def loss(self, scores, batch):
+        return -batch.token_advantages * scores.logp
+
+
+class Mismeasures(GRPO):
+    def prepare_update(self, batch, measure):
+        return {"value": measure(lambda scores, batch: batch.advantages)}
+
+
+class Halves:
+    def select(self, pool, count):
+        CALLS.extend(chosen := [problem for _ in range(count) for problem in pool.in_order(2)])
+        return chosen[::2]
+
+
+def test_in_order_hands_out_each_problem_once_an_epoch_however_it_is_called(tiny, tmp_path):
+    CALLS.clear()
+    keys = [f"selector.name={__name__}.Halves", "rollout.prompts=2", "train.steps=5", "train.accept_edits=true"]
+    run(tiny(), tmp_path, *keys, "train.stop_after=2")
+    run(tiny(), tmp_path, *keys)
+    assert len({problem.id for problem in CALLS[:10]}) == len({problem.id for problem in CALLS[10:]}) == 10
+
+
 class Unreadable(GRPO):
     def state_dict(self):
         return {"seen": defaultdict(list)}
@@ -143,7 +187,9 @@ class TooFew(GRPO):
 
 
 @pytest.mark.quick_cases(1)
-@pytest.mark.parametrize(("name", "state"), [("Counting", "steps"), ("Global", "CALLS")])
+@pytest.mark.parametrize(
+    ("name", "state"), [("Module", "count"), ("Counting", "steps"), ("Global", "CALLS"), ("Slotted", "start")]
+)
 def test_state_without_state_dict_is_never_lost_silently(tiny, tmp_path, caplog, monkeypatch, name, state):
     run(tiny(), tmp_path, *mine(name), "train.stop_after=1")
     assert f"{name} changes {state} as it runs" in caplog.text
@@ -158,6 +204,7 @@ def test_state_without_state_dict_is_never_lost_silently(tiny, tmp_path, caplog,
     [
         (mine("Unreadable"), "state_dict.. holds a .*(defaultdict|list)"),
         (mine("Sequences"), "batch.token_advantages"),
+        (mine("Mismeasures"), "gave to measure failed.*one row for each token"),
         (mine("TooFew"), "a number for each of its 4 completions"),
         (["rollout.group_size=1"], "rollout.group_size=1 leaves.*method=ppo"),
         (["method=ppo", "rollout.group_size=1", "rollout.resample=2"], "rollout.resample"),
@@ -231,3 +278,18 @@ def test_a_fork_with_other_settings_is_an_ablation_from_a_shared_start(tiny, tmp
     for key, message in (("adapter=lora", "adapter.name=none"), ("train.steps=2", "no step to take")):
         with pytest.raises(UserError, match=message):
             run(tiny(), tmp_path / "refused", *fork, key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "by_token", "high_entropy", "replay", "own_parameters"])
+def test_preflight_passes_in_bf16(tiny, tmp_path, name):
+    folder = run(tiny(), tmp_path, *IDEAS[name], "command=preflight", "hardware.precision=bf16")
+    checks = json.loads((folder / "preflight.json").read_text())["checks"]
+    assert "training step" in [check["name"] for check in checks if check["status"] == "pass"]
+
+
+@pytest.mark.slow
+def test_a_saved_batch_keeps_its_entropies(tiny, tmp_path):
+    first = run(tiny(), tmp_path / "first", "command=diagnose")
+    again = run(tiny(), tmp_path / "again", "command=diagnose", f"diagnose.batch={first}", *IDEAS["high_entropy"])
+    assert results(again)["finished"]

@@ -28,7 +28,7 @@ class Rollout:
 
     stage: Stage
     step: int
-    position: int  # The stage had drawn this many problems before this step.
+    position: int  # The stage has taken this many problems from its shuffled order. Each round moves it on.
     drawn: list[Group] = field(default_factory=list)  # Dynamic sampling may draw more groups than the step keeps.
     replayed: list[Group] = field(default_factory=list)  # The selector has brought these back from earlier steps.
     groups: list[Group] = field(default_factory=list)  # The step learns from these, which have their advantages.
@@ -66,6 +66,7 @@ class Collector:
         Dynamic sampling adds rounds while too many groups have equal rewards, since such groups teach nothing.
         """
         stage, self.groups.waited = rollout.stage, 0.0
+        self.rewarder.user_code.shared.seed(derive_seed("shared", self.config.seed, rollout.step))
         self.groups.sampler.refresh()
         for _ in range(1 + self.config.rollout.resample):
             so_far = rollout.drawn + rollout.replayed
@@ -73,8 +74,8 @@ class Collector:
             if useful >= stage.prompts:
                 break
             needed = math.ceil((stage.prompts - useful) * max(drawn, 1) / max(useful, 1))
-            position = rollout.position + len(rollout.drawn)
-            chosen = self.selection.choose(stage, rollout.step, position, min(needed, stage.prompts))
+            count = min(needed, stage.prompts)
+            chosen, rollout.position = self.selection.choose(stage, rollout.step, rollout.position, count, drawn)
             rollout.replayed += [one for one in chosen if isinstance(one, Group)]
             tasks = [one for one in chosen if isinstance(one, Task)]
             yield dict(self.ranks.share(list(enumerate(tasks, start=drawn))))
@@ -102,10 +103,10 @@ class Collector:
                 lowest = min((reward for other in groups for reward in other.scored.values()), default=math.nan)
                 group.rewards = [lowest] * len(group.rewards)
         rollout.drawn += groups
+        self.selection.observe(groups)
 
     def set_advantages(self, rollout: Rollout) -> None:
         """Choose the groups to learn from, and have the method turn their rewards into advantages."""
-        self.selection.observe(rollout.drawn)
         rollout.groups = _most_useful(rollout.drawn + rollout.replayed, rollout.stage.prompts)
         # A step that only replays is described by the replayed groups, as it has no others.
         rollout.metrics = _metrics(rollout.drawn or rollout.replayed) | {"prompts_drawn": len(rollout.drawn)}

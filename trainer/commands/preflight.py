@@ -158,7 +158,7 @@ def check_step(learner: Learner, collector: Collector, stages: list[Stage], stag
         rollout = collector.collect(Rollout(stage, step, position))
         sampling = time.perf_counter() - started
         groups += rollout.groups
-        position += len(rollout.drawn)
+        position = rollout.position
         step += 1
         signal = not needs_group(learner.method) or any(map(data.has_signal, rollout.groups))
         if signal or len(groups) >= SIGNAL_GROUPS or position >= SIGNAL_GROUPS:

@@ -57,7 +57,7 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
 
             row = run.log({"stage": stage.number, **rollout.metrics, **update_metrics}, rollout)
             monitor.observe(row, rollout)
-            run.end_step(row, position=rollout.position + len(rollout.drawn))
+            run.end_step(row, rollout.position)
 
         run.finish()
         results = run.write_results()

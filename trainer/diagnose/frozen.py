@@ -73,6 +73,8 @@ def save_batch(batch: FrozenBatch, folder: Path) -> None:
         **{name: torch.cat([getattr(completion, name) for completion in completions]).numpy() for name in TENSORS},
     }
     arrays["support_ids"] = arrays["support_ids"].astype(np.int32)
+    if all(completion.token_entropies is not None for completion in completions):
+        arrays["entropies"] = np.concatenate([completion.token_entropies for completion in completions])  # type: ignore
     record = {
         "format_version": FORMAT_VERSION,
         "sha256": batch.sha256,
@@ -184,4 +186,7 @@ def _groups(record: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[Group
         ]
         verdicts = [Verdict(**verdict) for verdict in saved["verdicts"]]
         groups.append(Group(Problem(**saved["problem"]), completions, saved["texts"], verdicts, rewards))
+    completions = [completion for group in groups for completion in group.completions]
+    for completion, entropies in zip(completions, split("entropies") if "entropies" in arrays else (), strict=False):
+        completion.token_entropies = entropies
     return groups

@@ -17,6 +17,8 @@ Look = Callable[[Scores, Batch], dict[str, Tensor]]  # Each tensor has one row f
 class Observer:
     """An observer has no `can_skip` and no `uses_old`, so every completion is scored and has its `old`."""
 
+    is_wrapper = True
+
     def __init__(self, method: Method, look: Look, support_size: int = 0, interrupted: Callable[[], bool] = bool):
         self.method, self.look, self.interrupted = method, look, interrupted
         self.average, self.support_size = method.average, max(method.support_size, support_size)

@@ -11,7 +11,7 @@ from trainer.learn.micro_batches import build_micro_batcher
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
 from trainer.learn.update import Learner
-from trainer.methods.protocol import Method
+from trainer.methods.protocol import Method, unwrapped
 from trainer.model.policy import Policy
 from trainer.runtime import Runtime
 from trainer.sampler import Sampler
@@ -62,7 +62,9 @@ def build_learner(
         policy,
         method,
         build_micro_batcher(policy, config, ranks),
-        OptimStepper(policy, config.optim, config.train.max_nonfinite, method_weights(method, policy, config)),
+        OptimStepper(
+            policy, config.optim, config.train.max_nonfinite, method_weights(unwrapped(method), policy, config)
+        ),
         max_new_tokens=config.rollout.max_new_tokens,
         beta=config.kl.beta,
         reference=reference,

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from rewards.errors import UserError
+from rewards.user_code.blame import blame
 from trainer.config import Config
+from trainer.methods.protocol import has_hook
 from trainer.model.policy import Policy
 
 
@@ -29,17 +31,19 @@ class MethodWeights:
 
 def method_weights(method: Any, policy: Policy, config: Config) -> MethodWeights:
     """Let the method make its parameters, move them to the policy's device, and give them AdamW."""
-    if hasattr(method, "start"):
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(config.seed)
+    with blame(f"method {type(method).__name__}: start() or parameters() failed"), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.seed)
+        if has_hook(method, "start"):
             method.start(policy.base.get_output_embeddings().weight.shape[1])
-    parameters = list(method.parameters()) if hasattr(method, "parameters") else []
+        if isinstance(method, nn.Module):  # This also moves its buffers.
+            method.to(policy.hardware.device)
+        parameters = list(method.parameters()) if has_hook(method, "parameters") else []
     if not all(isinstance(parameter, nn.Parameter) and parameter.dtype == torch.float32 for parameter in parameters):
         raise UserError("the method's parameters() must return torch.nn.Parameter objects in fp32")
-    if not (parameters := [parameter for parameter in parameters if parameter.requires_grad]):
-        return MethodWeights()
     for parameter in parameters:
         parameter.data = parameter.data.to(policy.hardware.device)
+    if not (parameters := [parameter for parameter in parameters if parameter.requires_grad]):
+        return MethodWeights()
     optim, own_rate = config.optim, getattr(method, "learning_rate", None)
     optimizer = torch.optim.AdamW(parameters, optim.lr, (optim.betas[0], optim.betas[1]), optim.eps, 0.0, fused=True)
     return MethodWeights(nn.ParameterList(parameters), [optimizer], own_rate / optim.lr if own_rate and optim.lr else 1)

@@ -158,7 +158,8 @@ class Learner:
                 scores, batch = trained_only(scores, batch)
                 loss = self._loss(scores, batch, torch.tensor([weights[c] for c in completions], device=self.device))
                 scale(loss).backward()
-            metrics = {"loss": loss.detach(), **self._metrics(scores, batch, on_policy)}
+            fresh = on_policy and not any(completion.stale for completion in completions)
+            metrics = {"loss": loss.detach(), **self._metrics(scores, batch, fresh)}
             for name, values in metrics.items():
                 seen[name].append(values.float().flatten())
             logps += by_completion(logp, completions)

@@ -1,6 +1,7 @@
 """Load a method, and wrap a user's own so that its faults name it and stop every rank together."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,14 +11,24 @@ from torch import Tensor
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
 from trainer.config import Config
+from trainer.errors import StepFailed
 from trainer.methods.build import build_method
-from trainer.methods.protocol import Method, can_skip, loss_metrics, needs_group, reward_metrics, uses_hidden, uses_old
+from trainer.methods.protocol import (
+    Method,
+    can_skip,
+    has_hook,
+    loss_metrics,
+    needs_group,
+    reward_metrics,
+    uses_hidden,
+    uses_old,
+)
 from trainer.system.hardware import is_out_of_memory
 from trainer.system.user_code import UserCode, load_in_time
 from trainer.types import Batch, Scores
 
 T = TypeVar("T")
-HOOKS = ("group_advantages", "prepare_rollout", "prepare_update", "start", "parameters")
+HOOKS = ("group_advantages", "prepare_rollout", "prepare_update")
 
 
 def load_method(config: Config, given: Method | None = None) -> Method:
@@ -34,17 +45,27 @@ def guarded(method: Method, code: UserCode) -> Method:
 class GuardedMethod:
     """The method's results are checked here, where their cause is still known."""
 
+    is_wrapper = True
+
     def __init__(self, method: Method, code: UserCode) -> None:
         self.method, self.code, self.name = method, code, type(method).__name__
         self.average, self.support_size, self.uses_old = method.average, method.support_size, uses_old(method)
         self.needs_group, self.uses_hidden = needs_group(method), uses_hidden(method)
-        self.learning_rate = getattr(method, "learning_rate", None)
         for name in HOOKS:
-            if hasattr(method, name):
+            if has_hook(method, name):
                 setattr(self, name, partial(self._hook, name))
 
     def _hook(self, name: str, *arguments: Any) -> Any:
-        return self.code.together(partial(self._blamed, name, partial(getattr(self.method, name), *arguments)))
+        call, result = partial(self._blamed, name, partial(getattr(self.method, name), *arguments)), None
+        with self.code.same_draws():
+            if not name.startswith("prepare_"):
+                return self.code.together(call)
+            try:  # The ranks exchange values inside `measure`, so a stop must not break this off on one of them.
+                result = call()
+            except UserError as error:
+                self.code.fault = StepFailed(str(error))
+        self.code.agree()
+        return result
 
     def advantages(self, rewards: Tensor) -> Tensor:
         def call() -> Tensor:
@@ -52,7 +73,8 @@ class GuardedMethod:
             self._check(advantages, rewards, f"advantages() must keep the shape {tuple(rewards.shape)}")
             return advantages
 
-        return self.code.together(partial(self._blamed, "advantages", call))
+        with self.code.same_draws() if self.code.ranks.size > 1 else nullcontext():
+            return self.code.together(partial(self._blamed, "advantages", call))
 
     def reward_metrics(self, rewards: Tensor) -> dict[str, float]:
         def call() -> dict[str, Any]:

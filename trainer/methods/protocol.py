@@ -66,6 +66,16 @@ class Hooks(Protocol):
 # The members that follow are optional too. Each default is right for any method, at some cost in speed or insight.
 
 
+def unwrapped(method: Any) -> Any:
+    """Return the method itself, from inside any of Tether's wrappers."""
+    return unwrapped(method.method) if getattr(type(method), "is_wrapper", False) else method
+
+
+def has_hook(method: Method, name: str) -> bool:
+    """Say whether the method has one of the `Hooks`. A mere setting of the same name is none."""
+    return callable(getattr(method, name, None))
+
+
 def uses_old(method: Method) -> bool:
     """`uses_old = False` says that the loss never reads `batch.old_logp`, which saves a forward pass."""
     return getattr(method, "uses_old", True)

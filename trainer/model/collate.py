@@ -23,6 +23,7 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
     unknown = torch.full((total,), torch.nan)
     masked = any(completion.trained_tokens < len(completion.ids) for completion in completions)
     flags = [flag for c in completions for flag in c.trained or [True] * len(c.ids)] if masked else None
+    prepared = [name for name in completions[0].extra if all(name in c.extra for c in completions)]
     return Batch(
         tokens=torch.tensor([token for completion in completions for token in completion.ids], device=device),
         lengths=lengths.to(device),
@@ -38,5 +39,5 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
         teacher_support_logp=optional("teacher_support_logp"),
         sampler_entropy=optional("token_entropies"),
         own_advantages=optional("token_advantages"),
-        extra={name: torch.cat([c.extra[name] for c in completions]).to(device) for name in completions[0].extra},
+        extra={name: torch.cat([c.extra[name] for c in completions]).to(device) for name in prepared},
     )

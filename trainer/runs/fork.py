@@ -16,12 +16,14 @@ log = logging.getLogger(__name__)
 
 # These parts of a checkpoint belong to a section of the config. A fork that changes the key starts them afresh.
 OWNED_PARTS = {
-    "method._target_": ("method", "method_weights", "method_optimizer"),
-    "selector.name": ("selector",),
+    "method._target_": ("method", "method_unsaved", "method_weights", "method_optimizer"),
+    "selector.name": ("selector", "selector_unsaved"),
     "kl.beta": ("kl_beta",),
     "kl.target": ("kl_beta",),
     "optim.name": ("optimizer",),
 }
+# These keys say what the checkpoint's weights mean, so a fork must keep them.
+FIXED_KEYS = ("command", "adapter.name", "adapter.rank", "adapter.alpha", "adapter.targets")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def plan_fork(record: dict[str, Any]) -> Fork:
 
     before, after = both_settings(stored, record)
     changed = [key for key in dict.fromkeys([*before, *after]) if before.get(key) != after.get(key)]
-    fixed = [key for key in changed if matches_any(key, ("command", "adapter.name", "adapter.rank", "adapter.targets"))]
+    fixed = [key for key in changed if key in FIXED_KEYS]
     if stored["run"]["weights"] != record["run"]["weights"]:
         fixed.insert(0, "model.name")
     if "optim.name" not in changed and stored["run"]["kernels"]["optimizer"] != record["run"]["kernels"]["optimizer"]:
@@ -61,6 +63,7 @@ def plan_fork(record: dict[str, Any]) -> Fork:
     differences = "; ".join(f"{key} ({before.get(key)!r}, now {after.get(key)!r})" for key in shown)
     if stored["run"]["data_sha256"] != record["run"]["data_sha256"]:
         differences += "; the content of data"
+        skipped.add("selector")  # What it has learnt is about other problems.
     log.info("This run forks from %s, and differs from it in %s", parent, differences.lstrip("; ") or "nothing")
     if "optimizer" in skipped:
         log.warning("optim.name has changed, so the optimiser starts without the checkpoint's state")

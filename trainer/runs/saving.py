@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from rewards.errors import UserError
 from trainer.config import Config
 from trainer.learn.update import Learner
 from trainer.methods.guarded import GuardedMethod
@@ -23,7 +24,7 @@ from trainer.runs.checkpoint import (
 )
 from trainer.runs.folder import RunFolder
 from trainer.runs.fork import Fork, plan_fork
-from trainer.runs.user_state import refuse_lost_state, user_state
+from trainer.runs.user_state import refuse_lost_state, user_parts
 from trainer.selection import InOrder
 from trainer.system.ranks import Ranks
 from trainer.system.stopping import Stopper
@@ -40,7 +41,6 @@ def stateful_parts(learner: Learner, progress: Progress, selector: Any = None) -
     """Name everything that a checkpoint holds. A new part with state needs only an entry here."""
     model, stepper, main = learner.policy.model, learner.stepper, learner.ranks.main
     method = learner.method.method if isinstance(learner.method, GuardedMethod) else None  # No built-in one has state.
-    users = {"method": method, "selector": None if type(selector) is InOrder else selector}
     return {
         "weights": Weights(model, main),
         "optimizer": OptimizerState(stepper.optimizers, model, main),
@@ -51,7 +51,8 @@ def stateful_parts(learner: Learner, progress: Progress, selector: Any = None) -
         "nonfinite_in_a_row": Attribute(stepper, "failures"),
         "method_weights": Weights(stepper.own.parameters, main),
         "method_optimizer": OptimizerState(stepper.own.optimizers, stepper.own.parameters, main),
-        **{name: user_state(owner, learner.ranks) for name, owner in users.items() if owner is not None},
+        **({} if method is None else user_parts("method", method, learner.ranks)),
+        **({} if selector is None or type(selector) is InOrder else user_parts("selector", selector, learner.ranks)),
     }
 
 
@@ -77,6 +78,8 @@ class Checkpointer:
     def fork(self, folder: RunFolder) -> None:
         """If the run is a new fork, take over the other run's state, and save it at once as this run's own."""
         if fork := self.ranks.gather(self._fork)[0]:
+            if self.ranks.any(not fork.checkpoint.exists()):
+                raise UserError(f"train.fork={fork.checkpoint} has just been removed by its run; name a later one")
             load_checkpoint(fork.checkpoint, {k: part for k, part in self.parts.items() if k not in fork.skipped})
             self.ranks.on_main(lambda: folder.write_metrics(fork.metrics))
             self.save()

@@ -21,8 +21,12 @@ from trainer.system.ranks import Ranks
 log = logging.getLogger(__name__)
 
 
-def user_state(owner: Any, ranks: Ranks) -> "SavedState | UnsavedState":
-    return SavedState(owner, ranks) if hasattr(owner, "state_dict") else UnsavedState(owner, ranks)
+def user_parts(name: str, owner: Any, ranks: Ranks) -> dict[str, Any]:
+    """Return the checkpoint's parts for one object: what saves its state, or what notices that state is not saved."""
+    saved = {name: SavedState(owner, ranks)} if hasattr(owner, "state_dict") else {}
+    # A module's inherited `state_dict` holds its parameters and buffers, but none of its plain attributes.
+    saves_all = saved and getattr(type(owner), "state_dict", None) is not nn.Module.state_dict
+    return saved if saves_all else saved | {f"{name}_unsaved": UnsavedState(owner, ranks)}
 
 
 class SavedState:
@@ -39,8 +43,6 @@ class SavedState:
         return {str(rank): torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in enumerate(packed)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "unsaved" in state:  # The user has added `state_dict` since this checkpoint, and has accepted the loss.
-            return
         states = [self._unpack(state[str(rank)].numpy().tobytes()) for rank in range(len(state))]
         if len(states) != self.ranks.size and len({_digest(one) for one in states}) > 1:
             raise UserError(f"{self.name} has a different state on each of {len(states)} ranks; resume on as many")
@@ -77,9 +79,9 @@ class UnsavedState:
         names = sorted({name for found in self.ranks.gather(changed) for name in found})
         if not names:
             return {}
-        fault = f"{type(self.owner).__name__} changes {', '.join(names)} as it runs, but has no state_dict()"
+        fault = f"{type(self.owner).__name__} changes {', '.join(names)} as it runs, and no state_dict() saves that"
         if not self.warned and self.ranks.main:
-            log.warning("%s, so this run cannot be resumed exactly; add state_dict() and load_state_dict()", fault)
+            log.warning("%s, so this run cannot be resumed exactly; write state_dict() and load_state_dict()", fault)
         self.warned = True
         return {"unsaved": fault}
 
@@ -87,8 +89,12 @@ class UnsavedState:
         """There is nothing to load. `refuse_lost_state` has already stopped a resume that the user did not accept."""
 
     def _digests(self) -> dict[str, str]:
-        holders = [*reversed(type(self.owner).__mro__[:-1]), self.owner]
-        members = {name: value for holder in holders for name, value in getattr(holder, "__dict__", {}).items()}
+        kinds = [kind for kind in reversed(type(self.owner).__mro__) if kind not in nn.Module.__mro__]
+        members = {name: value for kind in kinds for name, value in vars(kind).items()}
+        slots = [name for name, value in members.items() if inspect.ismemberdescriptor(value)]
+        members |= {name: getattr(self.owner, name, None) for name in slots} | getattr(self.owner, "__dict__", {})
+        if isinstance(self.owner, nn.Module):
+            members = {name: members[name] for name in members.keys() - vars(nn.Module()).keys()}
         for function in self.functions:
             members |= _variables(function)
         return {name: _digest(value) for name, value in members.items() if _is_data(name, value)}

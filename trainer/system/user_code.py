@@ -1,11 +1,15 @@
 """Call a user's code so that a stop can break it off, and so that every rank stops or fails together."""
 
 import logging
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from accelerate.utils import set_seed
 
 from rewards.errors import UserError
 from rewards.user_code.blame import place
@@ -34,6 +38,7 @@ class UserCode:
     def __init__(self, ranks: Ranks, watchdog: Watchdog) -> None:
         self.ranks, self.watchdog = ranks, watchdog
         self.fault: Exception | None = None  # A fault on this rank waits here until `agree` tells the others.
+        self.shared = random.Random(0)  # Each rollout seeds this in the same way on every rank.
         # If the code hangs and cannot be broken off, this function saves the run and ends the process. Its argument
         # says whether the other ranks take part.
         self.abandon: Callable[[bool], object] | None = None
@@ -43,6 +48,18 @@ class UserCode:
         result = self.alone(action, together=True)
         self.agree()
         return result
+
+    @contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """Give every rank the same random numbers, for code whose result must be the same on all of them."""
+        python, numpy = random.getstate(), np.random.get_state()
+        with torch.random.fork_rng([self.ranks.device] if self.ranks.device.type == "cuda" else []):
+            set_seed(self.shared.getrandbits(32))
+            try:
+                yield
+            finally:
+                random.setstate(python)
+                np.random.set_state(numpy)
 
     def alone(self, action: Callable[[], Any], together: bool = False) -> Any:
         """Return the action's result, or None after a fault. This rank keeps step with the others until `agree`."""
