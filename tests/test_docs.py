@@ -24,6 +24,7 @@ SHRUNK = [page for page in PAGES if page.name != "tutorial.md"]  # test_tutorial
 # These take many minutes or a real model. tests/test_benchmarks.py runs them at a small size.
 MEASUREMENTS = (
     "benchmarks.step",
+    "benchmarks.rollouts",
     "benchmarks.rounding",
     "benchmarks.scaling",
     "benchmarks.gpu",

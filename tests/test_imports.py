@@ -23,7 +23,7 @@ LAYERS = """
     collect
     learn
     runtime
-    sampler envs data methods optim
+    sampler envs data methods selection optim
     model
     kernels
     system

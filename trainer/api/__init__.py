@@ -69,7 +69,7 @@ def train(
     rewards: a function in TRL's form, a list of them, or a dict from metric name to function.
     data, eval_data: a `datasets.Dataset` or a list of dicts. For several eval sets, a dict of those by label.
     method: an instance, such as `trainer.methods.GSPO()` or one of your own class.
-    on_step: called after each step with its row of metrics.jsonl.
+    on_step: called after each step with its row of metrics.jsonl, and the scores of the step's evaluation, if any.
     tools: a list of typed functions that the model may call.
     env: an environment's class, or a function that makes one.
     verifier: `fn(completion, **columns) -> bool`, which decides what is correct. It runs in other processes.
