@@ -48,7 +48,9 @@ def test_a_row_without_a_reward_is_outside_the_mean_and_the_deviation():
 def test_every_method_sees_the_smaller_group(kind):
     rows = [1, NAN, 0, 3], [NAN] * 4, [NAN, 2, NAN, NAN], [4, NAN, 4, 4], [0, 1, 2, 4]
     (a, b, c), whole = (kind().advantages(torch.tensor([row]).double())[0].tolist() for row in ([1, 0, 3], rows[-1]))
-    assert advantages(kind(), *rows) == [pytest.approx([a, 0, b, c]), [0] * 4, [0] * 4, [0] * 4, pytest.approx(whole)]
+    # PPO has a baseline of its own, so it also gets the reward of a lone completion, and equal rewards.
+    lone, equal = ([0, 2, 0, 0], [4, 0, 4, 4]) if kind is methods.PPO else ([0] * 4, [0] * 4)
+    assert advantages(kind(), *rows) == [pytest.approx([a, 0, b, c]), [0] * 4, lone, equal, pytest.approx(whole)]
 
 
 def test_log_extra_of_the_wrong_length_is_reported(caplog):

@@ -72,7 +72,7 @@ class Checkpointer:
         self._latest = latest_checkpoint(self.folder)
         if self._latest and not self.config.train.accept_edits:
             refuse_lost_state(read_state(self._latest))
-        if self.config.train.fork and not self._latest:
+        if "forked_at" in record and not self._latest:
             self._fork = plan_fork(record)
 
     def fork(self, folder: RunFolder) -> None:
