@@ -73,7 +73,7 @@ def _facts(run: Run) -> list[str]:
         name = config.get(f"{source}.path") or config.get(f"{source}.name")
         if name and (run.history if source == "data" else run.after and not run.after.is_nll):
             facts.append(f"{verb} {Path(name).name}")
-    if fork := config.get("train.fork"):
+    if "forked_at" in config and (fork := config["train.fork"]):
         facts.append(f"forked from {Path(*Path(fork).parts[-3:])}")
     counts = ("problems", "samples", "examples", "tokens")
     facts += [f"{run.results[key]:,} {key}" for key in counts if key in run.results]

@@ -38,9 +38,9 @@ def short(tiny, tmp_path_factory):
     lines = support.arguments(tiny(), tmp_path_factory.mktemp("short"), *SHORT)
     runs, sampled, sample = {}, {"train": set(), "eval": set()}, GroupSampler.sample
 
-    def watched(self, tasks, *more):
+    def watched(self, tasks, *more, **named):
         sampled["eval" if more[-1] == "eval" else "train"] |= {task.problem.text for task in tasks.values()}
-        return sample(self, tasks, *more)
+        return sample(self, tasks, *more, **named)
 
     def after(name, config):
         assert json.loads((Path(config.output_dir.removesuffix(name)) / "contest.json").read_text())["design"]

@@ -55,9 +55,8 @@ class RunFolder:
         self.path = Path(config.output_dir)
         run = run | {"comparison": comparison_facts(config)}
         self.record = {**asdict(config), "format_version": FORMAT_VERSION, "run": run}
-        if (
-            config.command in ("train", "sft") and config.train.fork
-        ):  # A comparison tells forks from different steps apart by this.
+        if config.command in ("train", "sft") and config.train.fork:
+            # A comparison tells forks from different steps apart by this.
             self.record["forked_at"] = Path(config.train.fork).name
         self._lock = FileLock(self.path / ".lock", timeout=0)
         self._edited: list[str] = []  # These keys of `run.hashes` differ from the stored run's.
