@@ -83,9 +83,9 @@ def serve(requests: IO[str], replies: IO[str]) -> None:
     for line in requests:
         action, arguments, keywords = decode(json.loads(line), objects.__getitem__)
         try:
-            outcome = None, ACTIONS[action](*arguments, **keywords)
+            outcome = [None, ACTIONS[action](*arguments, **keywords)]
         except Exception as error:
-            outcome = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"), str(error)
+            outcome = [next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"), str(error)]
         send(replies, encode([*outcome, [*arguments, *keywords.values()]], refer))
 
 

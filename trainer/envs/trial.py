@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
@@ -16,7 +17,8 @@ from trainer.types import Problem
 
 def try_environment(config: Config, world: World | None) -> None:
     """An environment that gets neither arguments nor seeds is not made here, since nothing about it can be mistyped."""
-    uses = []  # Each has a set's section of the config, the keys of its source, and its own arguments.
+    # Each use has a set's section of the config, the keys of its source, and its own arguments.
+    uses: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
     if config.command in ("train", "diagnose"):
         for own in [stage.data for stage in config.curriculum.stages] or [{}]:
             uses.append(("data", own if "name" in own else vars(config.data) | own, {}))

@@ -248,7 +248,7 @@ def _longest_completion(settings: Settings) -> int:
 
 def _like_older_jobs(plain: Settings, derived: Settings, jobs: Iterable[Settings]) -> Settings:
     """Give a sweep's waiting job the defaults that its older jobs began with, if they would get the same ones today."""
-    earlier = {}
+    earlier: Settings = {}
     for job in jobs:
         if job.get("rollout.env") and job.get("data.name") == plain["data.name"]:  # It began before there were seeds.
             earlier |= {key: plain[key] for key in SET_NAMES if key in derived and job.get(key) == plain[key]}
