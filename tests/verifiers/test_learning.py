@@ -31,8 +31,9 @@ def test_one_step_has_signal(real_135m, tmp_path):
 
 
 @pytest.mark.slow
-def test_held_out_pass_at_1_rises_on_three_seeds(real_135m, tmp_path):
-    folders = [train(real_135m, tmp_path / str(seed), f"seed={seed}") for seed in range(3)]
+@pytest.mark.parametrize("keys", ["", "method=ppo rollout.group_size=1 rollout.prompts=64"], ids=["quatro", "ppo"])
+def test_held_out_pass_at_1_rises_on_three_seeds(real_135m, tmp_path, keys):
+    folders = [train(real_135m, tmp_path / str(seed), f"seed={seed}", *keys.split()) for seed in range(3)]
     for folder in folders:
         after = results(folder)
         before = after["baseline"]
