@@ -108,7 +108,7 @@ def judge_keys(url):
         ("judge.extra.temperature=1", "cannot hold temperature"),
     ],
 )
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(1)
 def test_bad_keys_are_refused_without_repeating_a_secret(mock, override, fault):
     with pytest.raises(UserError, match=fault) as raised:
         configure("unused", "unused", *judge_keys(mock.url), override)

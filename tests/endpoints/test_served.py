@@ -27,7 +27,7 @@ def samples(folder):
     return [json.loads(line) for line in (folder / "eval/step-0/samples.jsonl").read_text().splitlines()]
 
 
-def test_an_evaluation_resumes_and_compares_with_a_local_one(mock, keys, tiny, tmp_path):
+def test_an_evaluation_resumes(mock, keys, tmp_path):
     answers = {
         "Say 0 — é": "\\boxed{0}",
         "Say 1 — é": {"message": {"content": None, "reasoning": "\\boxed{1}"}, "finish_reason": "length", "tokens": 8},
@@ -54,10 +54,14 @@ def test_an_evaluation_resumes_and_compares_with_a_local_one(mock, keys, tiny, t
 
     mock.requests.clear()
     run(NAME, folder, *keys)
-    assert not mock.requests and (folder / "report.html").exists()
-    local = run(tiny(), tmp_path / "local", *keys[:-1])
-    (pair,) = compare([load_run(local), load_run(folder)]).pairs
-    assert "served:8b" in pair.first.name and results(folder)["Pass@1"] == 50 and "Pass@1" in pair.differences
+    assert not mock.requests and (folder / "report.html").exists() and results(folder)["Pass@1"] == 50
+
+
+@pytest.mark.slow
+def test_it_compares_with_a_local_evaluation(mock, keys, tiny, tmp_path):
+    folders = run(tiny(), tmp_path / "local", *keys[:-1]), run(NAME, tmp_path / "served", *keys)
+    (pair,) = compare(list(map(load_run, folders))).pairs
+    assert pair.first.name == "served:8b" and "Pass@1" in pair.differences
 
 
 @pytest.mark.slow
@@ -102,7 +106,7 @@ def test_two_ranks_share_the_problems_and_the_concurrency(mock, keys, tmp_path):
     assert samples(one) == samples(tmp_path / "two") and mock.peak <= 2
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "override", ["command=train", "rollout.tools=[a.b]", "teacher.name=a/b", "adapter=qlora", "rollout.sampler=vllm"]
 )
