@@ -192,6 +192,9 @@ def test_commands_run(page, as_modules, tiny, tmp_path, monkeypatch):
         elif words[0] == "tether" and as_modules:
             words = ["python", *MODULE_FORMS[words[1]], *words[2:]]
         program = TETHER if words[0] == "tether" else sys.executable
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]),
+        }
         done = subprocess.run([program, *words[1:]], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, (words, done.stdout[-2000:], done.stderr[-2000:])
