@@ -55,12 +55,17 @@ def read_tests(columns: Mapping[str, Any]) -> list[str]:
             statements = ast.parse("\n".join(tests)).body
     except (SyntaxError, ValueError) as error:
         raise UserError(f"the tests are not valid Python ({error}); correct them") from None
-    # A CSV file's cell that spells a list of tests parses too, as a list of strings.
-    runs = any(
-        not isinstance(one, DECLARATIONS) and any(isinstance(node, ast.Assert | ast.Call) for node in ast.walk(one))
-        for one in statements
-    )
-    if not runs:
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+    if {"unittest.main", "pytest.main"} & set(calls):
+        raise UserError("the tests cannot use unittest.main or pytest.main; write `assert f(1) == 2` and the like")
+    for node in nodes:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            raise UserError(f"the tests have `{ast.unparse(node):.60}`, which cannot fail; put `assert` before it")
+    checks = any(isinstance(node, ast.Assert | ast.Raise) for node in nodes)
+    checks |= any(name.rpartition(".")[2].startswith("assert") for name in calls)
+    outermost = [node for one in statements if not isinstance(one, DECLARATIONS) for node in ast.walk(one)]
+    if not (checks and any(isinstance(node, ast.Assert | ast.Call) for node in outermost)):
         raise UserError("there are no tests to run; put statements such as `assert f(1) == 2` in the column `tests`")
     return tests
 

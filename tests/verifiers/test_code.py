@@ -136,7 +136,20 @@ def test_an_endless_program_times_out_and_leaves_no_process(endless):
         assert not left
 
 
-@pytest.mark.parametrize("tests", [None, [], "assert f(", "def test_f(): assert f()", "['assert f()']", [1]])
+@pytest.mark.parametrize(
+    "tests",
+    [
+        None,
+        [],
+        "assert f(",
+        "def test_f(): assert f()",
+        "['assert f()']",
+        [1],
+        "print(f())",
+        "assert f()\nf() == 3",
+        "def test(): assert f()\nunittest.main()",
+    ],
+)
 def test_a_row_without_working_tests_is_named(tmp_path, tests):
     path = rows_file(tmp_path, {"problem": "Add.", "tests": TESTS}, {"problem": "Other.", "tests": tests})
     with pytest.raises(UserError, match=r"row 2: .*tests"):

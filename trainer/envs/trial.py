@@ -7,6 +7,7 @@ from typing import Any
 
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
+from rewards.user_code.secrets import redact
 from trainer.config import Config
 from trainer.config.data import SEED_ROWS
 from trainer.envs.session import Session, World, check_arguments
@@ -44,7 +45,7 @@ def _try(world: World, section: str, has_seeds: bool) -> None:
             with blame("rollout.env could not be made"):
                 session.env = within(world.seconds, partial(make_env, **copy.deepcopy(world.env_args)))
     except UserError as error:
-        advice = [f"Its arguments were {world.env_args}"] if world.env_args else []
+        advice = [f"Its arguments were {redact(str(world.env_args))}"] if world.env_args else []
         advice += [f"It got only a seed; if it needs problems, set {section}= or {section}.path"] * has_seeds
         raise UserError(". ".join([str(error), *advice])) from error
     finally:
