@@ -50,6 +50,14 @@ def hide_values(text: str, more: Iterable[str] = ()) -> str:
     return text
 
 
+def is_credential(name: str, value: Any) -> bool:
+    """Say whether a setting is surely a credential. A plain `secret` may as well be the word of a guessing game."""
+    if not isinstance(value, str) or len(value) < SHORTEST:
+        return False
+    named = re.search(rf"(?!secret$)(?:{CREDENTIAL})$", name, re.I)
+    return bool(named or re.search(rf"://[^\s/:]+:[^\s/]+@|{KNOWN_PREFIX}", value)) or hide_values(value) != value
+
+
 def hide_in_reply(text: str) -> str:
     """Hide the certain secrets in the ordinary reply of a tool or an environment."""
     return IN_REPLIES.sub(lambda match: (match[1] or "") + HIDDEN, hide_values(text))

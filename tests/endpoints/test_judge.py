@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import threading
 import traceback
 from collections import Counter
@@ -16,6 +17,7 @@ from tests.parts import SMALL_EVAL, assert_same_run, configure, metrics, results
 from trainer.collect.judge import Judge
 from trainer.collect.rewarder import reward_groups
 from trainer.config.endpoint import JudgeConfig
+from trainer.system.server import Server
 from trainer.types import Completion, Group, Problem
 
 KEY = "plain0words0that0match0no0pattern"
@@ -151,3 +153,12 @@ def test_a_run_stops_when_its_judge_fails_and_resumes_to_the_same_end(mock, tiny
     mock.requests.clear()
     run(tiny(), whole, *keys)
     assert not mock.requests  # A finished run needs no server.
+
+
+def test_what_the_environment_holds_for_openai_goes_to_no_other_server(mock, monkeypatch):
+    for name, value in {"CUSTOM_HEADERS": f"X-Api-Key: {KEY}", "ORG_ID": KEY, "API_KEY": KEY}.items():
+        monkeypatch.setenv(f"OPENAI_{name}", value)
+    with Server(JudgeConfig(url=mock.url, model="m"), "judge", "m", ranks=1) as server:
+        assert KEY not in str(server._client.default_headers) and os.environ["OPENAI_ORG_ID"] == KEY
+        with pytest.raises(UserError, match="broke off a reply"):
+            server._read({"choices": [{"text": "Half", "finish_reason": "abort"}]})

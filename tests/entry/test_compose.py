@@ -296,3 +296,28 @@ def test_hydras_folder_keys_are_honoured():
     jobs = compose_jobs(["-m", "seed=5,6", "hydra.sweep.dir=/runs/${now:%f}", "hydra.sweep.subdir=${hydra.job.num}"])
     assert [Path(job.output_dir).name for job in jobs] == ["0", "1"]
     assert Path(jobs[0].output_dir).parent == Path(jobs[1].output_dir).parent
+
+
+@pytest.mark.parametrize(
+    ("line", "folders"),
+    [
+        ("-m output_dir=sw 'hydra.sweep.subdir=b${kl.beta}' kl.beta=0,0.04", ["b0.0", "b0.04"]),
+        ("'output_dir=r/${optim.warmup}_${seed}' optim.warmup=10", ["10.0_0"]),
+        ("'output_dir=r/${curriculum.stages.0.prompts}' curriculum.stages=[{steps:2}]", ["None"]),
+        ("-m output_dir=sw experiment=quickstart ~optim.lr optim.lr=0.1,0.2", ["optim.lr=0.1", "optim.lr=0.2"]),
+        ("'output_dir=r/${train.steps}' train.steps=5 ~train.steps train.steps=7", ["7"]),
+    ],
+)
+def test_a_folder_is_named_by_the_values_that_the_run_gets(line, folders):
+    assert [Path(config.output_dir).name for config in compose_jobs(shlex.split(line))] == folders
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("when.x=1", "unknown key when.x"), ("reward.weights=[true]", "must be a number"), ("experiment=bare", "section")],
+)
+def test_values_that_would_be_ignored_or_misread_are_refused(tmp_path, line, message):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/bare.yaml").write_text("# @package _global_\noptim:\nwhen:\n")
+    with pytest.raises(UserError, match=message):
+        compose_jobs([f"--config-dir={tmp_path}", line])

@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 
 import pytest
 
-from rewards import RewardMix, overlong
+from rewards import RewardMix, Verdict, overlong
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, configure, metrics, run
 from trainer.cli.compose import compose_jobs
+from trainer.collect.rewarder import reward_groups
+from trainer.types import Completion, Episode, Group, Problem
 
 HERE = "tests.rewards.test_arguments"
 ROWS = {"prompts": ["p"] * 2, "completions": ["a", "bcd"], "correct": [False] * 2, "row_names": ["x", "y"]}
@@ -105,3 +108,27 @@ def test_each_stage_and_the_evaluation_have_their_own_limit_and_async_calls_over
         assert (row["crowded/text"], parts["crowded"]) == (row["completion"], len(row["completion"]))
     # The first problem shows that the function is async, and the other four then run together.
     assert sorted(row["reward_parts"]["crowded/calls"] for row in rows) == [1] * 4 + [4] * 16
+
+
+@pytest.mark.parametrize(
+    ("key", "refused"),
+    [
+        ("reward.args.scaled.api_key=0123abcd4567", True),
+        ("+selector.args.password=hunter2hunter2", True),
+        ("rollout.env_args.dsn='postgres://me:dummy-word@db/x'", True),
+        ("rollout.env_args.secret=elephant", False),
+    ],
+)
+def test_a_credential_among_the_arguments_is_refused_without_being_shown(key, refused):
+    keys = ["rollout.env=examples.guessing.Guessing", f"reward.functions=[{HERE}.scaled]", key]
+    with pytest.raises(UserError, match="looks like a credential") if refused else nullcontext() as caught:
+        assert compose_jobs(keys)
+    assert not refused or key.partition("=")[2].strip("'") not in str(caught.value)
+
+
+def test_an_episode_that_ran_out_of_turns_is_not_overlong():
+    episodes = [Episode([{}], out_of_turns=True), Episode([{}])]
+    completions = [Completion((1,), [2], truncated=True, episode=episode) for episode in episodes]
+    group = Group(Problem("p", "Why?", "7"), completions, ["", ""], [Verdict("7", True)] * 2)
+    reward_groups([group], RewardMix(["x.cut"], given={"x.cut": lambda completions, truncated: truncated}))
+    assert group.rewards == [0, 1]

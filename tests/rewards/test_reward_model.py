@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer, RobertaConfig
 
 from rewards.errors import UserError
 from tests.parts import SMALL_EVAL, assert_same_run, metrics, results, run
@@ -114,3 +114,17 @@ def test_every_command_loads_it(tiny, tmp_path, monkeypatch, command):
     keys += ["sft.holdout=2", "sft.batch_size=2"] * (command == "sft")
     run(tiny(), tmp_path / "run", *keys, "eval.verifier=none", f"command={command}")
     assert calls
+
+
+def test_an_encoder_gets_its_first_token_and_only_the_positions_that_it_has(tmp_path):
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "why", "so"]
+    tokenizer = BertTokenizer({word: id for id, word in enumerate(words)})
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    shape = RobertaConfig(vocab_size=7, max_position_embeddings=3004, num_labels=1, initializer_range=1.0, **sizes)
+    model = AutoModelForSequenceClassification.from_config(shape).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    expected = model(**tokenizer("why so", return_tensors="pt")).logits.item()
+    assert scores(tmp_path, ["why"], [" so"]) == pytest.approx([expected], abs=1e-5)
+    with pytest.raises(UserError, match="3003 tokens exceed the 3002"):
+        scores(tmp_path, ["why"], [" so" * 3000])

@@ -1,12 +1,13 @@
 """Turn a command line into a checked config for each job. Nothing is written, and torch is not imported."""
 
+import contextlib
 import hashlib
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ from evaluation.files.keys import flatten
 from rewards.errors import UserError
 from trainer.cli.arguments import parse_arguments
 from trainer.cli.files import CONF, GROUPS, Files, absolute, composing
-from trainer.cli.overrides import Tree, check_own_keys, job_tree, key_of, merging_lines, read_overrides
-from trainer.config import Config, literal, override, quoted, schema, warn_of_unread
+from trainer.cli.overrides import Tree, check_own_keys, job_tree, key_of, merging_lines, read_overrides, slot_of
+from trainer.config import Config, StageConfig, check_value, literal, override, quoted, schema, warn_of_unread
+from trainer.config.table import find_key
 from trainer.runs.defaults import build_config, kept_values, warn_of_kept
 
 CHECKED = "TETHER_KEYS_CHECKED"  # A sweep or a launch sets this variable, since it has reported the unread keys.
@@ -98,17 +100,17 @@ def compose_trial(plan: Plan, lines: Sequence[str], number: int, job_id: str = "
     """Compose the job that Hydra's sweeper chose with these overrides."""
     # A fixed key is taken as it was typed, since a sweeper writes 007 back as 7.
     fixed = [item for item in plan.overrides if not item.is_sweep_override()]
-    order = {key_of(item): index for index, item in enumerate(plan.overrides)}
+    order = {slot_of(item): index for index, item in enumerate(plan.overrides)}
     with composing(plan.files):
         drawn = read_overrides(line.replace("experiment='null'", "experiment=null") for line in lines)
-        chosen = [*fixed, *(item for item in drawn if key_of(item) not in map(key_of, fixed))]
-        return compose_job(plan, sorted(chosen, key=lambda item: order.get(key_of(item), len(order))), number, job_id)
+        chosen = [*fixed, *(item for item in drawn if slot_of(item) not in map(slot_of, fixed))]
+        return compose_job(plan, sorted(chosen, key=lambda item: order.get(slot_of(item), len(order))), number, job_id)
 
 
 def compose_job(plan: Plan, chosen: Sequence[Override], number: int = 0, job_id: str = "", output: str = "") -> Job:
     """Compose one job inside `composing`. `output` is the folder that the run has claimed, if it has done so."""
-    files, fixed = plan.files, {key_of(item) for item in plan.overrides if not item.is_sweep_override()}
-    swept = {key_of(item): str(item.input_line) for item in chosen if plan.is_sweep and key_of(item) not in fixed}
+    files, fixed = plan.files, {slot_of(item) for item in plan.overrides if not item.is_sweep_override()}
+    swept = {key_of(item): str(item.input_line) for item in chosen if plan.is_sweep and slot_of(item) not in fixed}
     folder: Path | None = None
     name = _folder_name(swept.values())
 
@@ -154,7 +156,7 @@ def interpolating(tree: Tree) -> DictConfig:
 def _resolve(tree: Tree, plan: Plan) -> tuple[Tree, Path | None, str]:
     """Return the config's values, the folder named for the run or the sweep, and the one named for a sweep's job."""
     try:
-        view = interpolating(tree)
+        view = interpolating(_typed(tree))
         OmegaConf.copy_cache(plan.clock, view)
         named = view.output_dir or (view.hydra.sweep.dir if plan.is_sweep else view.hydra.run.dir)
         folder, subdir = absolute(str(named or ".")), str(view.hydra.sweep.subdir) if plan.is_sweep else ""
@@ -166,6 +168,19 @@ def _resolve(tree: Tree, plan: Plan) -> tuple[Tree, Path | None, str]:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     OmegaConf.copy_cache(view, plan.clock)
     return values, folder if named else None, subdir
+
+
+def _typed(value: Any, name: str = "") -> Any:
+    """Give plain values their keys' types, so that ${kl.beta} names the same folder whether it was 0 or 0.0."""
+    if isinstance(value, dict):
+        defaults = asdict(StageConfig()) if re.fullmatch(r"curriculum\.stages\.\d+", name) else {}
+        return {key: _typed(item, f"{name}.{key}".lstrip(".")) for key, item in (defaults | value).items()}
+    if name == "curriculum.stages" and isinstance(value, list):
+        return [_typed(stage, f"{name}.{index}") for index, stage in enumerate(value)]
+    if find_key(name) and value is not None and "${" not in str(value):
+        with contextlib.suppress(UserError):  # The config reports a wrong value later.
+            return check_value(name, value, strict=False)
+    return value
 
 
 def _map_texts(change: Callable[[str], str], value: Any) -> Any:

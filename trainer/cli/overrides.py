@@ -39,13 +39,20 @@ def read_overrides(lines: Iterable[str]) -> list[Override]:
                 raise UserError(f"cannot read the override {line!r}: {remedy}") from None
             # A path means itself, although the grammar has no place for accents or for the = in a job's folder.
             (item,) = parser.parse_overrides([quoted(key, text)])
-        found[key_of(item), item.is_delete()] = item
+        if (key_of(item), not item.is_delete()) in found:  # A deletion and a value of one key apply in their order.
+            found.pop(slot_of(item), None)
+        found[slot_of(item)] = item
     return list(found.values())
 
 
 def key_of(item: Override) -> str:
     """The key or the group, with its @package if it has one."""
     return item.get_key_element().lstrip("+~")
+
+
+def slot_of(item: Override) -> tuple[str, bool]:
+    """Two overrides with the same slot replace each other. Deleting a key and setting it have different slots."""
+    return key_of(item), item.is_delete()
 
 
 def is_for_hydra(item: Override, files: Files) -> bool:
@@ -76,7 +83,11 @@ def job_tree(merged: DictConfig, overrides: Iterable[Override], files: Files) ->
     """Put a job's values together. The command line beats `when`, which beats the files, which beat the defaults."""
     tree: Any = OmegaConf.to_container(merged)
     _fill_defaults(tree, schema())
-    for condition, values in tree.get("when", {}).items():  # These values apply only together with one choice.
+    if not isinstance(tree.get("when") or {}, dict):
+        raise UserError("when must hold choices, such as method=quatro, each with keys under it")
+    if not isinstance(tree["optim"], dict):
+        raise UserError("optim is a section; set one of its keys, or remove it")
+    for condition, values in (tree.get("when") or {}).items():  # These values apply only together with one choice.
         group, _, choice = condition.partition("=")
         holds = merged.hydra.runtime.choices.get(group) == choice
         if not (holds or (group and choice in files.choices(group))) or not isinstance(values, dict):
@@ -92,6 +103,8 @@ def job_tree(merged: DictConfig, overrides: Iterable[Override], files: Files) ->
 def _apply_override(tree: Tree, item: Override) -> None:
     """Set or delete a key. A key that is deleted takes its default, if it has one."""
     key, value = item.key_or_group, item.value()
+    if key.partition(".")[0] == "when":
+        raise UserError(f"unknown key {key}: `when` belongs in an experiment's file; set the key itself here")
     if item.is_delete():
         holder, name = _locate(tree, key)
         if isinstance(holder, dict) and name not in holder:

@@ -46,6 +46,10 @@ class RewardModel:
         text = self.config.get_text_config()
         text.pad_token_id, text.use_cache = self.tokenizer.pad_token_id, False  # It scores the last token but padding.
         self.positions = getattr(text, "max_position_embeddings", None)
+        if self.positions and "roberta" in text.model_type:  # Its positions begin after the id of padding.
+            self.positions -= text.pad_token_id + 1
+        # An encoder scores its first token, which only the tokenizer adds. TRL leaves that token out.
+        self.adds_tokens = self.tokenizer.cls_token is not None and not self.tokenizer.chat_template
         if self.positions and self.positions <= (longest := _longest_completion(config)):
             raise UserError(
                 f"reward.model={self.name} has {self.positions} positions, but a completion alone may take {longest} "
@@ -87,13 +91,13 @@ class RewardModel:
 
     @torch.inference_mode()
     def _score(self, texts: list[str]) -> list[float]:
-        longest = max(map(len, self.tokenizer(texts, add_special_tokens=False)["input_ids"]))
+        longest = max(map(len, self.tokenizer(texts, add_special_tokens=self.adds_tokens)["input_ids"]))
         if self.positions and longest > self.positions:
             raise UserError(f"{longest} tokens exceed the {self.positions} of reward.model; lower max_new_tokens")
         size, scores = max(BATCH_TOKENS // longest, 1), []
         for start in range(0, len(texts), size):
             padding = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
-            inputs = self.tokenizer(texts[start : start + size], add_special_tokens=False, **padding)
+            inputs = self.tokenizer(texts[start : start + size], add_special_tokens=self.adds_tokens, **padding)
             scores += self.model(**inputs.to(self.device)).logits[:, 0].tolist()
         return scores
 

@@ -73,7 +73,9 @@ def reward_groups(
     sampled = [group.completions[index] for group, index in rows]
     # A server tells only how many tokens it wrote.
     columns["completion_ids"] = [list(c.ids) if c.served_tokens is None else [-1] * c.served_tokens for c in sampled]
-    columns.setdefault("truncated", [completion.truncated for completion in sampled])
+    # An episode that ran out of turns, or whose environment failed, was not cut off by the limit on tokens.
+    other_ends = [one.episode and (one.episode.out_of_turns or one.episode.failure) for one in sampled]
+    columns.setdefault("truncated", [one.truncated and not end for one, end in zip(sampled, other_ends, strict=True)])
     columns.setdefault("token_limits", [group.token_limit for group, _ in rows])
     episodes = [completion.episode for completion in sampled]
     asked = [group.problem for group, _ in rows]

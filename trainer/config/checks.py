@@ -16,6 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from evaluation.files.keys import flatten
 from evaluation.files.shards import matches
 from rewards.errors import UserError
+from rewards.user_code.secrets import is_credential
 from trainer.config.data import StageConfig
 from trainer.config.facts import Section
 from trainer.config.model import CHATML_TOOLS
@@ -46,6 +47,7 @@ def check_config(config: Config, awaits_objects: bool = False) -> None:
     With `awaits_objects`, a Python call may still bring what the config lacks, and checks it again then.
     """
     typed_config(config)
+    _refuse_credentials(config)
     sections = [value for value in vars(config).values() if isinstance(value, Section)]
     faults = [section.faults(config) for section in (*sections, config)]
     for fault in chain(*faults, () if awaits_objects else config.lacks()):
@@ -76,7 +78,8 @@ def check_value(name: str, value: Any, strict: bool = True) -> Any:
     value = _plain(value, name)
     try:
         # Pydantic's lax mode would take true for the number 1.
-        value = _adapter(key.type).validate_python(value, strict=strict or isinstance(value, bool))
+        has_bool = any(isinstance(item, bool) for item in (value if isinstance(value, list) else [value]))
+        value = _adapter(key.type).validate_python(value, strict=strict or has_bool)
     except ValidationError as error:
         raise UserError(_describe(name, error.errors()[0])) from None
     if key.choices and value is not None and value not in key.choices:
@@ -137,6 +140,16 @@ def check_files(config: Config) -> None:
 
 def is_hub_id(name: str) -> bool:
     return not Path(name).is_dir() and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+
+
+def _refuse_credentials(config: Config) -> None:
+    """Arguments of users' code are stored with the run, sent to trackers and pushed with the model."""
+    for name, value in flatten(asdict(config), deep=True).items():
+        if re.match(r"(reward|selector)\.args\.|.*\.env_args\.", name) and is_credential(name, value):
+            raise UserError(
+                f"{name} looks like a credential, which the run would store and publish with its config; put it in an "
+                "environment variable, and read that in your code"
+            )
 
 
 def _typed_section(kind: type, values: Any, prefix: str, strict: bool) -> Any:

@@ -109,8 +109,9 @@ class RolloutWriter:
 
 def as_table(rollout: Rollout) -> pa.Table:
     groups, kept = rollout.drawn + rollout.replayed, set(map(id, rollout.groups))
-    parts = {f"reward/{name}": pa.float64() for group in groups for name in group.reward_parts}
-    schema, batches = pa.schema(COLUMNS | parts), []
+    parts = {f"reward/{name}": pa.float64() for group in groups for name in group.reward_parts if "/" not in name}
+    # Every file must have the same columns, so the metrics that reward functions log now and then share one.
+    schema, batches = pa.schema(COLUMNS | parts | {"logged": pa.map_(pa.string(), pa.float64())}), []
     for number, group in enumerate(groups):  # Arrow holds the GIL while it converts, so it gets one group at a time.
         shared = {"step": rollout.step, "stage": rollout.stage.number, "group": number}
         shared |= {"dropped": id(group) not in kept, "replayed": number >= len(rollout.drawn)}
@@ -144,6 +145,7 @@ def _rows(group: Group, kept: bool) -> Iterator[dict[str, Any]]:
             "trained": completion.trained,
             "reward": earned.get(index),
             **{f"reward/{name}": values[index] for name, values in group.reward_parts.items()},
+            "logged": [(name, values[index]) for name, values in group.reward_parts.items() if "/" in name],
             **(_advantages(completion) if kept and completion.trained_tokens else {}),
         }
 

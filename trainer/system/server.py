@@ -46,9 +46,15 @@ class Server:
         for library in ("openai", "httpx", "httpx2"):  # These would log a line for every request.
             logging.getLogger(library).setLevel(logging.WARNING)
         # Without a key of its own, the client would send OPENAI_API_KEY to whatever server this is.
-        self._client = openai.AsyncOpenAI(
-            base_url=config.url, api_key=key or "none", max_retries=config.retries, timeout=config.timeout
-        )
+        # It also reads headers and account ids from the environment, which are meant only for that key's server.
+        meant = variable == "OPENAI_API_KEY"
+        withheld = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_") and not meant}
+        try:
+            self._client = openai.AsyncOpenAI(
+                base_url=config.url, api_key=key or "none", max_retries=config.retries, timeout=config.timeout
+            )
+        finally:
+            os.environ.update(withheld)
         self._free, self._loop = asyncio.Semaphore(self.slots), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name=self.section, daemon=True)
         self._thread.start()
@@ -96,6 +102,8 @@ class Server:
 
     def _read(self, answer: Any) -> Reply:
         choice = answer["choices"][0]
+        if (reason := choice.get("finish_reason")) in ("abort", "error"):
+            raise StepFailed(f"{self.section}.url={self.config.url} broke off a reply ({reason}); run again to go on")
         message = choice["message"] if "message" in choice else {"content": choice["text"]}
         parts = (
             message.get("content") or message.get("refusal"),
