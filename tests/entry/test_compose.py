@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evaluation.files import runs
+from evaluation.files import keys
 from rewards.errors import UserError
 from trainer.cli.compose import compose_jobs, compose_plan
 from trainer.cli.files import GROUPS, Files
 from trainer.config import Config, StageConfig, check_files, quoted
 
-flatten = partial(runs.flatten, deep=True)
+flatten = partial(keys.flatten, deep=True)
 
 
 def compose(line):

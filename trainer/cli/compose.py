@@ -174,6 +174,7 @@ def _typed(value: Any, name: str = "") -> Any:
     """Give plain values their keys' types, so that ${kl.beta} names the same folder whether it was 0 or 0.0."""
     if isinstance(value, dict):
         defaults = asdict(StageConfig()) if re.fullmatch(r"curriculum\.stages\.\d+", name) else {}
+        defaults.pop("steps", None)  # Every stage must give its own.
         return {key: _typed(item, f"{name}.{key}".lstrip(".")) for key, item in (defaults | value).items()}
     if name == "curriculum.stages" and isinstance(value, list):
         return [_typed(stage, f"{name}.{index}") for index, stage in enumerate(value)]

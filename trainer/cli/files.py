@@ -197,7 +197,7 @@ def _users_keys(entry: ResultDefault, files: Files, choices: dict[str, str]) -> 
     for default in own.pop("defaults", []):
         if isinstance(default, dict):
             keys |= {re.split("[/ ]", group)[-1]: choice for group, choice in default.items()}
-    when = own.pop("when", {})
+    when = own.pop("when", None) or {}
     for group, choice in choices.items():
         keys |= when.get(f"{group}={choice}") or {}
     return keys | flatten(own, f"{entry.package}." if entry.package else "", deep=True)

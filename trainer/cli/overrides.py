@@ -26,7 +26,8 @@ Tree = dict[str, Any]  # A tree is a config as plain nested dicts and lists.
 
 def read_overrides(lines: Iterable[str]) -> list[Override]:
     """Parse overrides inside `composing`. Of two values for one key the later wins, as in Hydra."""
-    parser, found = OverridesParser.create(GlobalHydra.instance().config_loader()), {}
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    found: dict[tuple[str, bool], Override] = {}
     for line in lines:
         key, equals, text = line.partition("=")
         if not equals and not key.startswith("~"):

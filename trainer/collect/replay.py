@@ -30,4 +30,5 @@ def restore_group(stored: dict[str, Any]) -> Group:
         for one in stored["completions"]
     ]
     verdicts = [Verdict(**verdict) for verdict in stored["verdicts"]]
-    return Group(**stored | {"problem": Problem(**stored["problem"]), "completions": completions, "verdicts": verdicts})
+    stored.update(problem=Problem(**stored["problem"]), completions=completions, verdicts=verdicts)
+    return Group(**stored)

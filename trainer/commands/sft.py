@@ -72,7 +72,7 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
             run.end_step(run.log(metrics), position + size)
 
         run.finish()
-        extra = {}
+        extra: dict[str, Any] = {}
         if data.test.ids and run.progress.step == run.steps:
             summary = score(run.path / "eval" / "test", data.test)
             log.info("Test NLL %.4f", summary["NLL"])

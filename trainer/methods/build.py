@@ -34,10 +34,9 @@ def build_method(config: Config, given: Method | None = None) -> Method:
 
 def check_groups(method: Method, config: Config) -> None:
     """Refuse groups of one, unless the method has a baseline of its own."""
-    stages = {f"curriculum.stages.{index}": stage for index, stage in enumerate(config.curriculum.stages)}
-    for place, stage in (stages or {"rollout": config.rollout}).items():
-        key = f"{place if stage.group_size else 'rollout'}.group_size"
-        if (stage.group_size or config.rollout.group_size) > 1:
+    for index, size in enumerate([stage.group_size for stage in config.curriculum.stages] or [None]):
+        key = f"curriculum.stages.{index}.group_size" if size else "rollout.group_size"
+        if (size or config.rollout.group_size) > 1:
             continue
         if needs_group(method):
             raise UserError(

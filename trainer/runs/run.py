@@ -92,7 +92,7 @@ class Run:
         self.ranks.on_main(lambda: self.folder.rewind(self.progress.step))
         if curve:
             curve.rewind(self.progress.step)
-        self.ranks.on_main(lambda: self.rollouts and self.rollouts.rewind(self.progress.step))
+        self.ranks.on_main(lambda: self.rollouts.rewind(self.progress.step) if self.rollouts else None)
         earlier = self._logged() if self.trackers and self.config.track.to else []
         for tracker in self.trackers:
             tracker.resume(self.progress.step, earlier)

@@ -76,8 +76,8 @@ class Ranks:
         except UserError as error:
             outcome = error
         outcomes = self.gather(outcome)
-        for error in (one for one in outcomes if isinstance(one, UserError)):
-            raise error
+        if faults := [one for one in outcomes if isinstance(one, UserError)]:
+            raise faults[0]
         return outcomes
 
     def share(self, items: Sequence[T]) -> Sequence[T]:

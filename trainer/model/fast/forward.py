@@ -36,7 +36,8 @@ class PackedForward:
         x = x if pending is None else decoder.add(x, pending)
         _, hidden = decoder.add_norm(x.index_select(0, layout.scored), None, body.norm.weight.float())
         project = choose_head(hidden, head, ids).apply
-        return *project(hidden, head, ids, temperature, decoder.softmax, decoder.products), hidden
+        logp, entropy = project(hidden, head, ids, temperature, decoder.softmax, decoder.products)
+        return logp, entropy, hidden
 
     def _layer(
         self, module: Any, x: Tensor, pending: Tensor | None, rotation: Rotation, attend: Attend
