@@ -41,8 +41,8 @@ def test_a_preset_runs_with_the_log_probabilities_of_the_plain_forward(tiny, tmp
 
     first, score, finish = {}, Policy.score, Row.completion
 
-    def scored(self, completions, batch):
-        scores = score(self, completions, batch)
+    def scored(self, completions, *rest):
+        scores = score(self, completions, *rest)
         first.setdefault("scored", (completions[0], scores.logp[: len(completions[0].ids)].detach()))
         return scores
 

@@ -26,7 +26,8 @@ def smollm(real_135m):
         requests = [Request(prompt, seed, 16) for prompt in prompts for seed in range(size)]
         done = dict(
             sampler.generate(
-                requests, Sampling(len(runtime.model.info.tokenizer), runtime.model.info.stop_ids, temperature)
+                requests,
+                Sampling(len(runtime.model.info.tokenizer), runtime.model.info.stop_ids, temperature=temperature),
             )
         )
         return [done[index] for index in range(len(requests))]

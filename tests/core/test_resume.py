@@ -108,9 +108,9 @@ def test_max_seconds_saves_exports_and_can_go_on(tiny, tmp_path, monkeypatch, wh
 def test_the_deadline_leaves_time_for_the_last_evaluation(tiny, tmp_path, monkeypatch):
     spent, real, sample = [0.0], (time.time, time.monotonic), GroupSampler.sample
 
-    def slow(self, *args):  # a step takes 1,000 s and an evaluation 3,000 s
+    def slow(self, *args, **named):  # a step takes 1,000 s and an evaluation 3,000 s
         spent[0] += 3000 if "eval" in args else 1000
-        return sample(self, *args)
+        return sample(self, *args, **named)
 
     monkeypatch.setattr(GroupSampler, "sample", slow)
     monkeypatch.setattr(time, "time", lambda: real[0]() + spent[0])
@@ -125,9 +125,9 @@ def test_an_interrupted_evaluation_keeps_its_finished_problems(tiny, tmp_path, m
     expected = run(tiny(), tmp_path / "whole", *overrides)
     asked, sample = [], GroupSampler.sample
 
-    def watched(self, tasks, *args):
+    def watched(self, tasks, *args, **named):
         asked.append(len(tasks))
-        for count, item in enumerate(sample(self, tasks, *args), start=1):
+        for count, item in enumerate(sample(self, tasks, *args, **named), start=1):
             yield item
             if len(asked) == 4 and count == 1:  # the baseline, two steps, then the last evaluation
                 signal.raise_signal(signal.SIGTERM)

@@ -55,9 +55,9 @@ def test_quatro_through_the_loop_equals_its_formula_on_plain_transformers(tiny):
 def count_scored(monkeypatch):
     counts, score = {True: 0, False: 0}, Policy.score
 
-    def counting(self, completions, batch):
+    def counting(self, completions, *rest):
         counts[torch.is_grad_enabled()] += len(completions)
-        return score(self, completions, batch)
+        return score(self, completions, *rest)
 
     monkeypatch.setattr(Policy, "score", counting)
     return counts
@@ -136,11 +136,11 @@ def test_out_of_memory_halves_the_pass_and_gives_the_same_gradient(tiny, monkeyp
     learner.gradient(completions)
     expected = gradients(learner.policy)
 
-    def cramped(self, part, batch):
+    def cramped(self, part, batch, hidden):
         calls.append(part)
         if len(calls) > 1 and len(batch.tokens) > 16:  # after one pass has already added its gradient
             raise torch.OutOfMemoryError
-        return score(self, part, batch)
+        return score(self, part, batch, hidden)
 
     monkeypatch.setattr(Policy, "score", cramped)
     learner.gradient(completions)

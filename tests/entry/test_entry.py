@@ -26,7 +26,7 @@ def test_a_refusal_is_one_line_and_leaves_nothing(arguments, tether, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(("argument", "said"), [("--help", "quickstart, sft_no_robots"), ("sed=1", "mean seed")])
+@pytest.mark.parametrize(("argument", "said"), [("--help", "quickstart, selectors"), ("sed=1", "mean seed")])
 def test_help_and_mistakes_come_back_without_torch(argument, said, tether):
     done = tether(argument, python=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
