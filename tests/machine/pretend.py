@@ -201,6 +201,8 @@ def describe_device(patch, name):
 
     patch.setattr(torch.cuda, "is_available", is_available)
     patch.setattr(torch, "Generator", Generator)
+    patch.setattr(torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state())
+    patch.setattr(torch.cuda, "set_rng_state", lambda state, *_: torch.set_rng_state(state))
 
 
 def autocast_on_the_cpu(patch):

@@ -11,6 +11,7 @@ import yaml
 from tests.core.graphs import Graph
 from tests.machine.pretend import WrongDevice, pretend_gpu
 from tests.parts import SMALL_EVAL, assert_same_run, metrics, run
+from tests.seams.support import IDEAS
 from trainer.methods import Quatro
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs on the real GPU")
@@ -151,3 +152,12 @@ def test_neither_cudnn_nor_the_hubs_kernels_are_used(go, monkeypatch, overrides)
     monkeypatch.setattr("transformers.modeling_utils.kernelize", kernelize := Mock())
     go("h100", overrides)
     assert cudnn == {False} and not kernelize.called
+
+
+@slow
+@pytest.mark.parametrize("idea", ["ppo", "high_entropy", "by_token", "own_parameters", "replay", "entropy_bonus"])
+@pytest.mark.parametrize("gpu", ["h100", "v100"])
+def test_a_methods_optional_members_keep_their_tensors_on_the_right_device(go, gpu, idea):
+    keys = " ".join([*IDEAS[idea], "hardware.kernels=torch"])
+    go(gpu, f"{keys} train.steps=2 train.stop_after=1")
+    assert [row["step"] for row in metrics(go(gpu, f"{keys} train.steps=2"))] == [1, 2]

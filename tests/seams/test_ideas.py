@@ -31,7 +31,7 @@ def start(tiny, tmp_path_factory):
     return weights(run(tiny(), tmp_path_factory.mktemp("start") / "run", "optim.lr=0", "train.steps=1"))
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", IDEAS)
 def test_an_idea_resumes_bit_for_bit_and_ignores_the_micro_batch_size(tiny, tmp_path, start, name):
     whole = run_idea(tiny(), tmp_path / "whole", name)

@@ -63,12 +63,20 @@ CASES = [
     *((kind, kernels, "lora", "fp32") for kind, kernels in PATHS),
     *(("llama", kernels, "none", precision) for kernels, precision in (("torch", "bf16"), ("torch", "fp16"))),
     ("llama", "cpu", "none", "bf16"),
+    ("qwen2", "triton", "none", "fp32"),
+    ("qwen2", "triton", "lora", "fp32"),
 ]
 
 
-@pytest.mark.quick_cases(3)
-@pytest.mark.parametrize(("kind", "kernels", "adapter", "precision"), CASES)
-def test_the_entropy_and_the_hidden_state_have_their_true_gradients(tiny, kind, kernels, adapter, precision):
+@pytest.mark.parametrize(
+    ("kind", "kernels", "adapter", "precision"),
+    [*CASES[:3], *(pytest.param(*case, marks=pytest.mark.slow) for case in CASES[3:])],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter warns about lanes that a mask hides.
+def test_entropy_and_hidden_states_have_true_gradients(tiny, monkeypatch, kind, kernels, adapter, precision):
+    if kernels == "triton" and torch.cuda.is_available():
+        pytest.skip("this case needs Triton's interpreter")
+    monkeypatch.setattr("trainer.kernels.choice.failing_kernels", lambda *_: {})  # No kernel may be replaced.
     keys = [f"hardware.kernels={kernels}", f"adapter={adapter}", "rollout.temperature=0.7", "method=grpo"]
     learner, _ = learner_and_sampler(tiny(kind), *keys, f"hardware.precision={precision}", "train.entropy_bonus=30")
     learner.stepper.scaler = torch.amp.GradScaler("cpu", init_scale=64.0, enabled=precision == "fp16")
