@@ -94,14 +94,22 @@ def run_calls(calls: Sequence[Call]) -> None:
 
 
 def _await_in_thread(waiting: list[tuple[Call, Any]]) -> None:
-    loop, thread = _event_loop(), ThreadPoolExecutor(1)
-    done = thread.submit(_await_all, waiting)
-    thread.shutdown(wait=False)
+    loop, thread, running = _event_loop(), ThreadPoolExecutor(1), threading.Event()
+
+    def work() -> None:
+        running.set()
+        try:
+            _await_all(waiting)
+        finally:
+            running.clear()
+
     try:
-        done.result()
+        thread.submit(work).result()
+    except BaseException:  # A signal reaches only this thread, even inside `submit`. The other would wait for ever.
+        loop.call_soon_threadsafe(lambda: loop.stop() if running.is_set() else None)
+        raise
     finally:
-        if not done.done():  # A signal reached only this thread, and the other one would wait for ever.
-            loop.call_soon_threadsafe(lambda: None if done.done() else loop.stop())
+        thread.shutdown(wait=False)
 
 
 def _await_all(waiting: list[tuple[Call, Any]]) -> None:

@@ -75,7 +75,7 @@ def samples(folder):
         ([ENV, "rollout.env_args.amuont=2"], "unknown key rollout.env_args.amuont.*did you mean amount"),
         ([ENV, "eval=seeds", "eval.env_args.amuont=2"], "unknown key eval.env_args.amuont"),
         ([ENV, "rollout.env_args.amount=much"], "could not be made: ValueError.*'amount': 'much'"),
-        ([ENV, "rollout.env_args.amount='db://me:hunter22@db/x'"], "^(?!.*hunter22).*Its arguments were"),
+        ([ENV, "rollout.env_args.amount='db://db/x?sig=hunter22'"], "^(?!.*hunter22).*Its arguments were"),
         ([other("Needy")], "'amount'.*set it in rollout.env_args"),
         ([other("Hints"), "data=seeds"], "'problem'.*set data= or data.path"),
         ([other("Silent"), "eval=seeds"], "gave no text.*set eval= or eval.path"),
