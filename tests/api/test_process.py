@@ -44,8 +44,9 @@ def test_off_the_main_thread_and_inside_an_event_loop(tiny, tmp_path):
         return letters(completions)
 
     async def cell(folder):
-        return trainer.train(trainer.load_config(*arguments(tiny(), tmp_path / folder)), rewards={"letters": reward})
+        return trainer.train(trainer.load_config(*arguments(model, tmp_path / folder)), rewards={"letters": reward})
 
+    model = tiny()  # Two threads would each make their own, from one random generator.
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda folder: asyncio.run(cell(folder)), "ab")
     assert_same_run(first.folder, second.folder)
