@@ -167,15 +167,16 @@ def test_commands_run(page, as_modules, tiny, tmp_path, monkeypatch):
             (tmp_path / name).write_text("".join(json.dumps(task) + "\n" for task in tasks))
     (tmp_path / "problems.csv").write_text("problem,answer\nWhat is 1+1?,2\nAnd 2+2?,4\n")
     (tmp_path / "samples.jsonl").write_text(json.dumps({"problem": "1+1?", "gold": "2", "completion": "\\boxed{2}"}))
-    for name in ("poems.csv", "more_poems.csv"):
-        (tmp_path / name).write_text("prompt,ending\nRhyme with cat,at\nRhyme with dog,og\n")
+    (tmp_path / "poems.csv").write_text("prompt,ending\nRhyme with cat,at\nRhyme with dog,og\n")
+    (tmp_path / "more_poems.csv").write_text("prompt,ending\nRhyme with pen,en\nRhyme with sun,un\n")
     (tmp_path / "verses.csv").write_text("prompt,ending,completion\nRhyme with cat,at,A hat.\n")
     shutil.copytree(tiny(), tmp_path / "outputs/sft/model")
     for name in ("examples", "benchmarks"):
         (tmp_path / name).symlink_to(ROOT / name)
     for block in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", block):
-            (tmp_path / named[1]).write_text(block)
+            with (tmp_path / named[1]).open("a") as file:  # A page may show one file in several blocks.
+                file.write(block)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
