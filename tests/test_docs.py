@@ -141,6 +141,8 @@ def shrink(arguments, tiny):
         elif getattr(config, section).name not in (None, "arithmetic", "calculator") and f"{section}.path" not in given:
             small[f"{section}.path"] = "held_out.jsonl"
     small |= {f"eval.sets.{label}.path": "held_out.jsonl" for label in config.eval.sets}
+    small |= {"checkpoint.every": 1} if "checkpoint.every" in given else {}
+    small |= {"train.fork": Path(given["train.fork"]).with_name("step-1")} if config.train.fork else {}
     if "reward.functions" not in given:
         small["reward.functions"] = "[tests.parts.letters]"
     kept = [argument for argument in arguments if argument.split("=")[0] not in small]

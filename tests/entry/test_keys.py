@@ -28,7 +28,7 @@ WRITE = """
 import sys
 from pathlib import Path
 from trainer.config import Config
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, metrics_lines
 
 def begin(name, seed=0, **train):
     config = Config(output_dir=name, seed=seed)
@@ -37,7 +37,7 @@ def begin(name, seed=0, **train):
     folder = RunFolder(config, facts | {"hashes": {}})
     try:
         folder.claim()
-        if not folder.metrics():
+        if not metrics_lines(folder.path):
             folder.rewind(0)
             folder.log({"step": 1})
     finally:
