@@ -93,7 +93,7 @@ def test_each_recipe_passes_at_a_small_size(tmp_path, part):
     done = make(f"PYTHON={sys.executable}", arguments, **without(ABSENT, tmp_path))
     assert done.returncode == 0 and statuses(report) == {part: "passed"}, report.read_text()
     assert "| 3, resumed |" in report.read_text()
-    assert ("Ratio rounding, pass" in report.read_text()) == (part == "quatro")
+    assert ("Ratio rounding, pass" in report.read_text()) == (part in ("quatro", "qlora"))
 
 
 def test_the_whole_has_a_limit_too(run):

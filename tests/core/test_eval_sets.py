@@ -40,7 +40,7 @@ def test_each_set_gives_what_it_gives_alone(tiny, tmp_path, mine, capsys):
         assert f"{label} Pass@1" in printed and label in (folder / "report.html").read_text()
     first = results(tmp_path / "arithmetic")
     assert {key for key in first if both[key] != first[key]} == {"step", "samples_file"}
-    assert both.keys() - first.keys() == {"sets", "mean", "baseline", "best"}
+    assert both.keys() - first.keys() == {"sets", "mean", "baseline", "best", "shared_problems"}
     assert max(row["tokens"] for row in samples(folder, both["baseline"]["sets"]["mine"])) == 20
     assert "Pass@6" in both["sets"]["mine"] and "Pass@6" not in both["mean"] and "UCC@4" in both["mean"]
     assert both["best"]["value"] == max(both["mean"]["Maj@4"], both["baseline"]["mean"]["Maj@4"])
