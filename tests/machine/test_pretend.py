@@ -158,6 +158,6 @@ def test_neither_cudnn_nor_the_hubs_kernels_are_used(go, monkeypatch, overrides)
 @pytest.mark.parametrize("idea", ["ppo", "high_entropy", "by_token", "own_parameters", "replay", "entropy_bonus"])
 @pytest.mark.parametrize("gpu", ["h100", "v100"])
 def test_a_methods_optional_members_keep_their_tensors_on_the_right_device(go, gpu, idea):
-    keys = " ".join([*IDEAS[idea], "hardware.kernels=torch"])
+    keys = " ".join([*IDEAS[idea], "hardware.kernels=torch", "rollout.prompts=4"])
     go(gpu, f"{keys} train.steps=2 train.stop_after=1")
     assert [row["step"] for row in metrics(go(gpu, f"{keys} train.steps=2"))] == [1, 2]
