@@ -28,7 +28,7 @@ class Rollout:
 
     stage: Stage
     step: int
-    position: int  # The stage has taken this many problems from its shuffled order. Each round moves it on.
+    position: int  # This counts the problems that the stage has taken from its shuffled order so far.
     drawn: list[Group] = field(default_factory=list)  # Dynamic sampling may draw more groups than the step keeps.
     replayed: list[Group] = field(default_factory=list)  # The selector has brought these back from earlier steps.
     groups: list[Group] = field(default_factory=list)  # The step learns from these, which have their advantages.
@@ -54,7 +54,7 @@ class Collector:
         self.sampling = groups.sampling(**draws, support_size=method.support_size)
 
     def collect(self, rollout: Rollout) -> Rollout:
-        """Fill a rollout in one call, as the training loop does call by call."""
+        """Sample and grade a rollout, and set its advantages. The training loop makes these calls itself."""
         for tasks in self.rounds(rollout):
             self.grade(self.sample(tasks, rollout), rollout)
         self.set_advantages(rollout)

@@ -102,7 +102,7 @@ def _deciding_size(method: Method, length: float) -> float:
     """Return the size of sequence log ratio that changes the gradient: GSPO's clip, or else a typical advantage."""
     if isinstance(method, GSPO):
         return min(method.clip_low, method.clip_high) * length
-    if hasattr(method, "group_advantages"):  # Its advantages are taken to be of the size of z-scores.
+    if hasattr(method, "group_advantages"):  # Assume that such a method's advantages are like z-scores.
         return 1.0
     return _rms(method.advantages(torch.tensor([[0.0, 1.0] * 4])))
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_runtime(config: Config, objects: Objects = NO_OBJECTS) -> Runtime:
-    """This reads no weights, so a command can find every fault in its input before it pays for loading them."""
+    """Choose the ranks, kernels and sampler. No weights are read, so bad input is found before they load."""
     transformers.utils.logging.disable_progress_bar()
     if config.adapter.name != "qlora":  # peft imports bitsandbytes, which then warns about its 4-bit kernels.
         logging.getLogger("bitsandbytes.backends").setLevel(logging.ERROR)
@@ -42,7 +43,8 @@ def plan_runtime(config: Config, objects: Objects = NO_OBJECTS) -> Runtime:
     ranks = Ranks(config.hardware)
     config.output_dir = ranks.gather(config.output_dir)[0]  # A fresh folder is named by the clock of rank 0.
     folder = Path(config.output_dir) if config.output_dir else None
-    begun = ranks.on_main(lambda: (folder and begun_record(folder) or {}).get("run"))
+    record = ranks.on_main(lambda: begun_record(folder)) if folder else None
+    begun = record["run"] if record else None
     if ranks.device.type == "cuda":
         # On Hopper, SDPA prefers cuDNN, which builds a plan for every new length. The switch holds for the whole run,
         # because checkpointed layers call SDPA again in the backward pass.
@@ -82,8 +84,9 @@ def _keep_tokenizer(info: ModelInfo, begun: dict[str, Any], config: Config) -> M
 def _prompt_rules(info: ModelInfo, folder: Path | None) -> PromptRules:
     """Take the rules from the run itself, or else from another run of its contest, which may last for days."""
     contests = [parent for parent in folder.parents if (parent / CONTEST_FILE).is_file()] if folder else []
-    runs = [folder, *(file.parent for contest in contests for file in contest.glob("*/**/config.yaml"))]
-    if record := next(filter(None, map(begun_record, filter(None, runs))), None):
+    others = (file.parent for contest in contests for file in contest.glob("*/**/config.yaml"))
+    runs = chain([folder] if folder else [], others)  # The search of a contest's folder stops at the first begun run.
+    if record := next(filter(None, map(begun_record, runs)), None):
         rules = PromptRules(**record["run"]["prompts"])
     else:
         refuse_idle_adapter(info.sources[-1])

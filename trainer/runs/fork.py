@@ -63,7 +63,7 @@ def plan_fork(record: dict[str, Any]) -> Fork:
     differences = "; ".join(f"{key} ({before.get(key)!r}, now {after.get(key)!r})" for key in shown)
     if stored["run"]["data_sha256"] != record["run"]["data_sha256"]:
         differences += "; the content of data"
-        skipped.add("selector")  # What it has learnt is about other problems.
+        skipped.add("selector")  # The selector's state describes the parent's problems.
     log.info("This run forks from %s, and differs from it in %s", parent, differences.lstrip("; ") or "nothing")
     if "optimizer" in skipped:
         log.warning("optim.name has changed, so the optimiser starts without the checkpoint's state")

@@ -78,5 +78,4 @@ def choose_sampler(config: Config, on_gpu: bool, kept: str | None, obstacle: Cal
 
 def _vllm_obstacle(config: Config, model: ModelPlan) -> str | None:
     """Return the reason why vLLM cannot run on some rank, or None."""
-    reasons = model.ranks.gather(vllm.find_obstacle(config, model.info.config, model.hardware))
-    return next(filter(None, reasons), None)
+    return model.ranks.first(vllm.find_obstacle(config, model.info.config, model.hardware))
