@@ -102,6 +102,7 @@ class FastSampler:
             stepper.load(rows)
             shape = self._shape(rows, size)
             steps = [stepper.step(shape) for _ in range(self.burst)]
+            stepper.sampling.meter.count(len(rows), self.burst)
             yield from finished  # The caller grades the previous burst's rows while a GPU works through this one.
             drawn = Drawn(*(torch.stack(part, dim=1).cpu() for part in zip(*steps, strict=True)))
             extend(rows, drawn, stepper.sampling)

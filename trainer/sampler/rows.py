@@ -47,7 +47,7 @@ class Row:
 
     @property
     def finished(self) -> bool:
-        return self.stopped or len(self.ids) >= self.request.max_new_tokens
+        return self.stopped or len(self.ids) >= self.request.end
 
     def completion(self) -> Completion:
         if math.isnan(sum(self.logp)):
@@ -70,13 +70,13 @@ def extend(rows: Sequence[Row], drawn: Drawn, sampling: Sampling) -> None:
         if row.finished:
             continue
         before = len(row.ids)
-        tokens = tokens[: row.request.max_new_tokens - before]
+        tokens = tokens[: row.request.end - before]
         if ends is None and stops.isdisjoint(tokens):
             row.ids += tokens
         else:
             for token in tokens:
                 row.ids.append(token)
-                if token in stops or (ends is not None and ends(row.drawn)):
+                if token in stops or (ends is not None and ends(row.ids[len(row.request.start) - row.request.begun :])):
                     row.stopped = True
                     break
         count = len(row.ids) - before

@@ -75,18 +75,21 @@ class VllmSampler:
                 (index, request), seat, name = waiting.popleft(), free.pop(), next(self.names)
                 draws.seeds[seat], self.running[name] = request.seed, (index, seat)
                 draws.starts[seat] = start = len(request.start)
-                whole = Request(request.prompt + request.start, request.seed, request.max_new_tokens - start)
+                whole = Request(request.prompt + request.start, request.seed, request.end - start)
                 self.engine.add(name, whole, draws, seat)
             outputs = self.engine.step()
+            sampling.meter.count(len(self.running))
             draws.collect()
             for name, ids, finished in outputs:
-                stopped = ids[-1] in sampling.stop_ids or (sampling.ends is not None and sampling.ends(ids))
+                request = requests[self.running[name][0]]
+                turn = [*request.start[-request.begun :], *ids] if request.begun else ids
+                stopped = ids[-1] in sampling.stop_ids or (sampling.ends is not None and sampling.ends(turn))
                 if stopped or finished:
                     if not finished:
                         self.engine.abort([name])
                     index, seat = self.running.pop(name)
                     free.append(seat)
-                    yield index, draws.completion(seat, requests[index], list(ids), stopped)
+                    yield index, draws.completion(seat, request, list(ids), stopped)
             for index, request in sampling.more(not (waiting or self.running)) if sampling.more else ():
                 requests[index] = request
                 waiting.append((index, request))
