@@ -104,6 +104,24 @@ CONFIGS = {
     },
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 1024},
 }
+# These further kinds are not in KINDS, so only the tests that name them run on them.
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
+CONFIGS |= {
+    "gemma3_text": DENSE
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 16,
+        "head_dim": 8,
+        "query_pre_attn_scalar": 24,
+    },
+    "qwen2_moe": DENSE | EXPERTS | SHARED_EXPERT,
+    "qwen3_moe": CONFIGS["qwen3"] | EXPERTS | {"norm_topk_prob": True},
+    "qwen3_5_moe_text": CONFIGS["qwen3_5"] | EXPERTS | SHARED_EXPERT,
+    "mixtral": DENSE | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "olmoe": DENSE | {"num_experts": 8, "num_experts_per_tok": 2},
+}
+TOKENIZERS |= {kind: TOKENIZERS["gemma3n" if "gemma" in kind else "qwen2"] for kind in CONFIGS if kind not in KINDS}
 # kind → what the multimodal config adds, and weights of the parts that a text model must leave out
 MULTIMODAL = {
     "qwen3_5": (
