@@ -11,6 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from trainer.kernels.choice import build_decoder
 from trainer.kernels.protocol import Seats
+from trainer.kernels.torch.draw import nucleus_floor
 from trainer.kernels.verify import stand_in
 from trainer.model.fast import head
 from trainer.sampler import Sampling
@@ -203,19 +204,46 @@ def test_the_draw(width, vocabulary, temperature, top_p, top_k):
     torch.testing.assert_close(tuple(drawn[1:]), exact, check_dtype=False, atol=3e-5, rtol=1e-6)
 
 
+def lowest_kept(logits, vocabulary, temperature, *cuts):
+    """Run the search for each cut in turn. Return each row's lowest drawable logit, and each block's drawable mass."""
+    from trainer.kernels.triton.draw import SEARCH_TILE, _raise_floor, _sum_blocks
+
+    (rows, width), block = logits.shape, 16
+    sizes, floors = (width, vocabulary, temperature), torch.zeros(rows, dtype=torch.int32)
+    sums = torch.full((rows, 5, -(-width // block)), torch.nan)
+    _sum_blocks[rows, 1](logits, sums, *sizes, True, block, 64)
+    for keep, by_count in cuts:
+        _raise_floor[(rows,)](logits, floors, sums, *sizes, float(keep), by_count, block, 64, SEARCH_TILE)
+    masses = sums[:, 3].double() * ((sums[:, 0] - sums[:, 0].amax(1, keepdim=True)).double() / temperature).exp()
+    return torch.where(floors < 0, floors & 0x7FFFFFFF, ~floors).view(torch.float32), masses
+
+
 @pytest.mark.parametrize(("keep", "by_count"), [(1e-6, False), (0.3, False), (0.999, False), (1, True), (77, True)])
 def test_the_search_keeps_what_sorting_keeps(keep, by_count):
-    from trainer.kernels.triton.draw import _raise_floor
-
-    logits = torch.randn(4, 701) * torch.tensor([[0.01], [2], [40], [3]])
+    logits = torch.randn(4, 301) * torch.tensor([[0.01], [2], [40], [3]])
     logits[3] = logits[3].round()  # ties, among them 0 and -0, are kept or dropped together
-    floors = torch.zeros(4, dtype=torch.int32)
-    _raise_floor[(4,)](logits, floors, 701, 700, 0.8, float(keep), by_count, 256)
-    ordered = logits[:, :700].sort(descending=True).values
+    ordered = logits[:, :300].sort(descending=True).values
     mass = (ordered.double() / 0.8).softmax(1)
     count = torch.full((4,), keep) if by_count else (mass.cumsum(1) - mass < keep).sum(1)
-    found = torch.where(floors < 0, floors & 0x7FFFFFFF, ~floors).view(torch.float32)
-    assert torch.equal(found, ordered[range(4), count - 1])
+    assert torch.equal(lowest_kept(logits, 300, 0.8, (keep, by_count))[0], ordered[range(4), count - 1])
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 0.99), (40, 0.9), (0, 0.95), (0, 0.5), (0, 0.9999), (900, 0.95)])
+def test_the_nucleus_is_that_of_the_torch_back_end(top_k, top_p):
+    logits = torch.randn(6, 1008) * torch.tensor([[1], [3], [3], [3], [8], [1]])
+    logits[1] = logits[1].sort(descending=True).values - 40  # The likely ids share a block, and all are negative.
+    logits[2, 990], logits[2, 1000] = 20, 25  # The best ids of all cannot be drawn.
+    logits[3, 100:900], logits[5, 5] = -torch.inf, 9
+    found, masses = lowest_kept(logits, 985, 0.7, *[(top_k, True)] * bool(top_k), (top_p, False))
+
+    probabilities = (logits / 0.7).softmax(1)[:, :985]
+    if top_k:
+        probabilities = probabilities * (probabilities >= probabilities.topk(top_k).values[:, -1:])
+    nucleus = probabilities >= nucleus_floor(probabilities, top_p)
+    assert torch.equal(logits[:, :985] >= found[:, None], nucleus)
+    weights = ((logits - logits.amax(1, keepdim=True)).double() / 0.7).exp()[:, :985] * nucleus
+    torch.testing.assert_close(masses[:, :62], F.pad(weights, (0, 7)).view(6, 62, 16).sum(2), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_p": 0.9}])
