@@ -12,11 +12,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.draws import top_p_reads
 from benchmarks.measure import Limits, count_sizes
 from benchmarks.roofline import rollout_seconds
 from benchmarks.synthetic import GROUP, REAL
@@ -25,6 +27,10 @@ from trainer.config import HardwareConfig
 from trainer.kernels.packing import packed_size
 from trainer.kernels.protocol import Drawn
 from trainer.learn.batching import DEFAULT_MINIBATCHES, split_micro_batches
+from trainer.learn.method_weights import MethodWeights
+from trainer.learn.micro_batches import MicroBatcher
+from trainer.learn.update import Learner
+from trainer.methods import Quatro
 from trainer.model.fast.change import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
@@ -33,6 +39,7 @@ from trainer.sampler.engine import GPU_BURST
 from trainer.sampler.rows import GPU_CACHE_SHARE, Row
 from trainer.sampler.step import Shape, Stepper
 from trainer.system.hardware import Hardware
+from trainer.system.ranks import Ranks
 from trainer.types import Completion
 
 META = torch.device("meta")
@@ -114,8 +121,8 @@ def _alike(trace: Trace) -> Counter[Launch]:
 
 
 class Backend:
-    def __init__(self, name: str) -> None:
-        config = REAL.config
+    def __init__(self, name: str, config: Any = None) -> None:
+        self.config = config = config or REAL.config
         self.policy = Policy(empty_model(config), Hardware(META, "bf16", triton=name == "triton"), fast=True)
         self.sampling = Sampling(151665)
         self.parameters = sum(parameter.numel() for parameter in self.policy.parameters())
@@ -145,7 +152,7 @@ class Backend:
         """With all rows at once."""
         requests = default_requests()
         prompts, lengths = [len(r.prompt) for r in requests[::GROUP]], [r.max_new_tokens for r in requests]
-        return rollout_seconds(REAL.config, prompts, lengths, len(requests), 2, Limits(gpu.flops, gpu.bandwidth))
+        return rollout_seconds(self.config, prompts, lengths, len(requests), 2, Limits(gpu.flops, gpu.bandwidth))
 
     def update_pass(self) -> Trace:
         """4,096 tokens: a prompt and eight completions. It follows another pass, so it adds to the gradients."""
@@ -155,6 +162,29 @@ class Backend:
                 logp, _ = self.policy(completions, torch.zeros(4000, 1, dtype=torch.long, device=META))
                 logp.sum().backward()
         return trace
+
+    def stalls(self, masked: bool = False) -> tuple[int, int]:
+        """Count the blocking copies to the device, and the waits for it, that each further pass adds to an update.
+
+        The update is the default method's, after the weights have moved. `masked` leaves a token out, as a tool's is.
+        """
+        stepper: Any = SimpleNamespace(  # No optimiser steps, and AdamW has no kernel on the meta device.
+            scaler=torch.amp.GradScaler(enabled=False),
+            parameters=[],
+            own=MethodWeights(),
+        )
+        batcher = MicroBatcher(Ranks(HardwareConfig("cpu")), tokens=1)  # Each completion has a pass to itself.
+        learner = Learner(self.policy, Quatro(), batcher, stepper, max_new_tokens=CAP)
+        trained = [True, not masked]
+        completions = [Completion((0,), [0, 0], sampler_logp=torch.zeros(2), trained=trained) for _ in range(2)]
+        traces = []
+        for count in (1, 2):
+            with tracing():
+                learner.earlier.keep_old(completions)
+            with tracing() as trace:
+                learner.gradient(completions[:count], on_policy=False)
+            traces.append(trace)
+        return traces[1].blocking_copies - traces[0].blocking_copies, traces[1].waits - traces[0].waits
 
     def update_seconds(self, gpu: Gpu) -> tuple[float, float, float]:
         """The modelled time of the default rollout's training passes, forward passes and change passes."""
@@ -196,6 +226,8 @@ def metrics(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
         "Rows at once": f"{rows:,}",
         f"The default rollout, modelled; its roofline is {backend.roofline(gpu):.1f} s": f"{seconds:.1f} s",
         "Bytes in an update pass of 4,096 tokens": f"{update_bytes / 1e9:.0f} GB",
+        "Blocking copies to the device in an update pass, and waits for it": "{} and {}".format(*backend.stalls()),
+        "The same where some tokens carry no loss": "{} and {}".format(*backend.stalls(masked=True)),
         "A step of one update, modelled": f"{seconds + training:.1f} s",
         "A step of four updates, modelled": f"{step:.1f} s",
         "The same over a step whose ratios come from two bf16 passes": f"{step / rounded:.2f}×",
@@ -213,6 +245,8 @@ def main() -> None:
     print("| | `torch`, 512 rows | `triton`, 1,024 rows |\n|---|---|---|")
     for name in columns[0]:
         print(f"| {name} | {' | '.join(column[name] for column in columns)} |")
+    usual, flat = top_p_reads()
+    print(f"With top-p, the Triton draw reads the logits {usual:.2f} times, or {flat:.2f} times if they are flat")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 A launch moves each of its inputs and outputs once, so nothing stays in a GPU's L2 cache between launches, and nothing
 is read twice within one. Indexing moves only what it picks, and decode attention only the keys that exist.
+The trace also counts what holds the host up until the device has done all its work: blocking copies, and reads.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from benchmarks.draws import top_p_reads
 from trainer.kernels.packing import Layout
 from trainer.kernels.torch.attention import KERNELS
 from trainer.kernels.torch.pairs import Pair
@@ -56,6 +59,8 @@ class Launch:
 class Trace:
     launches: list[Launch] = field(default_factory=list)
     attention_flops: float = 0.0  # of the pass being traced, whose lengths a kernel's meta tensors do not hold
+    blocking_copies: int = 0  # to the device
+    waits: int = 0  # for a value from the device
 
     def bytes(self, lengths: Lengths | None = None) -> float:
         return sum(launch.bytes(lengths or Lengths()) for launch in self.launches)
@@ -85,6 +90,7 @@ def tracing() -> Iterator[Trace]:
         patch.dict(KERNELS, sdpa=attention),
         patch("torch.nn.functional.rms_norm", fused_norm),
         _Operations(trace),
+        _FromLists(trace),
     ):
         yield trace
 
@@ -99,15 +105,15 @@ def triton_launch(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any], atte
     name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     if name in ("_attend_chunk", "_merge_and_store"):
         return _attention_launch(name, given)
-    moved = size(given)
+    moved: float = size(given)
     if name == "_pair_attend":  # it makes six products where attention makes two
         return Launch(name, moved, PAIRED_SLOWNESS * 3 * attention_flops)
     if name == "_pair_add_norm" and given["pending"] is not None:  # it writes the residual stream back
         moved += size(given["x"], given["dx"])
-    elif name == "_race":  # it reads one block of a row
-        moved += len(given["logits"]) * given["BLOCK"] * 4 - size(given["logits"])
-    elif name == "_raise_floor":
-        moved += 8 * size(given["logits"])
+    elif name == "_race":  # it reads one block of a row, and four of each block's five sums
+        moved += len(given["logits"]) * given["BLOCK"] * 4 - size(given["logits"], given["sums"][:, 0])
+    elif name == "_raise_floor":  # it makes all the draw's reads but the first
+        moved += (top_p_reads().usual - 2) * size(given["logits"])
     elif name == "_summarise" and given["probabilities"] is not None:
         moved += size(given["logits"])
     return Launch(name, moved)
@@ -136,6 +142,20 @@ def _attention_launch(name: str, given: dict[str, Any]) -> Launch:
     )
 
 
+class _FromLists(TorchFunctionMode):
+    """A tensor that is made on a GPU from Python's numbers is a blocking copy, which the meta device never makes."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and not isinstance(args[-1], Tensor):
+            self.trace.blocking_copies += result.is_meta and result.numel() > 0
+        return result
+
+
 class _Operations(TorchDispatchMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -143,9 +163,15 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if (read_back := self._read_back(name, args, kwargs)) is not None:
+            self.trace.waits += 1
+            return read_back
         # A product into a given tensor computes nothing on the meta device, where it may have no kernel.
         result = kwargs["out"] if name in PRODUCTS and "out" in kwargs else func(*args, **kwargs)
         outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_meta and x.numel()]
+        if outputs and name in ("_to_copy", "copy_") and (source := args[name == "copy_"]).is_cpu:
+            self.trace.blocking_copies += not kwargs.get("non_blocking", args[-1] is True) and source.numel() > 0
+            return result
         if func.is_view or name in NO_KERNEL or not outputs:
             return result
         read, written = size(args[name in FIRST_UNREAD :]), size(result)
@@ -157,6 +183,17 @@ class _Operations(TorchDispatchMode):
         flops = 2 * result.numel() * args[name.startswith("add")].shape[-1] if name in PRODUCTS else 0
         self.trace.launches.append(Launch(name, read + written, flops))
         return result
+
+    def _read_back(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """If the host needs a meta tensor's values for this operation, answer as if they were all ones."""
+        if name not in ("_local_scalar_dense", "nonzero", "_to_copy") or not args[0].is_meta:
+            return None
+        if name == "nonzero":
+            return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.long)
+        if name == "_local_scalar_dense":
+            return torch.ones((), dtype=args[0].dtype).item()
+        to_host = kwargs.get("device") == torch.device("cpu")
+        return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype) if to_host else None
 
 
 def _attention_flops(q: Tensor, layout: Layout) -> float:

@@ -6,12 +6,14 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import KernelInterface
 
+from benchmarks.draws import EVALUATION, count_reads, zipf_logits
 from benchmarks.modelled import Backend, Gpu
-from benchmarks.synthetic import REAL
+from benchmarks.synthetic import REAL, SMALL
 from benchmarks.trace import Lengths, tracing, triton_launch
 from tests.kernels.test_triton import make
 from trainer.kernels.protocol import Seats
 from trainer.sampler import Sampling
+from trainer.system.transfers import to_device
 
 
 def test_torchs_operations_are_counted_as_by_hand():
@@ -56,7 +58,7 @@ def test_a_kernels_count_is_what_it_loads_and_stores(monkeypatch):
     places = own, [0, 0, 1, 0], [0, 1, 0, 2], [[0, 1, 3], [2, 0, 0], [0, 0, 0]], [90, 530, 1000]
     cache.attend(0, Seats(*map(torch.tensor, places)), *torch.randn(4, 16, 128).bfloat16().split([12, 2, 2], dim=1))
     logits, numbers = torch.randn(2, 20000), torch.arange(2)
-    decoder.draw(logits, numbers, numbers, Sampling(20000, top_p=0.9))
+    decoder.draw(logits, numbers, numbers, Sampling(20000))
     decoder.softmax.summary(logits, 1.0)
     decoder.softmax.unnormalised(logits, 1.0, logits[:, 0])
     decoder.softmax.gradient(logits, 1.0, logits[:, :1], logits[:, :1], numbers[:, None], logits[:, :1])
@@ -64,9 +66,30 @@ def test_a_kernels_count_is_what_it_loads_and_stores(monkeypatch):
     total, hidden = decoder.add_norm(x, x.bfloat16(), torch.ones(1536, requires_grad=True))
     (total.sum() + decoder.gate(hidden).sum()).backward()
 
-    assert len(launches) == 13
+    assert len(launches) == 12
     for launch, moved in launches:
         assert launch.bytes(Lengths(own, prompts)) == pytest.approx(moved, rel=0.02), launch.name
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it watches Triton's interpreter")
+def test_top_p_reads_the_logits_hardly_more_than_once():
+    assert 1 < count_reads(zipf_logits(151936, 2), EVALUATION) < 1.05
+
+
+def test_what_holds_the_host_up_is_counted():
+    here, there = torch.ones(3), torch.ones(3, device="meta")
+    with tracing() as blocking:
+        here.to("meta"), there.copy_(here), torch.tensor([1], device="meta"), there.new_tensor([1])
+    with tracing() as waiting:
+        there.cpu(), there.sum().item(), there.tolist(), there.nonzero(), bool(there.any())
+    with tracing() as free:
+        to_device([1, 2], there.device), to_device(here, there.device), there.half(), torch.as_tensor(there), here.sum()
+    assert [(t.blocking_copies, t.waits) for t in (blocking, waiting, free)] == [(4, 0), (0, 5), (0, 0)]
+
+
+@pytest.mark.parametrize("name", ["triton", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_training_pass_never_holds_the_host_up(name):
+    assert Backend(name, SMALL.config).stalls() == (0, 0)
 
 
 @pytest.fixture(scope="module")

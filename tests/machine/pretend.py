@@ -119,6 +119,10 @@ class Placement(TorchFunctionMode):
             return PROPERTIES[asked]
         if name in ("to", "cpu", "cuda"):
             return self.transfer(args[0], args[1:] if name == "to" else [name], kwargs)
+        if name == "pin_memory":
+            if gpu:
+                raise WrongDevice("only a tensor on the CPU can be pinned")
+            name, function = "clone", torch.clone
         if gpu and name in ("numpy", "__array__"):
             raise WrongDevice("NumPy cannot read a tensor on the GPU")
         if gpu and name == "tolist":

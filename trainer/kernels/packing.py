@@ -19,6 +19,7 @@ from itertools import accumulate, pairwise, takewhile
 import torch
 from torch import Tensor
 
+from trainer.system.transfers import to_device
 from trainer.types import Completion
 
 
@@ -80,7 +81,7 @@ def pack(completions: Sequence[Completion], device: torch.device) -> Layout:
         key_sizes.append(shared + len(own))
 
     def offsets(sizes: list[int]) -> Tensor:
-        return torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
+        return to_device([0, *accumulate(sizes)], device, torch.int32)
 
-    inputs, places, outputs, sources = (torch.tensor(row, device=device) for row in (ids, positions, scored, keys))
+    inputs, places, outputs, sources = (to_device(row, device) for row in (ids, positions, scored, keys))
     return Layout(inputs, places, outputs, sources, query_sizes, key_sizes, offsets(query_sizes), offsets(key_sizes))

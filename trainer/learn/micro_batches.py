@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PASS_TOKENS = {"cpu": 1536, "cuda": 4096}
+HELD_BYTES = 2**24  # Token values wait on the device until there are this many bytes of them.
 IDLE = Completion((0,), [0])  # This fills a micro-batch that a rank runs only to keep step with the others.
 
 
@@ -64,12 +65,12 @@ class MicroBatcher:
         unique = list(dict.fromkeys(completions))
 
         def work() -> list[Tensor]:
-            rows: list[Tensor] = []
+            results = TokenValues()
             for part in self.split(unique, policy, exact):
                 values = forward(part, collate(part, policy.hardware.device))
                 if part[0] is not IDLE:
-                    rows += by_completion(values, part)
-            return rows
+                    results.add(values, part)
+            return results.by_completion()
 
         every_row = [row for rows in self.run(work) for row in rows]
         return dict(zip(unique, every_row, strict=True))
@@ -99,6 +100,27 @@ def build_micro_batcher(policy: Policy, config: Config, ranks: Ranks) -> MicroBa
     return MicroBatcher(ranks, config.train.micro_batch_tokens or preset or usual)
 
 
-def by_completion(values: Tensor, completions: Sequence[Completion]) -> Sequence[Tensor]:
-    """Split a micro-batch's token values into one CPU tensor for each completion."""
-    return values.detach().cpu().split([len(completion.ids) for completion in completions])
+class TokenValues:
+    """Gathers the token values of many micro-batches, and fetches them together, since a fetch waits for the device."""
+
+    def __init__(self) -> None:
+        self.held: list[Tensor] = []
+        self.lengths: list[int] = []  # These are the lengths of the completions whose values are held.
+        self.fetched: list[Tensor] = []
+
+    def add(self, values: Tensor, completions: Sequence[Completion]) -> None:
+        kinds = {(part.shape[1:], part.dtype, part.device) for part in (values, *self.held[-1:])}
+        if len(kinds) > 1 or sum(part.nbytes for part in self.held) > HELD_BYTES:
+            self._fetch()
+        self.held.append(values.detach().contiguous())  # A view could keep a much larger tensor alive.
+        self.lengths += [len(completion.ids) for completion in completions]
+
+    def by_completion(self) -> list[Tensor]:
+        """Return one CPU tensor for each completion so far."""
+        self._fetch()
+        return self.fetched
+
+    def _fetch(self) -> None:
+        if self.held:  # Each row is copied, because a view would take all the others with it to another rank.
+            self.fetched += [row.clone() for row in torch.cat(self.held).cpu().split(self.lengths)]
+        self.held, self.lengths = [], []

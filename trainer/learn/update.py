@@ -16,7 +16,7 @@ from torch import Tensor
 from trainer.learn.earlier import EarlierPolicies
 from trainer.learn.fp16 import within_range
 from trainer.learn.kl import kl_estimate, kl_penalty
-from trainer.learn.micro_batches import IDLE, MicroBatcher, by_completion
+from trainer.learn.micro_batches import IDLE, MicroBatcher, TokenValues
 from trainer.learn.preparing import prepare
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
@@ -24,6 +24,7 @@ from trainer.methods.averages import token_weights
 from trainer.methods.distill import reverse_kl
 from trainer.methods.protocol import Method, can_skip, loss_metrics, uses_hidden, uses_old
 from trainer.model.policy import Policy
+from trainer.system.transfers import to_device
 from trainer.types import Batch, Completion, Scores, trained_only
 
 Totals = dict[str, tuple[float, int]]  # This maps a metric's name to its sum and its count.
@@ -147,7 +148,7 @@ class Learner:
         self.zero_grad()
         scale = self.stepper.scaler.scale
         seen: dict[str, list[Tensor]] = defaultdict(list)
-        logps: list[Tensor] = []
+        logps = TokenValues()
         for completions in self.batcher.split(active, self.policy):
             scores, batch = self.earlier.score(completions, on_policy, uses_hidden(self.method))
             logp = scores.logp
@@ -156,15 +157,15 @@ class Learner:
                     scale(scores.logp.sum() * 0).backward()
                     continue
                 scores, batch = trained_only(scores, batch)
-                loss = self._loss(scores, batch, torch.tensor([weights[c] for c in completions], device=self.device))
+                loss = self._loss(scores, batch, to_device([weights[c] for c in completions], self.device))
                 scale(loss).backward()
             fresh = on_policy and not any(completion.stale for completion in completions)
             metrics = {"loss": loss.detach(), **self._metrics(scores, batch, fresh)}
             for name, values in metrics.items():
                 seen[name].append(values.float().flatten())
-            logps += by_completion(logp, completions)
+            logps.add(logp, completions)
         joined = {name: torch.cat(parts) for name, parts in seen.items()}
-        return {name: (values.sum().item(), len(values)) for name, values in joined.items()}, logps
+        return {name: (values.sum().item(), len(values)) for name, values in joined.items()}, logps.by_completion()
 
     def _within_range(self, scores: Scores) -> AbstractContextManager[Scores]:
         fp16 = self.policy.hardware.precision == "fp16"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trainer.system.transfers import to_device
 from trainer.types import Batch, Completion
 
 
@@ -15,7 +16,7 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
 
     def join(name: str, missing: Tensor) -> Tensor:
         parts = [getattr(completion, name) for completion in completions]
-        return (missing if any(part is None for part in parts) else torch.cat(parts)).to(device)
+        return to_device(missing if any(part is None for part in parts) else torch.cat(parts), device)
 
     def optional(name: str) -> Tensor | None:
         return None if getattr(completions[0], name) is None else join(name, unknown)
@@ -25,19 +26,19 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
     flags = [flag for c in completions for flag in c.trained or [True] * len(c.ids)] if masked else None
     prepared = [name for name in completions[0].extra if all(name in c.extra for c in completions)]
     return Batch(
-        tokens=torch.tensor([token for completion in completions for token in completion.ids], device=device),
-        lengths=lengths.to(device),
-        owner=torch.repeat_interleave(lengths).to(device),
-        advantages=torch.tensor([completion.advantage for completion in completions], device=device),
+        tokens=to_device([token for completion in completions for token in completion.ids], device),
+        lengths=to_device(lengths, device),
+        owner=to_device(torch.repeat_interleave(lengths), device),
+        advantages=to_device([completion.advantage for completion in completions], device),
         sampler_logp=join("sampler_logp", unknown),
         old_logp=join("old_logp", unknown),
         support_ids=join("support_ids", torch.zeros(total, 0, dtype=torch.long)),
         support_logp=join("support_logp", torch.zeros(total, 0)),
         ref_logp=optional("ref_logp"),
-        trained=None if flags is None else torch.tensor(flags, device=device),
+        trained=None if flags is None else to_device(flags, device),
         teacher_logp=optional("teacher_logp"),
         teacher_support_logp=optional("teacher_support_logp"),
         sampler_entropy=optional("token_entropies"),
         own_advantages=optional("token_advantages"),
-        extra={name: torch.cat([c.extra[name] for c in completions]).to(device) for name in prepared},
+        extra={name: to_device(torch.cat([c.extra[name] for c in completions]), device) for name in prepared},
     )
