@@ -73,7 +73,8 @@ class Completion:
     token_entropies: Tensor | None = None  # The sampler's entropy at each token.
     token_advantages: Tensor | None = None  # If a method gives these, `advantage` is NaN.
     extra: dict[str, Tensor] = field(default_factory=dict)  # The values that a method's `prepare_` hooks gave.
-    stale: bool = False  # Earlier weights than this step's drew the completion.
+    versions: Tensor | None = None  # The policy that drew each token had been trained for this many steps.
+    lag: Tensor | None = None  # How many steps ago each token was drawn. None means that this step drew them all.
     served_tokens: int | None = None  # A server wrote this many tokens, and `ids` are only the bytes of its text.
 
     @property
@@ -153,7 +154,7 @@ class Batch:
     owner: Tensor  # [T] the completion that each token belongs to
     advantages: Tensor  # [N]
     sampler_logp: Tensor  # [T] log q, the log-probability that the sampler reported
-    old_logp: Tensor  # [T] log old, the log-probability under the weights that sampled
+    old_logp: Tensor  # [T] log old, the log-probability under the weights that began the step
     support_ids: Tensor  # [T, k] the sampler's k likeliest ids; k is the method's `support_size`
     support_logp: Tensor  # [T, k] log q of those ids, not renormalised
     ref_logp: Tensor | None = None  # [T] the reference model's log-probability, if there is a KL penalty
@@ -162,6 +163,7 @@ class Batch:
     teacher_support_logp: Tensor | None = None  # [T, k] the teacher's log-probabilities of `support_ids`
     sampler_entropy: Tensor | None = None  # [T] the entropy at each position when it was sampled
     own_advantages: Tensor | None = None  # [T] set if the method gave each token an advantage; see `token_advantages`
+    lag: Tensor | None = None  # [T] how many steps ago each token was drawn, or None if this step drew them all
     extra: dict[str, Tensor] = field(default_factory=dict)  # [T, ...] what the method's `prepare_` hooks returned
 
     @property
@@ -188,11 +190,14 @@ class Scores:
     hidden: Tensor | None = None  # [T, H] the last hidden state, if the method sets `uses_hidden`
 
 
-def trained_only(scores: Scores, batch: Batch) -> tuple[Scores, Batch]:
-    """Take out the tokens that carry no loss, so that they reach no method's ratio, length or metric."""
+def trained_only(scores: Scores, batch: Batch, kept: Tensor | None = None) -> tuple[Scores, Batch]:
+    """Take out the tokens that carry no loss, so that they reach no method's ratio, length or metric.
+
+    `kept` may give the indices of the other tokens, since finding them here waits for a GPU.
+    """
     if batch.trained is None:
         return scores, batch
-    kept = batch.trained.nonzero()[:, 0]
+    kept = batch.trained.nonzero()[:, 0] if kept is None else kept
     return Scores(**_rows(vars(scores), kept)), trained_batch(batch, kept)
 
 

@@ -245,12 +245,10 @@ def test_middling_draws_in_proportion_to_its_weights_and_retires_what_is_solved(
     assert all(sorted(draw(3, seed)) == ["half", "new", "none"] for seed in range(50)) and draw(4, 0)[-1] == "all"
 
 
-def test_a_replayed_completion_starts_from_the_ratio_to_its_sampler(tiny):
-    learner, _ = learner_and_sampler(tiny(), "method=grpo")
-    stale, fresh = random_completions()[:2]
-    stale.stale = True
-    scores, batch = learner.earlier.score([stale, fresh], on_policy=True)
-    assert batch.old_logp.equal(torch.cat([stale.sampler_logp, scores.logp[len(stale.ids) :]]))
+def test_a_replayed_completion_is_stale(tiny, tmp_path):
+    first, second = metrics(run(tiny(), tmp_path, *IDEAS["replay"], "train.minibatches=1"))
+    assert "trust/stale_gap" not in first and (second["lag"], second["lag_max"]) == (pytest.approx(0.5, abs=0.1), 1)
+    assert second["trust/stale_gap"] > 100 * second["trust/sampler_gap"]
 
 
 KEPT = ["train.steps=4", "checkpoint.every=2", "optim.schedule=cosine"]

@@ -11,23 +11,24 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from rewards.errors import UserError
+from trainer.collect.drafts import Draft
 from trainer.data.turns import TurnWriter
 from trainer.envs.calls import Syntax
 from trainer.envs.session import Session, World
 from trainer.envs.tools import as_message
 from trainer.errors import StepFailed
 from trainer.sampler import Request, Sampler, Sampling
-from trainer.types import Completion, Messages, Problem
+from trainer.types import Completion, Episode, Messages, Problem
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ PROMPT_ANSWER = 0.01  # This much of each wait does not count, so that quick too
 LOOK_EVERY = 0.1  # While there is nothing to sample, look for a signal once in this many seconds.
 MOST_FAILED = 32  # After this many failed episodes in a row, an environment that once worked counts as broken.
 LONGEST_TOKEN = 256  # No token has more characters, so an answer far too long to fit need not be tokenized.
+NOT_REPEATED = (
+    "rollout.env answered the stored moves of an episode in another way than before the resume, so such groups begin "
+    "again. For an exact resume, let reset() and step() depend only on their arguments, the `seed` among them"
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,9 @@ class Episodes:
     failed_in_a_row: int | None = None  # This stays None until the environment has worked once.
     plays: set[Play] = field(default_factory=set)  # These may still have an environment to close.
 
+    def __post_init__(self) -> None:
+        self.workers = threading.Semaphore(self.limits.workers)
+
     def generate(
         self,
         sampler: Sampler,
@@ -69,18 +77,18 @@ class Episodes:
         env_args: Mapping[str, Any] | None = None,
     ) -> Iterator[tuple[int, Completion]]:
         """Yield whole episodes, as a sampler yields completions. `openers` has each group's problem and seed."""
-        self.plays.add(play := Play(self, self.world.with_args(env_args or {}), sampling, read))
+        play = self.play(read, env_args)
         try:
-            yield from play.run(sampler, play.begin(requests, openers))
-        except UserError as error:
-            raise StepFailed(str(error)) from error
+            indices = {one: index for index, one in enumerate(play.begin(requests, openers, sampling))}
+            yield from ((indices[one], one.whole) for one in play.run(sampler, list(indices), sampling))
         finally:
             play.end()
-        # The next round may need what these environments hold. A stop does not wait here, so that it saves first.
-        while wait(play.closing, LOOK_EVERY).not_done:
-            if sampling.interrupted():
-                return
-        self.plays.discard(play)
+        if play.wait_for_closing(sampling):
+            self.plays.discard(play)
+
+    def play(self, read: Callable[[list[int]], str], env_args: Mapping[str, Any] | None = None) -> Play:
+        self.plays.add(play := Play(self, self.world.with_args(env_args or {}), read))
+        return play
 
     def close(self) -> None:
         """Wait until every environment is closed, including those that a stop or a failure left in mid-episode."""
@@ -113,88 +121,95 @@ class Episodes:
 
 
 @dataclass(eq=False)
-class Live:
-    """An episode in the making."""
+class Live(Draft):
+    """An episode in the making. Under `rollout.max_lag` it lasts for several steps."""
 
-    index: int
-    session: Session
-    request: Request  # This asks the sampler for the next turn.
-    turns: list[Completion] = field(default_factory=list)
-    gaps: list[list[int]] = field(default_factory=list)  # These are the ids of the answers between the turns.
-    truncated: bool = False
+    session: Session = field(kw_only=True)
+    reply: str | None = None  # This is the model's last turn, for as long as it has no answer.
+    answer: Future[Messages] | None = None  # This is None with a reply only after a resume.
+    before_reply: dict[str, Any] | None = None  # The session had this state, which the answer's thread now changes.
+    pause_after: int | None = None  # After this many turns, the episode's next answer is left for a later step.
 
-    def completion(self) -> Completion:
-        pairs = list(zip(self.turns, [*self.gaps, []], strict=True))
+    def __post_init__(self) -> None:
+        self.whole = Completion(self.request.prompt, [], trained=[])
 
-        def joined(name: str, blank: float) -> Tensor | None:
-            if getattr(self.turns[0], name) is None:
-                return None
-            parts = [(getattr(turn, name), len(gap)) for turn, gap in pairs]
-            return torch.cat([piece for own, n in parts for piece in (own, own.new_full((n, *own.shape[1:]), blank))])
+    @property
+    def paused(self) -> bool:
+        return self.pause_after is not None and self.session.episode.turns >= self.pause_after
 
-        entropies, episode = [turn.sampler_entropy for turn in self.turns], self.session.episode
-        episode.turns, episode.last_turn = len(self.turns), len(self.request.start)
-        return Completion(
-            self.request.prompt,
-            [*self.request.start, *self.turns[-1].ids],
-            self.truncated,
-            joined("sampler_logp", math.nan),
-            None if None in entropies else sum(filter(None, entropies)),
-            joined("support_ids", 0),
-            joined("support_logp", math.nan),
-            trained=[flag for turn, gap in pairs for flag in [True] * len(turn.ids) + [False] * len(gap)],
-            episode=episode,
-            token_entropies=joined("token_entropies", math.nan),
-        )
+    @property
+    def wants_tokens(self) -> bool:
+        return self.reply is None and super().wants_tokens and not self.paused
+
+    @property
+    def behind(self) -> bool:
+        return self.wants_tokens or (self.reply is not None and not self.paused)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"reply": self.reply, "session": self.before_reply or self.session.state()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        super().load(state)
+        self.reply, self.whole.episode = state["reply"], self.session.episode
 
 
 class Play:
-    """This plays the episodes of one call of `generate`. Only their sessions run in other threads."""
+    """This plays episodes, and closes their environments. Only their sessions run in other threads."""
 
-    def __init__(self, episodes: Episodes, world: World, sampling: Sampling, read: Callable[[list[int]], str]) -> None:
-        self.episodes, self.world, self.sampling, self.read = episodes, world, sampling, read
+    def __init__(self, episodes: Episodes, world: World, read: Callable[[list[int]], str]) -> None:
+        self.episodes, self.world, self.read = episodes, world, read
         self.unclosed: dict[Session, Future[Any]] = {}  # This has the latest call of each session.
         self.closing: list[Future[None]] = []
-        self.workers = threading.Semaphore(episodes.limits.workers)
-        self.asked: dict[Future[Messages], Live] = {}  # These are kept in the order in which they were asked.
+        self.asked: dict[Future[Messages], int] = {}  # The sampler waits for these, which have their episode's index.
         self.ended: deque[Live] = deque()
         self.patience, self.over = PATIENCE, False
 
-    def begin(self, requests: Sequence[Request], openers: Sequence[tuple[Problem, int]]) -> dict[int, Live]:
-        live = {i: Live(i, Session(self.world, self.episodes.syntax), request) for i, request in enumerate(requests)}
-        if self.world.make_env is None:
-            return live
-        openers = [opener for opener in openers for _ in range(len(requests) // len(openers))]
-        resets = [self._ask(one.session, Session.reset, *openers[index]) for index, one in live.items()]
-        groups: dict[tuple[str, int], tuple[str, tuple[int, ...]]] = {}
-        for one, reset, (problem, seed) in zip(live.values(), resets, openers, strict=True):
-            while not wait([reset], LOOK_EVERY).done:
-                if self.sampling.interrupted():
-                    return {}
-            text = one.session.episode.opening = reset.result()
-            if (group := (problem.id, seed)) not in groups:
-                groups[group] = text, self._prompt(problem, text, one.request) if text else one.request.prompt
-            if groups[group][0] != text:
-                raise UserError(
-                    f"rollout.env: reset() gave the episodes of problem {problem.id} different texts, so they cannot "
-                    "be compared; draw from its `seed` argument, as in random.Random(seed)"
-                )
-            one.request = replace(one.request, prompt=groups[group][1])
+    def begin(
+        self,
+        requests: Sequence[Request],
+        openers: Sequence[tuple[Problem, int]],
+        sampling: Sampling,
+        stored: Sequence[list[dict[str, Any]] | None] = (),
+    ) -> list[Live]:
+        """Begin an episode for each request, or none after a stop. `stored` may hold a checkpoint of each group."""
+        size = len(requests) // max(len(openers), 1)
+        groups = [requests[place * size : (place + 1) * size] for place in range(len(openers))]
+        live: list[Live] = []
+        with _failing_the_step():
+            begun = [self._open(*parts) for parts in zip_longest(groups, openers, stored)]
+            for group, opener, states, opening in zip_longest(groups, openers, stored, begun):
+                while (arrived := _arrive(opening.values(), sampling)) and not _repeated(opening):
+                    self.episodes.warn_once("replay", NOT_REPEATED)
+                    for one in opening:
+                        self._close(one.session)
+                    opening, states = self._open(group, opener, None), None
+                if not arrived:
+                    return []
+                self._set_prompts(list(opening), opener[0])
+                for one, state in zip(opening, states or (), strict=False):
+                    one.load(state)
+                live += opening
         return live
 
-    def run(self, sampler: Sampler, live: dict[int, Live]) -> Iterator[tuple[int, Completion]]:
-        requests = [one.request for one in live.values()]
-        for index, turn in sampler.generate(requests, replace(self.sampling, more=self._answered)):
-            one, text = live[index], self.read(turn.ids)
-            one.turns.append(turn)
-            if turn.truncated:  # A tool call that was cut off is not made.
-                one.session.episode.messages.append(as_message(text, []))
-                one.truncated = True
-                self.ended.append(one)
-            else:
-                self.asked[self._ask(one.session, Session.step, text)] = one
-            yield from self._finished(live)
-        yield from self._finished(live)
+    def run(self, sampler: Sampler, live: Sequence[Live], sampling: Sampling) -> Iterator[Live]:
+        """Play the episodes until each has ended or paused, and yield those that end."""
+        with _failing_the_step():
+            # Answers that an earlier step left to arrive are taken first, so that their order is always the same.
+            left = [one for one in live if one.reply is not None and not one.paused]
+            if not _arrive([one.answer or self._answer(one) for one in left], sampling):
+                return
+            for one in left:
+                self._take_answer(one)
+            yield from self._finished()
+
+            going, self.patience = [one for one in live if one.wants_tokens], PATIENCE
+            more = partial(self._answered, going, sampling)
+            for index, piece in sampler.generate([one.request for one in going], replace(sampling, more=more)):
+                if (one := going[index]).add_drawn(piece) and (answer := self._end_turn(one)) and not one.paused:
+                    self.asked[answer] = index
+                yield from self._finished()
+            yield from self._finished()
+        self.wait_for_closing(sampling)
 
     def end(self) -> None:
         """Drop the calls that have not begun, and start to close the environments that are still open."""
@@ -202,13 +217,76 @@ class Play:
         for session in list(self.unclosed):
             self._close(session)
 
-    def _finished(self, live: dict[int, Live]) -> Iterator[tuple[int, Completion]]:
-        while self.ended:
-            one = live.pop(self.ended.popleft().index)
-            self._close(one.session)
-            yield one.index, one.completion()
+    def wait_for_closing(self, sampling: Sampling) -> bool:
+        """The next round may need what the environments hold. A stop does not wait here, so that it saves first."""
+        if closed := _arrive(self.closing, sampling):
+            self.closing = []
+        return closed
 
-    def _answered(self, idle: bool) -> list[tuple[int, Request]]:
+    def _open(
+        self, requests: Sequence[Request], opener: tuple[Problem, int], states: list[dict[str, Any]] | None
+    ) -> dict[Live, Future[bool]]:
+        """Reset a group's environments, and repeat its stored moves. Each future says whether that went as before."""
+
+        def reset(session: Session, state: dict[str, Any] | None) -> bool:
+            session.episode.opening = session.reset(*opener)
+            return state is None or session.replay(state["session"])
+
+        opening: dict[Live, Future[bool]] = {}
+        for request, state in zip_longest(requests, states or ()):
+            one = Live(request, session=Session(self.world, self.episodes.syntax))
+            if self.world.make_env and not (state and state["done"]):
+                opening[one] = self._ask(one.session, reset, state)
+            else:
+                one.session.episode = Episode(**state["session"]["episode"]) if state else Episode()
+                opening[one] = Future()
+                opening[one].set_result(True)
+        return opening
+
+    def _set_prompts(self, group: list[Live], problem: Problem) -> None:
+        text, *others = {one.session.episode.opening for one in group}
+        if others:
+            raise UserError(
+                f"rollout.env: reset() gave the episodes of problem {problem.id} different texts, so they cannot "
+                "be compared; draw from its `seed` argument, as in random.Random(seed)"
+            )
+        prompt = self._prompt(problem, text, group[0].request) if text else group[0].request.prompt
+        for one in group:
+            one.request, one.whole.prompt = replace(one.request, prompt=prompt), prompt
+
+    def _end_turn(self, one: Live) -> Future[Messages] | None:
+        """Ask for the answer to the turn that the sampler has just ended."""
+        episode = one.session.episode
+        episode.turns, episode.last_turn = episode.turns + 1, len(one.whole.ids) - one.request.begun
+        text = self.read(one.whole.ids[episode.last_turn :])
+        if one.whole.truncated:  # A tool call that was cut off is not made.
+            episode.messages.append(as_message(text, []))
+            self.ended.append(one)
+            return None
+        one.reply = text
+        return self._answer(one)
+
+    def _answer(self, one: Live) -> Future[Messages]:
+        one.before_reply = one.session.state() if one.paused else None
+        one.answer = self._ask(one.session, Session.step, one.reply)
+        return one.answer
+
+    def _take_answer(self, one: Live) -> None:
+        assert one.answer
+        answers = one.answer.result()
+        one.reply = one.answer = one.before_reply = None
+        if not self._extend(one, answers):
+            one.done = True
+            self.ended.append(one)
+
+    def _finished(self) -> Iterator[Live]:
+        while self.ended:
+            one = self.ended.popleft()
+            one.done, one.whole.episode = True, one.session.episode
+            self._close(one.session)
+            yield one
+
+    def _answered(self, going: list[Live], sampling: Sampling, idle: bool) -> list[tuple[int, Request]]:
         """Return the episodes that can go on. If the sampler is `idle`, wait for one, unless all have ended."""
         started, ready = time.monotonic(), []
         if self.asked and self.patience > 0:
@@ -216,12 +294,10 @@ class Play:
             self.patience -= max(time.monotonic() - started - PROMPT_ANSWER, 0)
         while True:
             for answer in [answer for answer in self.asked if answer.done()]:
-                one = self.asked.pop(answer)
-                if self._extend(one, answer.result()):
-                    ready.append((one.index, one.request))
-                else:
-                    self.ended.append(one)
-            if ready or not idle or not self.asked or self.sampling.interrupted():
+                self._take_answer(one := going[index := self.asked.pop(answer)])
+                if one.wants_tokens:
+                    ready.append((index, one.request))
+            if ready or not idle or not self.asked or sampling.interrupted():
                 return ready
             wait(self.asked, LOOK_EVERY, FIRST_COMPLETED)
 
@@ -236,19 +312,18 @@ class Play:
             episodes.warn_once("timeout", f"A call took longer than rollout.tool_timeout={episodes.world.seconds:g}")
         if session.episode.reward and not episodes.rewarded:
             episodes.warn_once("reward", "rollout.env gives rewards, but reward.functions lacks rewards.environment")
-        one.truncated = bool(answers) or session.broken
-        session.episode.out_of_turns = bool(answers) and len(one.turns) == episodes.limits.turns
+        one.whole.truncated = bool(answers) or session.broken
+        session.episode.out_of_turns = bool(answers) and session.episode.turns == episodes.limits.turns
         if not answers or session.episode.out_of_turns:
             return False
-        ids = (*request.start, *one.turns[-1].ids)
-        room = request.max_new_tokens - len(ids)
+        room = request.max_new_tokens - len(request.start)
         if sum(len(answer["content"]) for answer in answers) > room * LONGEST_TOKEN:
             return False
-        if len(gap := episodes.writer.after(ids[-1], answers)) >= room:
+        if len(gap := episodes.writer.after(request.start[-1], answers)) >= room:
             return False
         session.episode.messages += answers
-        one.gaps.append(gap)
-        one.request, one.truncated = replace(request, start=(*ids, *gap)), False
+        one.add_answer(gap)
+        one.whole.truncated = False
         return True
 
     def _prompt(self, problem: Problem, text: str, request: Request) -> tuple[int, ...]:
@@ -283,7 +358,7 @@ class Play:
 
         def run() -> None:
             wait(after)
-            with self.workers:
+            with self.episodes.workers:
                 try:
                     future.set_result(work())
                 except BaseException as error:
@@ -291,6 +366,26 @@ class Play:
 
         threading.Thread(target=run, name="episode", daemon=True).start()
         return future
+
+
+def _repeated(opening: dict[Live, Future[bool]]) -> bool:
+    return all(reset.result() for reset in opening.values())
+
+
+def _arrive(futures: Collection[Future[Any]], sampling: Sampling) -> bool:
+    """Wait for all the futures, and return false if a stop comes first."""
+    while wait(futures, LOOK_EVERY).not_done:
+        if sampling.interrupted():
+            return False
+    return True
+
+
+@contextmanager
+def _failing_the_step() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise StepFailed(str(error)) from error
 
 
 def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:

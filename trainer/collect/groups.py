@@ -97,6 +97,19 @@ class Reader:
         return start + text + end
 
 
+def group_requests(tasks: dict[int, Task], size: int, new_tokens: int, stream: Sequence[int | str]) -> list[Request]:
+    return [
+        Request(task.prompt, derive_seed(*stream, number, sample), min(new_tokens, task.room or new_tokens))
+        for number, task in tasks.items()
+        for sample in range(size)
+    ]
+
+
+def group_seed(stream: Sequence[int | str], number: int) -> int:
+    """Return the seed that all the environments of a group are reset with."""
+    return derive_seed(*stream, number) % 2**32
+
+
 @dataclass
 class GroupSampler:
     sampler: Sampler
@@ -120,17 +133,19 @@ class GroupSampler:
         sampling: Sampling,
         *stream: int | str,
         env_args: Mapping[str, Any] | None = None,
+        drawn: Iterator[tuple[int, Completion]] | None = None,
     ) -> Iterator[tuple[int, Group]]:
         """Yield each group with its task's number, as soon as all its completions have their verdicts.
 
-        Draws derive from `stream`, the task's number and the sample's, and from nothing else.
+        Draws derive from `stream`, the task's number and the sample's, and from nothing else. A caller that has
+        begun the completions in earlier steps passes them in as `drawn`, by their index among all the tasks' samples.
         Every rank calls this at the same point, and all raise if a verifier or an environment failed on one.
         """
         fault, missing, timeouts = None, len(tasks), 0
         outcomes: list[str | None] = []
         failed: list[tuple[int, Group]] = []  # These wait, so that no evaluation stores a broken environment's work.
         try:
-            for number, group in self._sample(tasks, size, new_tokens, sampling, stream, env_args):
+            for number, group in self._sample(tasks, size, new_tokens, sampling, stream, env_args, drawn):
                 missing -= 1
                 timeouts += sum(verdict.timed_out for verdict in group.verdicts)
                 outcomes += [c.episode.failure for c in group.completions if c.episode and c.episode.steps]
@@ -163,13 +178,9 @@ class GroupSampler:
         sampling: Sampling,
         stream: Sequence[int | str],
         env_args: Mapping[str, Any] | None,
+        drawn: Iterator[tuple[int, Completion]] | None,
     ) -> Iterator[tuple[int, Group]]:
         numbers = list(tasks)
-        requests = [
-            Request(task.prompt, derive_seed(*stream, number, sample), min(new_tokens, task.room or new_tokens))
-            for number, task in tasks.items()
-            for sample in range(size)
-        ]
         members: dict[int, dict[int, tuple[Completion, str, Future[Verdict]]]] = defaultdict(dict)
         sampled: deque[int] = deque()
         openings = {number: self.reader.opening(task) for number, task in tasks.items()}
@@ -180,11 +191,13 @@ class GroupSampler:
             problem, limit = tasks[number].problem, min(new_tokens, tasks[number].room or new_tokens)
             return number, Group(problem, [*completions], [*texts], [v.result() for v in verdicts], token_limit=limit)
 
-        if self.episodes:
-            openers = [(tasks[number].problem, derive_seed(*stream, number) % 2**32) for number in numbers]
-            drawn = self.episodes.generate(self.sampler, requests, sampling, openers, self.reader.turn_text, env_args)
-        else:
-            drawn = self.sampler.generate(requests, sampling)
+        if drawn is None:
+            requests = group_requests(tasks, size, new_tokens, stream)
+            if episodes := self.episodes:
+                openers = [(task.problem, group_seed(stream, number)) for number, task in tasks.items()]
+                drawn = episodes.generate(self.sampler, requests, sampling, openers, self.reader.turn_text, env_args)
+            else:
+                drawn = self.sampler.generate(requests, sampling)
         for index, completion in drawn:
             number = numbers[index // size]
             opening = self.reader.last_opening(tasks[number].problem, completion) if self.episodes else openings[number]

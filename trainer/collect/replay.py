@@ -14,7 +14,7 @@ SAMPLED = ("prompt", "ids", "truncated", "sampler_logp", "sampler_entropy", "tok
 
 def store_group(group: Group) -> dict[str, Any]:
     completions = [
-        {name: getattr(one, name) for name in (*SAMPLED, "support_ids", "support_logp")}
+        {name: getattr(one, name) for name in (*SAMPLED, "support_ids", "support_logp", "versions")}
         | {"episode": one.episode and asdict(one.episode)}
         for one in group.completions
     ]
@@ -26,8 +26,7 @@ def store_group(group: Group) -> dict[str, Any]:
 def restore_group(stored: dict[str, Any]) -> Group:
     stored = copy.deepcopy(stored)
     completions = [
-        Completion(**one | {"episode": one["episode"] and Episode(**one["episode"])}, stale=True)
-        for one in stored["completions"]
+        Completion(**one | {"episode": one["episode"] and Episode(**one["episode"])}) for one in stored["completions"]
     ]
     verdicts = [Verdict(**verdict) for verdict in stored["verdicts"]]
     stored.update(problem=Problem(**stored["problem"]), completions=completions, verdicts=verdicts)

@@ -24,6 +24,7 @@ from trainer.runs.build import open_run
 from trainer.runs.console import Monitor
 from trainer.runs.curve import FEWEST, Curve, plan_curve
 from trainer.runs.run import Run
+from trainer.runs.saving import collector_parts
 
 
 def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
@@ -41,10 +42,11 @@ def run(config: Config, objects: Objects = NO_OBJECTS) -> None:
             return
         learner, sampler = load_learner(runtime, method, config.rollout.temperature)
         groups = build_group_sampler(runtime, sampler, data.prompter, run.stopper.interrupted)
-        collector = Collector(config, method, rewarder, groups, selection)
+        collector = Collector(config, method, rewarder, groups, selection, config.rollout.max_lag)
         monitor = Monitor(collector, run.folder, run.trackers)
         measures = evaluations(run, data, groups, learner)
-        run.begin(learner, **measures, selector=selection.selector, reward_names=rewarder.mix.names)
+        state = collector_parts(selection.selector, collector.carry, run.ranks)
+        run.begin(learner, **measures, parts=state, reward_names=rewarder.mix.names)
 
         for step in run.steps_left():
             stage = data.stage_at(step)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rewards.user_code.loading import NAME_FORMS
 from trainer.config import reading
 from trainer.config.data import StageConfig
-from trainer.config.facts import INCIDENTAL, RESUME, Section, key, when
+from trainer.config.facts import INCIDENTAL, RESUME, Section, key, only, when
 from trainer.config.ranges import Count, Name, Natural, Positive, Share, Texts
 from trainer.config.reading import NO_ROLLOUTS, NO_SAMPLING, REPLAYED
 
@@ -44,6 +44,11 @@ class RolloutConfig(Section):
     stop: Texts = key([], "Texts that end a completion", unread=[NO_SAMPLING, REPLAYED])
     resample: Natural = key(
         0, "Dynamic sampling: the most extra rounds to draw, to replace groups of equal rewards", unread=NO_DRAWS
+    )
+    max_lag: Natural = key(
+        0,
+        "Begin each step's completions this many steps early, so that no step waits for a whole long one",
+        unread=[only("train")],
     )
     mask_truncated: bool = key(
         False, "Give no loss to completions that were cut off; their rewards still count", unread=[NO_ROLLOUTS]

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -79,6 +79,22 @@ class Session:
         self.env: Environment | None = None
         self.episode = Episode()
         self.broken = False  # This is set when the environment runs out of time, which leaves its state unknown.
+        self.moves: list[list[Any]] = []  # Each move holds a turn that the environment got, and its answer.
+
+    def state(self) -> dict[str, Any]:
+        return {"episode": asdict(self.episode), "moves": list(self.moves)}
+
+    def replay(self, state: dict[str, Any]) -> bool:
+        """Repeat a stored episode's moves after `reset`, and say whether the environment answered as it did before.
+
+        An environment's own state cannot be stored. Tools are not called again, as they keep none for an episode.
+        """
+        stored = Episode(**state["episode"])
+        same = self.episode.opening == stored.opening and all(
+            self.env is not None and self._move(self.env, text) == answers for text, answers in state["moves"]
+        )
+        same, self.episode = same and self.episode.reward == stored.reward, stored
+        return same
 
     def reset(self, problem: Problem, seed: int) -> str:
         """Begin the episode, and return the text to add to its prompt."""
@@ -124,13 +140,18 @@ class Session:
         readable = calls and not any(call.fault for call in calls)
         episode.messages.append(as_message(content.strip(), calls) if readable else as_message(text, []))
         if not (tools and calls):
-            return self._ask_env(self.env, text) if self.env is not None else []
+            return self._move(self.env, text) if self.env is not None else []
         answers = []
         for call in calls:
             reply, fault = tools.answer(call, self.world.seconds, self.world.sentinel)
             answers.append({"role": "tool", "name": call.name, "content": reply})
             episode.calls += 1
             episode.faults += [fault] if fault else []
+        return answers
+
+    def _move(self, env: Environment, text: str) -> Messages:
+        answers = self._ask_env(env, text)
+        self.moves.append([text, answers])
         return answers
 
     def _ask_env(self, env: Environment, text: str) -> Messages:

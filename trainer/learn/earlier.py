@@ -17,6 +17,7 @@ from trainer.learn.micro_batches import MicroBatcher
 from trainer.model.collate import collate
 from trainer.model.fast.change import Snapshot
 from trainer.model.policy import Policy
+from trainer.system.transfers import to_device
 from trainer.types import Batch, Completion, Scores
 
 
@@ -57,7 +58,7 @@ class EarlierPolicies:
         self.from_reference: dict[Completion, Tensor] = {}  # In half precision, this holds log old - log ref.
 
     def keep_reference(self, completions: Sequence[Completion]) -> None:
-        """Compare the completions with the reference. The weights must still be those that sampled them."""
+        """Compare the completions with the reference. The weights must still be those that began the step."""
         if start := self.start:
             self.from_reference = self.batcher.token_values(
                 completions, self.policy, lambda part, batch: self.policy.change_since(start, part, batch.tokens)
@@ -72,7 +73,7 @@ class EarlierPolicies:
                 completion.old_logp, self.from_reference[completion] = logp, logp - scored[completion]
 
     def keep_old(self, completions: Sequence[Completion], in_next_update: Collection[Completion] = ()) -> None:
-        """Remember `old` for these completions. The weights must still be those that sampled them."""
+        """Remember `old` for these completions. The weights must still be those that began the step."""
         self.has_old = self.has_old or bool(completions)
         if self.carried:
             if self.has_old and self.old is None:
@@ -90,7 +91,7 @@ class EarlierPolicies:
                 completion.old_logp = logp
 
     def score(self, completions: Sequence[Completion], on_policy: bool, hidden: bool = False) -> tuple[Scores, Batch]:
-        """Make the forward pass of a micro-batch. `on_policy` says that the weights are still those that sampled."""
+        """Make the forward pass of a micro-batch. `on_policy` says that the weights have not moved in this step."""
         policy, batch = self.policy, collate(completions, self.policy.hardware.device)
         ratio = None  # This is found first, while no activations take up memory.
         if self.half and self.has_old and not on_policy:
@@ -105,9 +106,5 @@ class EarlierPolicies:
             batch = replace(batch, old_logp=scores.logp.detach() - ratio)
         if completions[0] in self.from_reference:
             from_reference = torch.cat([self.from_reference[completion] for completion in completions])
-            batch = replace(batch, ref_logp=batch.old_logp - from_reference.to(batch.old_logp.device))
-        if any(completion.stale for completion in completions):
-            # The weights that drew a stale completion are gone, so its `old` is what the sampler reported.
-            stale = batch.spread(torch.tensor([one.stale for one in completions], device=batch.owner.device))
-            batch = replace(batch, old_logp=batch.sampler_logp.where(stale, batch.old_logp))
+            batch = replace(batch, ref_logp=batch.old_logp - to_device(from_reference, batch.old_logp.device))
         return scores, batch

@@ -33,7 +33,8 @@ class MicroBatcher:
 
     def split(self, completions: Sequence[Completion], policy: Policy, exact: bool = False) -> list[list[Completion]]:
         """Return this rank's micro-batches. Those of an exact forward pass are padded, and not packed."""
-        parts = split_micro_batches(self.ranks.share(completions), self.tokens, policy.fast and not exact)
+        share = self.ranks.share(completions, [len(completion.ids) for completion in completions])
+        parts = split_micro_batches(share, self.tokens, policy.fast and not exact)
         if self.ranks.sharded:  # Each forward pass gathers weights from every rank, so all must run equally many.
             most = max(self.ranks.gather(len(parts)))
             parts += [[IDLE]] * (most - len(parts))

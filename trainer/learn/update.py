@@ -18,11 +18,13 @@ from trainer.learn.fp16 import within_range
 from trainer.learn.kl import kl_estimate, kl_penalty
 from trainer.learn.micro_batches import IDLE, MicroBatcher, TokenValues
 from trainer.learn.preparing import prepare
+from trainer.learn.stale import as_if_fresh, gap_metrics
 from trainer.learn.stepper import OptimStepper
 from trainer.learn.teacher import Teacher
 from trainer.methods.averages import token_weights
 from trainer.methods.distill import reverse_kl
 from trainer.methods.protocol import Method, can_skip, loss_metrics, uses_hidden, uses_old
+from trainer.model.collate import trained_rows
 from trainer.model.policy import Policy
 from trainer.system.transfers import to_device
 from trainer.types import Batch, Completion, Scores, trained_only
@@ -84,7 +86,7 @@ class Learner:
             for index, (minibatch, rate) in enumerate(zip(minibatches, rates, strict=True)):
                 active = set(self._with_gradient(minibatch, on_policy))
                 keep_old = needs_old and on_policy and bool(active)
-                if keep_old:  # This is the last chance to see the weights that sampled.
+                if keep_old:  # This is the last chance to see the weights that began the step.
                     later = [c for part in minibatches[index + 1 :] for c in self._with_gradient(part, on_policy=False)]
                     self.earlier.keep_old(later, in_next_update=active)
                 outcome = self.update(minibatch, rate, on_policy)
@@ -116,8 +118,10 @@ class Learner:
             self.ranks.sum_gradients(list(self.stepper.own.parameters))
         metrics = add_metrics([totals for totals, _ in shares])
         loss, _ = metrics.pop("loss", (0.0, 0))
-        logps = [logp for _, rows in shares for logp in rows]
-        return Outcome(loss=loss, metrics=metrics, logp=dict(zip(active, logps, strict=True)))
+        logps = dict(zip(active, (logp for _, rows in shares for logp in rows), strict=True))
+        if on_policy and logps and not self.supervised:
+            metrics |= gap_metrics(logps)
+        return Outcome(loss=loss, metrics=metrics, logp=logps)
 
     def log_probabilities(
         self, completions: Sequence[Completion], policy: Policy | None = None, *, exact: bool = False
@@ -138,7 +142,7 @@ class Learner:
         """Leave out the completions whose gradient is provably zero, which then cost nothing."""
         trained = [completion for completion in minibatch if completion.trained_tokens]
         if not (self.beta or self.entropy_bonus) and can_skip(self.method, on_policy):
-            return [completion for completion in trained if completion.advantage != 0 or completion.stale]
+            return [completion for completion in trained if completion.advantage != 0]
         return trained
 
     def _backward(
@@ -156,11 +160,10 @@ class Learner:
                 if completions[0] is IDLE:  # A sharded rank must still take part in the backward pass.
                     scale(scores.logp.sum() * 0).backward()
                     continue
-                scores, batch = trained_only(scores, batch)
+                scores, batch = trained_only(scores, batch, trained_rows(completions, self.device))
                 loss = self._loss(scores, batch, to_device([weights[c] for c in completions], self.device))
                 scale(loss).backward()
-            fresh = on_policy and not any(completion.stale for completion in completions)
-            metrics = {"loss": loss.detach(), **self._metrics(scores, batch, fresh)}
+            metrics = {"loss": loss.detach(), **self._metrics(scores, batch)}
             for name, values in metrics.items():
                 seen[name].append(values.float().flatten())
             logps.add(logp, completions)
@@ -172,20 +175,19 @@ class Learner:
         return within_range(scores, self.stepper.parameters, self.ranks) if fp16 else nullcontext(scores)
 
     def _loss(self, scores: Scores, batch: Batch, weights: Tensor) -> Tensor:
-        losses = self.method.loss(scores, batch)
+        # A method that does not use `old` compares p with q, and so corrects for stale tokens by itself.
+        losses = self.method.loss(*as_if_fresh(scores, batch) if uses_old(self.method) else (scores, batch))
         if self.beta:
-            losses = losses + self.beta * kl_penalty(scores, batch)
+            losses = losses + self.beta * kl_penalty(*as_if_fresh(scores, batch))
         if self.entropy_bonus:
             losses = losses - self.entropy_bonus * scores.entropy
         return (losses * batch.spread(weights)).sum()
 
     @torch.no_grad()
-    def _metrics(self, scores: Scores, batch: Batch, on_policy: bool) -> dict[str, Tensor]:
+    def _metrics(self, scores: Scores, batch: Batch) -> dict[str, Tensor]:
         metrics = {f"trust/{name}": values for name, values in loss_metrics(self.method, scores, batch).items()}
         if self.supervised:
             metrics["entropy"] = scores.entropy  # RL takes it from the sampler, which also sees skipped groups.
-        elif on_policy:
-            metrics["trust/sampler_gap"] = (scores.logp - batch.sampler_logp).abs()
         if self.beta:
             metrics["kl"] = kl_estimate(scores, batch)
         if batch.teacher_logp is not None:

@@ -24,6 +24,7 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
     unknown = torch.full((total,), torch.nan)
     masked = any(completion.trained_tokens < len(completion.ids) for completion in completions)
     flags = [flag for c in completions for flag in c.trained or [True] * len(c.ids)] if masked else None
+    stale = any(completion.lag is not None for completion in completions)
     prepared = [name for name in completions[0].extra if all(name in c.extra for c in completions)]
     return Batch(
         tokens=to_device([token for completion in completions for token in completion.ids], device),
@@ -40,5 +41,18 @@ def collate(completions: Sequence[Completion], device: torch.device) -> Batch:
         teacher_support_logp=optional("teacher_support_logp"),
         sampler_entropy=optional("token_entropies"),
         own_advantages=optional("token_advantages"),
+        lag=to_device(torch.cat([token_lags(c) for c in completions]), device) if stale else None,
         extra={name: to_device(torch.cat([c.extra[name] for c in completions]), device) for name in prepared},
     )
+
+
+def token_lags(completion: Completion) -> Tensor:
+    return torch.zeros(len(completion.ids), dtype=torch.int32) if completion.lag is None else completion.lag
+
+
+def trained_rows(completions: Sequence[Completion], device: torch.device) -> Tensor | None:
+    """Index the tokens that carry loss, unless all do. To find them in `Batch.trained` would wait for a GPU."""
+    if all(completion.trained_tokens == len(completion.ids) for completion in completions):
+        return None
+    flags = [flag for c in completions for flag in c.trained or [True] * len(c.ids)]
+    return to_device(torch.tensor(flags).nonzero()[:, 0], device)

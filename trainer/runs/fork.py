@@ -22,6 +22,8 @@ OWNED_PARTS = {
     "kl.target": ("kl_beta",),
     "optim.name": ("optimizer",),
 }
+# The work in flight was drawn under these keys. A fork that changes one draws those problems again.
+DRAWN_UNDER = ("seed", "rollout.*", "data.*", "prompt.*", "curriculum.*", "selector.*", "method.*", "train.steps")
 # These keys say what the checkpoint's weights mean, so a fork must keep them.
 FIXED_KEYS = ("command", "adapter.name", "adapter.rank", "adapter.alpha", "adapter.targets")
 
@@ -30,6 +32,7 @@ FIXED_KEYS = ("command", "adapter.name", "adapter.rank", "adapter.alpha", "adapt
 class Fork:
     checkpoint: Path
     skipped: set[str]  # These parts of the checkpoint are not loaded.
+    position: int  # The fork goes on from here in the stage's order of problems.
     metrics: list[str]  # These are the other run's lines of metrics.jsonl up to the checkpoint.
 
 
@@ -57,14 +60,18 @@ def plan_fork(record: dict[str, Any]) -> Fork:
         raise UserError(f"{where} was made with {fixed[0]}={before[fixed[0]]}, which a fork must keep; set it so")
 
     skipped = {part for key in changed for part in OWNED_PARTS.get(key, ())}
+    if other_data := stored["run"]["data_sha256"] != record["run"]["data_sha256"]:
+        skipped |= {"selector", "selector_unsaved"}  # The selector's state describes the parent's problems.
+    position = state["position"]
+    if "in_flight" in state and (other_data or any(matches_any(key, DRAWN_UNDER) for key in changed)):
+        skipped.add("in_flight")
+        position = state["in_flight"]["position"]
     if not record["train"]["accept_edits"]:
         refuse_lost_state({name: part for name, part in state.items() if name not in skipped})
     shown = [key for key in changed if not matches_any(key, [*FREE_KEYS, "forked_at"]) or key == "train.steps"]
     differences = "; ".join(f"{key} ({before.get(key)!r}, now {after.get(key)!r})" for key in shown)
-    if stored["run"]["data_sha256"] != record["run"]["data_sha256"]:
-        differences += "; the content of data"
-        skipped.add("selector")  # The selector's state describes the parent's problems.
+    differences += "; the content of data" if other_data else ""
     log.info("This run forks from %s, and differs from it in %s", parent, differences.lstrip("; ") or "nothing")
     if "optimizer" in skipped:
         log.warning("optim.name has changed, so the optimiser starts without the checkpoint's state")
-    return Fork(checkpoint, skipped, metrics)
+    return Fork(checkpoint, skipped, position, metrics)

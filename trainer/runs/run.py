@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from trainer.errors import Interrupted
 from trainer.learn.update import Learner
 from trainer.methods.guarded import GuardedMethod
 from trainer.objects import OnStep
-from trainer.runs.checkpoint import Progress, read_state, remove_timed
+from trainer.runs.checkpoint import Progress, Stateful, read_state, remove_timed
 from trainer.runs.console import step_line
 from trainer.runs.curve import Curve, curve_results, tracked_points
 from trainer.runs.evaluations import Evaluations
@@ -75,7 +75,7 @@ class Run:
         evaluate: Evaluate | None = None,
         without_template: Evaluate | None = None,
         curve: Curve | None = None,
-        selector: Any = None,
+        parts: Mapping[str, Stateful] | None = None,
         reward_names: Sequence[str] = (),
     ) -> None:
         """Resume from the last checkpoint, if there is one, and write the run's record."""
@@ -84,7 +84,7 @@ class Run:
         if learner:
             if isinstance(learner.method, GuardedMethod):
                 learner.method.hold_back(learner.stepper.optimizers)
-            self.checkpoints.resume(learner, selector)
+            self.checkpoints.resume(learner, parts or {})
         if not (facts := self.describe()).items() <= self.folder.record["run"].items():  # vLLM has failed to start.
             self.folder.record["run"].update(facts)
             for tracker in self.trackers:

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ LARGE = ("weights", "optimizer")  # These parts are costly to copy, and change o
 MOST_COPIED = 2 * 2**30  # To copy more bytes than this would slow every step for the sake of a rare failure.
 
 
-def stateful_parts(learner: Learner, progress: Progress, selector: Any = None) -> dict[str, Stateful]:
-    """Name everything that a checkpoint holds. A new part with state needs only an entry here."""
+def stateful_parts(learner: Learner, progress: Progress) -> dict[str, Stateful]:
+    """Name what every checkpoint holds. A new part with state needs only an entry here, or in `collector_parts`."""
     model, stepper, main = learner.policy.model, learner.stepper, learner.ranks.main
     method = learner.method.method if isinstance(learner.method, GuardedMethod) else None  # No built-in one has state.
     return {
@@ -52,8 +53,13 @@ def stateful_parts(learner: Learner, progress: Progress, selector: Any = None) -
         "method_weights": Weights(stepper.own.parameters, main),
         "method_optimizer": OptimizerState(stepper.own.optimizers, stepper.own.parameters, main),
         **({} if method is None else user_parts("method", method, learner.ranks)),
-        **({} if selector is None or type(selector) is InOrder else user_parts("selector", selector, learner.ranks)),
     }
+
+
+def collector_parts(selector: Any, carry: Stateful | None, ranks: Ranks) -> dict[str, Stateful]:
+    """Name what a checkpoint of RL holds besides: the prompt selector's state, and the work in flight."""
+    parts = {} if type(selector) is InOrder else user_parts("selector", selector, ranks)
+    return parts | ({"in_flight": carry} if carry else {})
 
 
 class Checkpointer:
@@ -81,12 +87,13 @@ class Checkpointer:
             if self.ranks.any(not fork.checkpoint.exists()):
                 raise UserError(f"train.fork={fork.checkpoint} has just been removed by its run; name a later one")
             load_checkpoint(fork.checkpoint, {k: part for k, part in self.parts.items() if k not in fork.skipped})
+            self.progress.position = fork.position
             self.ranks.on_main(lambda: folder.write_metrics(fork.metrics))
             self.save()
 
-    def resume(self, learner: Learner, selector: Any) -> None:
+    def resume(self, learner: Learner, parts: Mapping[str, Stateful]) -> None:
         """Load the latest checkpoint, if there is one, and tell the stopper how long a save will take."""
-        self.parts, self._stepper = stateful_parts(learner, self.progress, selector), learner.stepper
+        self.parts, self._stepper = {**stateful_parts(learner, self.progress), **parts}, learner.stepper
         size = 4 * sum(parameter.numel() for parameter in learner.stepper.parameters)
         # A checkpoint holds the weights and two moments in fp32, and model/ holds the weights again.
         self.stopper.save_seconds = 4 * size / DISK_BYTES_A_SECOND

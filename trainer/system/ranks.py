@@ -1,8 +1,10 @@
 """The processes of one job, called ranks, and what they exchange. With one process, every call is trivial."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -80,11 +82,17 @@ class Ranks:
             raise faults[0]
         return outcomes
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """Return this rank's slice of `items`. Neighbours stay together, so that they can share a prompt."""
-        start = len(items) * self.rank // self.size
-        end = len(items) * (self.rank + 1) // self.size
-        return items[start:end]
+    def share(self, items: Sequence[T], sizes: Sequence[int] | None = None) -> Sequence[T]:
+        """Return this rank's slice of `items`. Neighbours stay together, so that they can share a prompt.
+
+        The slices have equally many items, or with `sizes` as nearly as possible the same total size.
+        """
+        if sizes is None:
+            start, end = (len(items) * rank // self.size for rank in (self.rank, self.rank + 1))
+        else:
+            middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
+            start, end = (bisect_left(middles, sum(sizes) * rank / self.size) for rank in (self.rank, self.rank + 1))
+        return items[start:] if self.rank + 1 == self.size else items[start:end]
 
     def shard(self, policy: Any) -> None:
         """Spread a `Policy`'s weights over the ranks, and with them the gradients and the optimiser's state."""
