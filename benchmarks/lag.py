@@ -96,22 +96,21 @@ def measured(options: argparse.Namespace) -> None:
     common += ["checkpoint.models=none", "checkpoint.final=false", f"rollout.group_size={GROUP // 2}"]
     common += ["rollout.prompts=4", "train.minibatches=1", f"train.steps={options.steps}", *options.overrides]
     workloads = {
-        "uneven": ["data=math", "rollout.max_new_tokens=900", "reward.functions=[benchmarks.lag.lengths]"],
+        "uneven": ["data=math", "rollout.max_new_tokens=750", "reward.functions=[benchmarks.lag.lengths]"],
         "tool": [
-            *("data=arithmetic", "rollout.env=benchmarks.lag.SlowTool", "+rollout.env_args.seconds=4"),
+            *("data=arithmetic", "rollout.env=benchmarks.lag.SlowTool", "+rollout.env_args.seconds=2"),
             *("rollout.stop=[' ']", "rollout.max_turns=6", "rollout.max_new_tokens=150"),
             "reward.functions=[rewards.environment]",
         ],
     }
-    keys = [*workloads[options.workload], *common]
+    keys = list({key.split("=")[0]: key for key in [*workloads[options.workload], *common]}.values())
     found: dict[int, list[dict[str, float]]] = {0: [], 2: []}
     for lag in (0, 2, 2, 0)[: 2 * options.repeats]:  # In this order, a drift in the machine's speed cancels.
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "trainer", *keys, f"rollout.max_lag={lag}", f"output_dir={folder}"]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             found[lag] += map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    # Whole runs are compared, because both then draw and train on the same problems. That counts the first step,
-    # which no lag can shorten.
+    # Whole runs are compared, since both then train on the same problems. No lag can shorten their first step.
     for name in ("completion_length", "truncated", "time/idle_slots", "time/sample", "time/update", "time/step"):
         print(f"{name}: " + ", ".join(f"{fmean(row[name] for row in found[lag]):.3g} at lag {lag}" for lag in found))
     waiting, carried = (sum(row["time/step"] for row in rows) for rows in found.values())

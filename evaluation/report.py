@@ -35,6 +35,7 @@ def write_run(run: Run, refresh: float | None = None, problem_id: str | None = N
     else:
         main = ["teacher_kl", "reward", "entropy", "completion_length"]
         details = ["loss", "correct", "truncated", "constant_groups", "env/failed", "grad_norm", "lr"]
+        details += ["lag", "time/idle_slots"]
         details += parts if len(parts := [key for key in logged if key.startswith("reward/")]) > 1 else []
     results = Results(run) if run.after else None
     sets = {label: Results(run.on(label)) for label in run.sets}

@@ -63,6 +63,13 @@ def test_scaling_runs(tiny, data, options, said):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("workload", [["uneven", "data=arithmetic"], ["tool", "+rollout.env_args.seconds=0"]])
+def test_the_benchmark_of_lag_runs(tiny, workload):
+    keys = [*workload, "rollout.max_new_tokens=40", "--model", tiny(), "--steps", 3, "--repeats", 1]
+    assert "times as many at lag 2" in benchmark("benchmarks.lag", "measured", *keys)
+
+
+@pytest.mark.slow
 def test_the_benchmarks_of_contests_run():
     assert "15 seeds" in benchmark("benchmarks.verdicts", "--contests", 10)
     assert "hours of one H100" in benchmark("benchmarks.contest_cost")

@@ -28,6 +28,7 @@ MEASUREMENTS = (
     "benchmarks.rounding",
     "benchmarks.scaling",
     "benchmarks.gpu",
+    "benchmarks.lag",
     "benchmarks.modelled",
     "benchmarks.verdicts",
     "benchmarks.contest_cost",
