@@ -22,6 +22,7 @@ from trainer.runs.console import logging_above_bars
 from trainer.runs.edits import hash_code
 from trainer.runs.folder import RunFolder
 from trainer.runs.kept_models import KeptModels, choose_metric
+from trainer.runs.nodes import check_nodes
 from trainer.runs.publish import check_push
 from trainer.runs.rollouts import RolloutWriter
 from trainer.runs.run import Run
@@ -69,6 +70,7 @@ def open_run(
             log.info("%s is finished, and is left as it is", run.path)
             ranks.on_main(run.publish)
         else:
+            check_nodes(runtime, folder)
             stack.push(lambda error_type, *_: _close(run, failed=error_type is not None))
             ranks.on_main(partial(_prepare, run, config, runtime.model))
             stack.enter_context(run.stopper)
