@@ -12,12 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.lag.support import UNEVEN
 from tests.parts import SMALL_EVAL, arguments, assert_same_run, letters, metrics, results
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 KEYS = [
-    *(*SMALL_EVAL, "rollout.stop=[a,e,'1']", "rollout.prompts=5", "train.steps=6", "checkpoint.every=2"),
+    *(*SMALL_EVAL, *UNEVEN, "train.steps=6", "checkpoint.every=2"),
     "reward.functions=[tests.core.test_nodes.pulls_the_plug]",
 ]
 
@@ -63,15 +64,16 @@ def nodes(tmp_path):
     return launch
 
 
-@pytest.mark.parametrize(("strategy", "doomed"), [("ddp", 1), ("fsdp2", 0)])
-def test_a_run_that_loses_a_node_resumes_to_the_weights_of_an_unbroken_one(nodes, tiny, tmp_path, strategy, doomed):
+@pytest.mark.parametrize(("strategy", "doomed", "lag"), [("ddp", 1, 0), ("ddp", 1, 2), ("fsdp2", 0, 2)])
+def test_a_run_that_loses_a_node_resumes_to_the_unbroken_one(nodes, tiny, tmp_path, strategy, doomed, lag):
     def train(folder, **options):
-        keys = arguments(tiny("qwen2"), folder, *KEYS, f"hardware.strategy={strategy}")
+        keys = arguments(tiny("qwen2"), folder, *KEYS, f"hardware.strategy={strategy}", f"rollout.max_lag={lag}")
         return nodes("-m", "trainer", *keys, **options)
 
     statuses, logs = train(whole := tmp_path / "whole")
     assert statuses == [0, 0], logs
     assert all(row["updates"] for row in metrics(whole)) and "ranks: 2" in (whole / "config.yaml").read_text()
+    assert not lag or metrics(whole)[3]["lag_max"] > 0, "no work is in flight when the node is lost"
 
     statuses, logs = train(broken := tmp_path / "broken", doomed=doomed)
     assert statuses[doomed] == -signal.SIGKILL and statuses[1 - doomed] != 0 and len(metrics(broken)) == 3, logs
@@ -92,23 +94,23 @@ from rewards.errors import UserError
 
 NODE = int(os.environ["GROUP_RANK"])
 
-def scaled(completions, **_):
-    return [NODE * len(text) for text in completions]
-
-def attempt(name, *keys, **objects):
+def attempt(name, *keys, folder=None, **objects):
     given = {key.split("=")[0]: key for key in [*sys.argv[1:], f"output_dir=../{name}", *keys]}
+    config = trainer.load_config(*given.values())
+    config.output_dir = folder or config.output_dir
     try:
-        trainer.train(trainer.load_config(*given.values()), **objects)
+        trainer.train(config, **objects)
         print(f"{name}: ran")
     except UserError as error:
         print(f"{name}: {error}")
 
 if __name__ == "__main__":
-    attempt("disk", "output_dir=/proc/self/cwd/run")  # Each node finds a folder of its own under this one path.
+    attempt("disk", folder="/proc/self/cwd/run")  # Each node finds a folder of its own under this one path.
     attempt("keys", f"seed={NODE}")
     attempt("weights", "model.name=other")
     attempt("data", "data.path=other.csv")
-    attempt("code", rewards=scaled)
+    sys.path.append(os.getcwd())
+    attempt("code", rewards=__import__("own").score)
     attempt("copies", "model.name=same", "data.path=same.csv", f"hardware.sample_rows={4 + NODE}")
 """
 
@@ -118,6 +120,7 @@ def test_nodes_that_differ_or_share_no_disk_are_refused_on_both(nodes, tiny, tmp
     for node, folder in enumerate(nodes.folders):
         shutil.copytree(tiny("qwen2"), folder / "same")
         shutil.copytree(tiny("qwen2", intermediate_size=40 + 8 * node), folder / "other")
+        (folder / "own.py").write_text(f"def score(completions, **_):\n    return [{node}] * len(completions)\n")
         for name, last in (("same", 6), ("other", 6 + node)):
             (folder / f"{name}.csv").write_text(f"problem,answer\n1+1?,2\n2+2?,4\n3?,3\n{last}?,{last}\n")
     (tmp_path / "cases.py").write_text(CASES)
