@@ -1,22 +1,24 @@
-"""How often a contest's verdicts are wrong, and how often they find a real difference, in simulated contests.
+"""How often a contest's verdicts are wrong, and what it spends to find a real difference, in simulated contests.
 
-python -m benchmarks.verdicts
+python -m benchmarks.verdicts [errors] [power] [tuning]
 """
 
 import argparse
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
 
 import numpy as np
 from scipy.special import expit
 
-from evaluation.stats.verdicts import Gap, standing
+from evaluation.stats.looks import Looks
+from evaluation.stats.verdicts import EQUAL, OPEN, WIN, Gap, Rules, Standing, look
 from trainer.contest.tuning import LR, Setting, plan_rounds, tune
 
-PAIRS = 1, 6, 12  # two methods; four; four at two counts of updates
-RATES = ["1", "3", "9", "27", "81"]
+RATES, STEPS = ["1", "3", "9", "27", "81"], 100
+NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 
 
 @dataclass(frozen=True)
@@ -24,26 +26,186 @@ class World:
     """A sample is correct with the chance expit(sum of normal effects). The numbers are their standard deviations."""
 
     arms: int = 4
-    seeds: int = 5
+    seeds: int = 5  # planned
     problems: int = 200
     samples: int = 8
     base: float = -0.5  # the mean of the effects
     difficulty: float = 1.5  # of a problem, for every arm
-    shared_luck: float = 0.0  # of a seed, for every arm. Pairing removes it, so 0 is the worst case
-    luck: float = 0.3  # of one run
+    luck: float = 0.3  # of one run. No luck is shared between arms, which is the worst case for pairing by seed
     unevenness: float = 1.0  # the first arm's luck is this many times the others'
     taste: float = 0.0  # of one arm for one problem, under every seed
     collapse: float = 0.0  # the chance that a run scores nothing
+    # If arms are tuned, their effect falls by this much at three times or a third of the best rate, and as the square.
+    falloff: float | None = None
+    cliff: float = 1.0  # it falls this many times as fast above the best rate
+    holdout: int = 128
+    lead: float = 0.0  # is added to the first arm's effects
 
-    def scores(self, draw: np.random.Generator, lead: float = 0.0) -> np.ndarray:
-        """Pass@1 [arms, seeds, problems]. `lead` is added to the first arm's effects."""
-        logits = self.base + draw.normal(0, self.difficulty, self.problems)
-        logits = logits + draw.normal(0, self.shared_luck, (self.seeds, 1))
-        logits = logits + draw.normal(0, self.taste, (self.arms, 1, self.problems))
-        luck = draw.normal(0, self.luck, (self.arms, self.seeds, 1))
-        luck[0] = luck[0] * self.unevenness + lead
-        chances = expit(logits + luck) * (draw.random((self.arms, self.seeds, 1)) >= self.collapse)
-        return draw.binomial(self.samples, chances) / self.samples
+    def mean(self, arm: int, effect: float = 0.0) -> float:
+        """An arm's true score, by quadrature."""
+        spread = math.hypot(self.difficulty, self.taste, self.luck * (1 if arm else self.unevenness))
+        chances = expit(self.base + effect + self.lead * (arm == 0) + spread * NODES)
+        return float(np.average(chances, weights=WEIGHTS)) * (1 - self.collapse)
+
+    def effect(self, rate: str, peak: float) -> float:
+        away = math.log(float(rate), 3) - peak
+        return -(self.falloff or 0) * away**2 * (self.cliff if away > 0 else 1)
+
+    def runs(self, draw: np.random.Generator, logits: np.ndarray, arm: int, seeds: int) -> np.ndarray:
+        """Pass@1 [seeds, problems]."""
+        luck = draw.normal(self.lead * (arm == 0), self.luck * (1 if arm else self.unevenness), (seeds, 1))
+        chances = expit(logits + luck) * (draw.random((seeds, 1)) >= self.collapse)
+        return (draw.random((self.samples, *chances.shape), np.float32) < chances).mean(0)
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation of one run's score on a given test set."""
+        return _deviation(replace(self, lead=0.0, seeds=0))
+
+    def ahead_by(self, gap: float) -> "World":
+        """The same world, in which the first arm's true score is so much higher."""
+        leads = np.linspace(-1, 4, 501)
+        gaps = [replace(self, lead=lead).mean(0) - self.mean(1) for lead in leads]
+        return replace(self, lead=float(np.interp(gap, gaps, leads)))
+
+
+@cache
+def _deviation(world: World) -> float:
+    draw = np.random.default_rng(1)
+    tests = draw.normal(world.base, math.hypot(world.difficulty, world.taste), (50, world.problems))
+    return math.sqrt(np.mean([world.runs(draw, test, 1, 400).mean(1).var(ddof=1) for test in tests]))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A contest's keys."""
+
+    adaptive: bool = True
+    challenger: bool = False  # the first arm is `contest.challenger`
+    margin: float | None = None
+    budget: float = 4.0
+    control: bool = False  # it gains nothing, where an arm gains five standard deviations of luck
+    extended: int = 1  # open pairs go on to this many times the planned seeds
+    rematches: bool = True
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdicts: dict[tuple[int, int], str]  # a winner comes first in its pair
+    tuning: float  # in whole runs
+    runs: int
+    seeds: int
+
+
+def tuned(world: World, plan: Plan, draw: np.random.Generator, arm: int, peak: float, problems: np.ndarray):
+    """Tune an arm with the contest's own code. Return its rate, and the whole runs that this took."""
+    rounds = _rounds(plan.budget)
+
+    @cache
+    def validation(rate: str, steps: int) -> float:
+        return float(world.runs(draw, problems + world.effect(rate, peak), arm, 1).mean())
+
+    def score(setting: Setting, steps: int) -> float:
+        return validation(setting[LR], steps)
+
+    tuning = tune({LR: RATES}, rounds, {LR: 1}, score, plan.adaptive)
+    assert tuning.best
+    return tuning.best.setting[LR], tuning.steps / STEPS
+
+
+@cache
+def _rounds(budget: float) -> list[int]:
+    return plan_rounds(len(RATES), STEPS, int(budget * STEPS), 1) or []
+
+
+def contest(world: World, plan: Plan, draw: np.random.Generator) -> Outcome:
+    """Play one contest. The verdicts come from the contest's own engine, and a run counts once a look has read it."""
+    peak, last, arms = draw.uniform(1.5, 2.5), world.seeds * plan.extended, range(world.arms)
+    validation, test = (draw.normal(world.base, world.difficulty, size) for size in (world.holdout, world.problems))
+    tastes = draw.normal(0, world.taste, (world.arms + 1, world.problems))
+    choices = [tuned(world, plan, draw, arm, peak, validation) if world.falloff else ("1", 0) for arm in arms]
+    rates, used, control = [rate for rate, _ in choices], {}, world.arms
+    looks = Looks(min(3, world.seeds), world.seeds) if plan.adaptive else Looks(world.seeds, world.seeds)
+    rules = Rules(looks, plan.margin) if plan.adaptive else Rules(None, plan.margin, step_down=False)
+    pairs = [pair for pair in combinations(arms, 2) if not (plan.challenger and pair[0])]
+
+    @cache
+    def scores(arm: int, rate: str) -> np.ndarray:
+        effect = -5 * world.luck if arm == control else world.effect(rate, peak)
+        return world.runs(draw, test + tastes[arm] + effect, arm, last)
+
+    def sides(pair: tuple[int, int], side: int) -> list[tuple[int, str]]:
+        return [(arm, rates[pair[side < 0] if side else arm]) for arm in pair]
+
+    def gap(one: tuple[int, str], other: tuple[int, str], seeds: int) -> Gap:
+        return Gap.of(scores(*one)[:seeds] - scores(*other)[:seeds])
+
+    @cache
+    def first_gaps(seeds: int) -> list[Gap]:
+        table = np.stack([scores(arm, rates[arm])[:seeds] for arm in arms])
+        return Gap.each(np.subtract(*table[np.transpose(pairs)]))
+
+    def between_arms(seeds: int, number: int, side: int) -> Gap:
+        both = sides(pairs[number], side)
+        used.update(dict.fromkeys(both, seeds))
+        return gap(*both, seeds) if side else first_gaps(seeds)[number]
+
+    def to_control(seeds: int, arm: int, _: int) -> Gap | None:
+        if used[arm, rates[arm]] < seeds:
+            return None
+        used[control, ""] = seeds
+        return gap((arm, rates[arm]), (control, ""), seeds)
+
+    rematched = [plan.rematches and rates[first] != rates[second] for first, second in pairs]
+    standings, controlled = [Standing()] * len(pairs), [Standing()] * (world.arms * plan.control)
+    for seeds in range(looks.first, last + 1):
+        standings = look(rules, standings, partial(between_arms, seeds), rematched)
+        controlled = look(replace(rules, margin=None), controlled, partial(to_control, seeds))
+        if all(one.verdict != OPEN for one in standings):
+            break
+    found = {
+        pair[:: -1 if one.gap and one.gap.value < 0 else 1]: one.verdict
+        for pair, one in zip(pairs, standings, strict=True)
+    }
+    return Outcome(found, sum(runs for _, runs in choices), sum(used.values()), seeds)
+
+
+def play(world: World, plan: Plan, contests: int) -> Iterator[Outcome]:
+    draw = np.random.default_rng(0)
+    return (contest(world, plan, draw) for _ in range(contests))
+
+
+def false_winners(world: World, contests: int, plan: Plan = Plan()) -> float:
+    """The share of contests between equal arms that declare any winner."""
+    return sum(WIN in one.verdicts.values() for one in play(world, plan, contests)) / contests
+
+
+def false_equals(world: World, contests: int, plan: Plan = Plan(), deviations: float = 3) -> float:
+    """The share that call the first arm equal to any other, when it leads them all by exactly the margin."""
+    margin = deviations * world.deviation
+    found = play(world.ahead_by(margin), replace(plan, margin=margin), contests)
+    return (
+        sum(any(0 in pair and verdict == EQUAL for pair, verdict in one.verdicts.items()) for one in found) / contests
+    )
+
+
+def power(world: World, plan: Plan, contests: int, deviations: float = 2) -> tuple[float, float, float]:
+    """The share of its pairs that the first arm wins, when it leads by so many deviations of a run's score.
+
+    The mean cost of tuning and that of the final runs follow, in whole runs.
+    """
+    found = list(play(world.ahead_by(deviations * world.deviation), plan, contests))
+    wins = [one.verdicts.get((0, arm)) == WIN for one in found for arm in range(1, world.arms)]
+    return float(np.mean(wins)), *np.mean([(one.tuning, one.runs) for one in found], 0).tolist()
+
+
+def regret(world: World, plan: Plan, contests: int) -> float:
+    """The points of Pass@1 that an arm loses, on average, by not training at the very best rate."""
+    draw, lost = np.random.default_rng(0), []
+    for peak in draw.uniform(1.5, 2.5, contests):
+        rate, _ = tuned(world, plan, draw, 1, peak, draw.normal(world.base, world.difficulty, world.holdout))
+        lost.append(world.mean(1) - world.mean(1, world.effect(rate, peak)))
+    return 100 * float(np.mean(lost))
 
 
 # In each, all arms have the same expected score. Uneven luck keeps it so only around a chance of one half.
@@ -58,111 +220,57 @@ NULL_WORLDS = {
     "one arm is erratic": World(base=0.0, luck=0.1, unevenness=8),
     "a fifth of the runs collapse": World(collapse=0.2),
     "few problems, rarely solved": World(problems=30, samples=1, base=-3.0),
+    "tuned": World(falloff=0.3),
+    "tuned, a sharp best rate": World(falloff=0.6),
+    "tuned, twenty seeds": World(seeds=20, falloff=0.3),
+    "tuned, two arms, twenty seeds": World(arms=2, seeds=20, falloff=0.6),
 }
+TUNED = NULL_WORLDS["tuned"]
 
 
-@dataclass(frozen=True)
-class TunedWorld:
-    """Whole contests, with the default grid and budget. Every arm's effect falls off alike around one best rate."""
-
-    world: World = World()
-    falloff: float = 0.3  # of the effect, at three times or a third of the best rate; it grows as the square
-    holdout: int = 128
-    tuning_seeds: int = 1
-
-    def winners(self, draw: np.random.Generator, lead: float = 0.0, rematches: bool = True) -> list[tuple[int, int]]:
-        """Each winner and loser, by the arms' numbers."""
-        world, peak, rounds = self.world, draw.uniform(1.5, 2.5), plan_rounds(len(RATES), 100, 400, 1)
-        validation, test = (draw.normal(world.base, world.difficulty, size) for size in (self.holdout, world.problems))
-        assert rounds
-
-        @cache
-        def scores(arm: int, rate: str, steps: int | None) -> np.ndarray:
-            """On validation after `steps`, or with None on the test set."""
-            problems, seeds = (validation, self.tuning_seeds) if steps else (test, world.seeds)
-            effect = lead * (arm == 0) - self.falloff * (math.log(float(rate), 3) - peak) ** 2
-            chances = expit(problems + effect + draw.normal(0, world.luck, (seeds, 1)))
-            return draw.binomial(world.samples, chances) / world.samples
-
-        def chosen(arm: int) -> str:
-            def score(setting: Setting, steps: int) -> float:
-                return float(scores(arm, setting[LR], steps).mean())
-
-            best = tune({LR: RATES}, rounds, 1, score).best
-            assert best
-            return best.setting[LR]
-
-        rates, pairs, found = [*map(chosen, range(world.arms))], list(combinations(range(world.arms), 2)), []
-        for first, second in pairs:
-            gap = Gap.of(scores(first, rates[first], None) - scores(second, rates[second], None))
-            if sign := gap.sign(len(pairs)):
-                ahead, behind = (first, second)[::sign]
-                again = Gap.of(scores(first, rates[ahead], None) - scores(second, rates[ahead], None))
-                found += [(ahead, behind)] * abs(standing(gap, again if rematches else None, len(pairs)))
-        return found
-
-    def false_winners(self, contests: int, rematches: bool = True) -> float:
-        draw = np.random.default_rng(0)
-        return sum(bool(self.winners(draw, rematches=rematches)) for _ in range(contests)) / contests
-
-    def power(self, contests: int) -> float:
-        """The share in which the first arm beats the second, when it leads as in `power`."""
-        draw, lead = np.random.default_rng(0), _lead_of_two_deviations(replace(self.world, arms=2, seeds=4000))
-        return sum((0, 1) in self.winners(draw, lead) for _ in range(contests)) / contests
+def show_errors(contests: int) -> None:
+    print(f'False winners, and false "equal" at a margin of three deviations, in {contests:,} contests each')
+    cases = [(name, world, Plan()) for name, world in NULL_WORLDS.items()]
+    cases += [("a challenger", World(), Plan(challenger=True))]
+    cases += [("two arms, 5 seeds raised to 20", World(arms=2), Plan(extended=4))]
+    for name, world, plan in cases:
+        shares = false_winners(world, contests, plan), false_equals(world, contests, plan)
+        print(f"  {name:<32}{shares[0]:.2%}  {shares[1]:.2%}", flush=True)
 
 
-TUNED_WORLDS = {
-    "tuned": TunedWorld(),
-    "tuned, a sharp best rate": TunedWorld(falloff=0.6),
-    "tuned, twenty seeds": TunedWorld(World(seeds=20)),
-    "tuned, two arms, twenty seeds": TunedWorld(World(arms=2, seeds=20), falloff=0.6),
-}
+def show_power(contests: int) -> None:
+    print(f"Power at two deviations, and whole runs of tuning + final runs, in {contests // 10:,} contests each")
+    one = Plan(challenger=True, control=True)
+    designs = {
+        "four tuned arms, fixed design": (TUNED, Plan(adaptive=False, control=True), (10, 12, 13)),
+        "four tuned arms, all pairs": (TUNED, Plan(control=True), (5, 8, 12)),
+        "four tuned arms, a challenger": (TUNED, one, (5, 8, 10, 11, 12)),
+        "  with budget=2 and no control": (TUNED, Plan(challenger=True, budget=2), (11, 12)),
+        "four given settings, a challenger": (World(), Plan(challenger=True), (10,)),
+        "two tuned arms": (replace(TUNED, arms=2), one, (5, 8, 10)),
+    }
+    for name, (world, plan, counts) in designs.items():
+        for seeds in counts:
+            share, tuning, runs = power(replace(world, seeds=seeds), plan, contests // 10)
+            print(f"  {name:<36}{seeds:>2} seeds: {share:.0%} for {tuning:.1f} + {runs:.1f} runs", flush=True)
 
 
-def has_winner(scores: np.ndarray) -> bool:
-    pairs = list(combinations(scores, 2))
-    return any(Gap.of(first - second).sign(len(pairs)) for first, second in pairs)
-
-
-def false_winners(world: World, contests: int) -> float:
-    """The share of contests that declare any winner."""
-    draw = np.random.default_rng(0)
-    return sum(has_winner(world.scores(draw)) for _ in range(contests)) / contests
-
-
-def power(world: World, contests: int, pairs: tuple[int, ...] = (1,)) -> list[float]:
-    """The share in which the first arm beats the second, when it leads by two standard deviations of a run's score.
-
-    There is one for each count of pairs that a contest corrects for.
-    """
-    draw, lead = np.random.default_rng(0), _lead_of_two_deviations(replace(world, arms=2, seeds=4000))
-    gaps = [Gap.of(np.subtract(*world.scores(draw, lead)[:2])) for _ in range(contests)]
-    return [sum(gap.sign(count) == 1 for gap in gaps) / contests for count in pairs]
-
-
-@cache
-def _lead_of_two_deviations(many: World) -> float:
-    leads = np.linspace(0, 1.5, 16)
-    runs = np.array([many.scores(np.random.default_rng(1), lead).mean(2) for lead in leads])
-    return float(np.interp(2 * runs[0, 1].std(), runs[:, 0].mean(1) - runs[:, 1].mean(1), leads))
+def show_tuning(contests: int) -> None:
+    print(f"Points lost to tuning by the best single trial, and by the fitted curve, in {contests // 5:,} arms each")
+    shapes = {"gentle": (0.1, 1), "usual": (0.3, 1), "sharp": (0.6, 1), "a cliff above the best rate": (0.15, 10)}
+    for name, (falloff, cliff) in shapes.items():
+        lost = [regret(World(falloff=falloff, cliff=cliff), Plan(fit), contests // 5) for fit in (False, True)]
+        print(f"  {name:<32}{lost[0]:.2f}  {lost[1]:.2f}", flush=True)
 
 
 def main() -> None:
+    parts = {"errors": show_errors, "power": show_power, "tuning": show_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--contests", type=int, default=10_000, help="for each rate of false winners")
-    contests = parser.parse_args().contests
-    print(f"False winners in {contests:,} contests with no true difference")
-    for name, world in NULL_WORLDS.items():
-        print(f"  {name:<32}{false_winners(world, contests):.2%}", flush=True)
-    for name, tuned in TUNED_WORLDS.items():
-        share, without = tuned.false_winners(contests), tuned.false_winners(contests // 5, rematches=False)
-        print(f"  {name:<32}{share:.2%}; without rematches, {without:.0%} of {contests // 5:,}", flush=True)
-    print(f"Power at two standard deviations, in {contests // 5:,} contests")
-    for seeds in (3, 5, 8, 10, 15):
-        shares = zip(PAIRS, power(World(arms=2, seeds=seeds), contests // 5, PAIRS), strict=True)
-        print(f"  {seeds} seeds: {', '.join(f'{share:.0%} with {count}' for count, share in shares)} pairs", flush=True)
-        alike = [TunedWorld(World(arms=arms, seeds=seeds)).power(contests // 5) for arms in (2, 4)]
-        print(f"    with tuning and rematches: {alike[0]:.0%} with 1, {alike[1]:.0%} with 6 pairs", flush=True)
+    parser.add_argument("parts", nargs="*", choices=list(parts), help="all by default")
+    parser.add_argument("--contests", type=int, default=10_000, help="for each rate of errors")
+    args = parser.parse_args()
+    for name in args.parts or parts:
+        parts[name](args.contests)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,9 @@ def upgrade(record: Record, path: Path) -> Record:
         if old in repr(record):
             record = json.loads(json.dumps(record, default=str).replace(old, new))
     if path.name == "contest.json":
-        return {"inputs": {}, "hashes": {}} | record
+        # A contest from before the rounds of seeds goes on under the rules that it began with.
+        design = {"design": {"contest.adaptive": False} | record["design"]} if "design" in record else {}
+        return {"inputs": {}, "hashes": {}, "looks": None, "spent": {}, "out_of_budget": False} | record | design
     if path.name != "config.yaml" or not isinstance(record.get("run"), dict):
         return record
 

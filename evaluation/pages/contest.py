@@ -14,7 +14,7 @@ from evaluation.pages.contest_charts import result_charts, training_charts, tuni
 from evaluation.pages.page import Table, Tile, write_page
 from evaluation.pages.text import print_tables
 from evaluation.stats.contest import CONTROL, ENTROPY, VERDICT, Contest, Entrant, Family, Match
-from evaluation.stats.verdicts import MOST_SEEDS
+from evaluation.stats.verdicts import EQUAL, IDENTICAL, MOST_SEEDS
 
 
 def write_contest(folder: Path, refresh: float | None = None) -> tuple[Path, bool]:
@@ -22,7 +22,7 @@ def write_contest(folder: Path, refresh: float | None = None) -> tuple[Path, boo
     contest = Contest(folder)
     record, families = contest.record, contest.families() if contest.finished else []
     model = "/".join(Path(record["design"]["model.name"]).parts[-2:])  # Every run saves to a folder called "model".
-    facts = [model, f"{len(record['seeds'])} seeds", f"{record['steps']:,} steps"]
+    facts = [model, f"{contest.seeds} seeds", f"{record['steps']:,} steps"]
     facts += [f"{contest.reference.distinct:,} test problems"] if contest.finished else []
     facts += [] if record["changes"] else ["design unchanged since before the first run"]
     page = write_page(
@@ -106,10 +106,11 @@ def _table(family: Family, folded: bool = False) -> Table:
     metric, rows = family.metric, []
     for match in family.matches:
         gap = match.gap
-        spans = (gap.problem_interval(), gap.seed_interval(), gap.interval(match.comparisons))
+        spans = (gap.problem_interval(), gap.seed_interval(), gap.interval())
         verb = "wins" if family.section == VERDICT else "is higher"
         verb = verb if match.leader else "leads, but not in the rematch"
         verdict = f"{match.sides[match.ahead == match.second]} {verb}" if match.ahead else "within noise"
+        verdict = match.verdict if match.verdict in (EQUAL, IDENTICAL) else verdict
         cells = [change(metric, gap.value), *(span(metric, one, signed=True) for one in spans)]
         rows.append([match.label, *cells, verdict, _to_settle(match)])
     corrected = f"Both, corrected for {len(rows)}"
@@ -120,23 +121,22 @@ def _table(family: Family, folded: bool = False) -> Table:
 def _rematches(contest: Contest, families: list[Family]) -> Table:
     metric, rows = contest.metric, []
     for match in _matches(families, VERDICT):
-        if gap := match.rematch:
-            again = contest.rematches[match.ahead, match.behind]
-            cells = [change(metric, gap.value), span(metric, gap.interval(match.comparisons), signed=True)]
+        if (gap := match.rematch) and (again := match.again):
+            cells = [change(metric, gap.value), span(metric, gap.interval(), signed=True)]
             rows.append([match.label, f"{again.name}: {_typed(again.setting)}", *cells])
     return Table(["Pair", "Trained again", metric, "Both, corrected"], rows, "Rematches")
 
 
 def _to_settle(match: Match) -> str:
     """Say how many seeds it would take to decide a match."""
-    if match.leader:
+    if match.leader or match.verdict in (EQUAL, IDENTICAL):
         return "–"
     gap = match.rematch or match.gap
     if not any(gap.interval()):
         return "none: equal scores"
-    if gap.sign(match.comparisons):
+    if gap.sign():
         return "none: the rematch reverses it"
-    if seeds := gap.seeds_to_settle(match.comparisons):
+    if seeds := gap.seeds_to_settle():
         return f"about {seeds}"
     return f"over {MOST_SEEDS}" + (", or more problems" if gap.between_problems else "")
 
@@ -201,18 +201,20 @@ def _for_programs(contest: Contest, families: list[Family]) -> Row:
     """Build the content of verdicts.json."""
 
     def match_row(match: Match) -> Row:
-        gap, again, comparisons = match.gap, match.rematch, match.comparisons
+        gap, again = match.gap, match.rematch
         last = again or gap
         return {
             "first": match.first,
             "second": match.second,
             "difference": gap.value,
-            "interval": gap.interval(comparisons),
+            "interval": gap.interval(),
             "problem_interval": gap.problem_interval(),
             "seed_interval": gap.seed_interval(),
+            "verdict": match.verdict,
+            "seeds": match.seeds,
             "higher": match.leader,
-            "rematch": again and {"difference": again.value, "interval": again.interval(comparisons)},
-            "seeds_to_settle": None if last.sign(comparisons) else last.seeds_to_settle(comparisons),
+            "rematch": again and {"difference": again.value, "interval": again.interval()},
+            "seeds_to_settle": None if last.sign() else last.seeds_to_settle(),
         }
 
     def arm_row(one: Entrant) -> Row:

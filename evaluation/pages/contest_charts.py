@@ -32,7 +32,7 @@ def verdict_chart(family: Family) -> Chart:
     names, axis = [match.label for match in matches], "difference"
     if len(names) > 1 and len(sides := {match.sides for match in matches}) == 1:  # The axis can name the sides for all.
         names, axis = [match.shared for match in matches], " − ".join(*sides)
-    ranges = [match.gap.interval(match.comparisons) for match in matches]
+    ranges = [match.gap.interval() for match in matches]
     points = Series("", names, [match.gap.value for match in matches], ranges)
     title = family.title or f"Difference in {family.metric}"
     return plots.intervals(title, points, f"{axis}, {unit(family.metric, True)}")
@@ -100,7 +100,7 @@ def _logged(one: Entrant, metric: str, cost: str) -> Series | None:
 
 def _tested(contest: Contest, one: Entrant, cost: str) -> Series | None:
     """Make a line of an entrant's score on the test set, at the steps where all its finished runs were evaluated."""
-    if not (pairs := [(start, run) for start, run in zip(contest.start.runs, one.runs, strict=True) if run.finished]):
+    if not (pairs := [(start, run) for start, run in zip(contest.start.runs, one.runs, strict=False) if run.finished]):
         return None
     by_seed = [{0: start.results} | run.evaluations() for start, run in pairs]
     steps = sorted(set.intersection(*map(set, by_seed)))

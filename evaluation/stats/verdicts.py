@@ -1,14 +1,18 @@
-"""Judge whether a paired difference would hold for other problems and seeds, when it is one of many comparisons."""
+"""The one engine for verdicts: whether a difference would hold for other problems and seeds, among many pairs."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
-RISK = 0.05  # This is the chance of any false verdict in a family of comparisons.
+from evaluation.stats.looks import Looks
+
+RISK = 0.05  # This is the chance of any false winner in a family of pairs, and also that of any false "equal".
 POWER = 0.8
 MOST_SEEDS = 200
+WIN, EQUAL, IDENTICAL, OPEN, DISPUTED = "win", "equal", "identical", "open", "disputed"
 
 
 @dataclass(frozen=True)
@@ -18,72 +22,174 @@ class Gap:
     value: float
     seeds: int
     problems: int
-    between_seeds: float  # This variance includes the sampling noise.
+    between_seeds: float  # This variance includes the sampling noise. With one seed it is unknown, and is zero here.
     between_problems: float
     within: float  # This is the variance of one problem under one seed, beyond what the problem and the seed explain.
+    limit: float = math.inf  # No difference in this metric can be larger.
+    risk: float = RISK  # The interval misses the truth this often. `look` lowers it for the other pairs and looks.
+    freedom: float | None = None  # If the seeds are not paired, these degrees of freedom replace `seeds` − 1.
 
     @classmethod
-    def of(cls, differences: np.ndarray) -> "Gap":
+    def of(cls, differences: np.ndarray, limit: float = math.inf) -> "Gap":
         """Analyse differences [seeds, problems] by a two-way analysis of variance, with both factors random."""
-        seeds, problems = differences.shape
-        mean, by_seed, by_problem = differences.mean(), differences.mean(1), differences.mean(0)
-        if problems == 1:  # A metric of training, such as the entropy, has one value for each seed.
-            return cls(float(mean), seeds, 1, float(by_seed.var(ddof=1)), 0.0, 0.0)
-        residuals = differences - by_seed[:, None] - by_problem + mean
-        within = float(np.square(residuals).sum()) / ((seeds - 1) * (problems - 1))
+        return cls.each(differences[None], limit)[0]
+
+    @classmethod
+    def each(cls, tables: np.ndarray, limit: float = math.inf) -> list["Gap"]:
+        """Do the same for each of many tables [tables, seeds, problems]."""
+        _, seeds, problems = tables.shape
+        means = tables.mean((1, 2), keepdims=True)
+        by_seed, by_problem = tables.mean(2, keepdims=True) - means, tables.mean(1, keepdims=True) - means
+        # A factor with one level has no variance. So it is with one seed, or with a metric of training such as entropy.
+        across, along = max(seeds - 1, 1), max(problems - 1, 1)
+        within = np.square(tables - means - by_seed - by_problem).sum((1, 2)) / (across * along)
         # A few seeds may agree by luck more closely than sampling noise allows.
-        between_seeds = max(float(by_seed.var(ddof=1)), within / problems)
-        between_problems = max(float(by_problem.var(ddof=1)) - within / seeds, 0.0)
-        return cls(float(mean), seeds, problems, between_seeds, between_problems, within)
+        between_seeds = np.maximum(np.square(by_seed).sum((1, 2)) / across, within / problems)
+        between_problems = np.maximum(np.square(by_problem).sum((1, 2)) / along - within / seeds, 0.0)
+        rows = np.stack([means.ravel(), between_seeds, between_problems, within], 1).tolist()
+        return [cls(mean, seeds, problems, *variances, limit=limit) for mean, *variances in rows]
 
-    def interval(self, comparisons: int = 1) -> tuple[float, float]:
-        """Give the interval over both problems and seeds. So many `comparisons` all hold together, 95 times in 100."""
-        return self._around(self._margin(comparisons))
+    @classmethod
+    def unpaired(cls, first: np.ndarray, second: np.ndarray, limit: float = math.inf) -> "Gap":
+        """Subtract tables [seeds, problems] whose seeds differ, by Welch's rule. A side with one seed is fixed."""
+        both = cls.of(first.mean(0, keepdims=True) - second.mean(0), limit)
+        if not (sides := [cls.of(side) for side in (first, second) if len(side) > 1]):
+            return both
+        seeds, parts = max(side.seeds for side in sides), [side.between_seeds / side.seeds for side in sides]
+        spread = sum(part**2 / (side.seeds - 1) for part, side in zip(parts, sides, strict=True))
+        noise = min(sum(side.within / side.seeds for side in sides), both.between_problems)
+        both = replace(both, between_problems=both.between_problems - noise, within=seeds * noise)
+        freedom = sum(parts) ** 2 / spread if spread > 0 else None
+        return replace(both, seeds=seeds, between_seeds=seeds * sum(parts), freedom=freedom)
 
-    def seed_interval(self) -> tuple[float, float]:
+    def interval(self) -> tuple[float, float]:
+        """Give the interval over both problems and seeds."""
+        return self._around(self._margin())
+
+    def seed_interval(self) -> tuple[float, float] | None:
         """Give the 95% interval over seeds, with the problems held fixed."""
-        return self._around(_margin(self.between_seeds, self.seeds, RISK))
+        return self._around(_margin(self.between_seeds, self.seeds, RISK, self.freedom)) if self.seeds > 1 else None
 
     def problem_interval(self) -> tuple[float, float] | None:
         """Give the 95% interval over problems, with the seeds held fixed."""
         variance = self.between_problems + self.within / self.seeds
         return self._around(_margin(variance, self.problems, RISK)) if self.problems > 1 else None
 
-    def sign(self, comparisons: int = 1) -> int:
+    def sign(self) -> int:
         """Return 1 or -1 if the interval leaves out zero, and 0 if it does not."""
-        low, high = self.interval(comparisons)
-        return 1 if round(low, 9) > 0 else -1 if round(high, 9) < 0 else 0
+        return (1 if self.value > 0 else -1) if abs(self.value) - self._margin() > 1e-9 else 0
 
-    def seeds_to_settle(self, comparisons: int = 1) -> int | None:
+    def is_within(self, margin: float) -> bool:
+        return abs(self.value) + self._margin() < margin
+
+    def seeds_to_settle(self) -> int | None:
         """Count the seeds that would give a verdict four times in five, if the gap and its spread are as they seem.
 
         Return None if even `MOST_SEEDS` would not be enough.
         """
         for seeds in range(self.seeds + 1, MOST_SEEDS + 1):
             error = math.sqrt(self.between_seeds / seeds + self.between_problems / self.problems)
-            if replace(self, seeds=seeds)._margin(comparisons) + ndtri(POWER) * error < abs(self.value):
+            if replace(self, seeds=seeds, freedom=None)._margin() + _t(math.inf, POWER) * error < abs(self.value):
                 return seeds
         return None
 
-    def _margin(self, comparisons: int) -> float:
+    def _margin(self) -> float:
         """Seeds and problems each keep their own t. Pooled degrees of freedom would be too many if few seeds agree."""
-        risk = RISK / comparisons
-        over_problems = _margin(self.between_problems, self.problems, risk) if self.problems > 1 else 0.0
-        return math.hypot(_margin(self.between_seeds, self.seeds, risk), over_problems)
+        over_seeds = _margin(self.between_seeds, self.seeds, self.risk, self.freedom)
+        return math.hypot(over_seeds, _margin(self.between_problems, self.problems, self.risk))
 
     def _around(self, margin: float) -> tuple[float, float]:
-        return self.value - margin, self.value + margin
+        return max(self.value - margin, -self.limit), min(self.value + margin, self.limit)
 
 
-def standing(gap: Gap, rematch: Gap | None, comparisons: int) -> int:
-    """Return the gap's sign if it also holds in the rematch, where both arms train at the leader's setting, and else 0.
+@dataclass(frozen=True)
+class Rules:
+    """How a family of pairs is judged."""
 
-    Equal methods that tune to different settings by luck differ under every seed, but not in that rematch. A win needs
-    both gaps, so the second adds no risk.
+    looks: Looks | None = None  # None stands for a single look, which may use all of the risk.
+    margin: float | None = None  # Two arms that surely differ by less than this are equal.
+    step_down: bool = True  # By Holm's rule, a decided pair leaves its share of the risk to the others.
+
+    def read(self, gap: Gap, pairs: int, decided: Sequence[str]) -> tuple[Gap, str]:
+        """Judge one of so many pairs, given the others' verdicts. The gap comes back with the risk that it bears."""
+
+        def at_risk(verdict: str) -> Gap:
+            total = RISK / (pairs - self.step_down * decided.count(verdict))
+            return replace(gap, risk=self.looks.risk(gap.seeds, total) if self.looks else total)
+
+        if self.margin and (close := at_risk(EQUAL)).is_within(self.margin):
+            return close, EQUAL
+        apart = at_risk(WIN)
+        return apart, WIN if apart.sign() else OPEN
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a pair stands after the looks so far.
+
+    Arms that chose different settings may differ, or agree, by luck in tuning. Their first result therefore only
+    starts a rematch, in which both train at the setting of the one that scored more. A verdict needs both.
     """
-    sign = gap.sign(comparisons)
-    return sign if rematch is None or rematch.sign(comparisons) == sign else 0
+
+    gap: Gap | None = None
+    verdict: str = OPEN
+    side: int = 0  # In the rematch, 1 is the first arm's setting and -1 the second's. It is 0 if there is no rematch.
+    rematch: Gap | None = None
 
 
-def _margin(variance: float, count: int, risk: float) -> float:
-    return float(stdtrit(count - 1, 1 - risk / 2)) * math.sqrt(variance / count)
+# Given a pair's number and a side as above, this gives the pair's gap, or None if it is not known at this look.
+Gaps = Callable[[int, int], Gap | None]
+
+
+def look(rules: Rules, before: Sequence[Standing], gaps: Gaps, rematched: Sequence[bool] = ()) -> list[Standing]:
+    """Judge the open pairs of a family. `rematched` marks the pairs whose verdict needs a rematch."""
+
+    def judge(pair: int, old: Standing) -> Standing:
+        if old.verdict != OPEN or (gap := gaps(pair, old.side)) is None:
+            return old
+        gap, verdict = rules.read(gap, len(before), decided)
+        if old.side:
+            assert old.gap
+            is_disputed = verdict == WIN and gap.sign() != old.gap.sign()
+            return replace(old, rematch=gap, verdict=DISPUTED if is_disputed else verdict)
+        if verdict != OPEN and rematched and rematched[pair]:
+            return judge(pair, Standing(gap, side=1 if gap.value >= 0 else -1))
+        return Standing(gap, verdict)
+
+    now = list(before)
+    while True:
+        decided = [one.verdict for one in now]
+        now = [judge(pair, one) for pair, one in enumerate(now)]
+        if decided == [one.verdict for one in now]:
+            return now
+
+
+def judge_once(rules: Rules, gaps: Sequence[Gap]) -> list[tuple[Gap, str]]:
+    """Judge a family whose seeds are all in. Give each gap at the risk that it bears, with its verdict."""
+    found = look(rules, [Standing()] * len(gaps), lambda pair, _: gaps[pair])
+    return [(one.gap or gap, one.verdict) for one, gap in zip(found, gaps, strict=True)]
+
+
+def detectable(rules: Rules, seeds: int, pairs: int) -> float:
+    """Give the lead that so many seeds find four times in five, in standard deviations of one run's score.
+
+    This is an estimate. It takes the arms' luck to be independent, and leaves out tuning and the earlier looks.
+    """
+    gap, _ = rules.read(Gap(0.0, seeds, 1, 2.0, 0.0, 0.0), pairs, [])
+    return gap.interval()[1] + _t(seeds - 1, POWER) * math.sqrt(2 / seeds)
+
+
+def largest_difference(metric: str) -> float:
+    kind, _, k = metric.partition("@")
+    return float(k) if kind == "UCC" else 100.0 if k else math.inf
+
+
+def _margin(variance: float, count: int, risk: float, freedom: float | None = None) -> float:
+    return _t(freedom or count - 1, 1 - risk / 2) * math.sqrt(variance / count) if count > 1 else 0.0
+
+
+@cache
+def _t(freedom: float, below: float) -> float:
+    from scipy.special import stdtrit  # SciPy is slow to import, and most commands judge nothing.
+
+    return float(stdtrit(freedom, below))

@@ -11,6 +11,10 @@ from trainer.errors import Diverged
 from trainer.methods import GRPO
 
 
+class Copy(GRPO):
+    """A contest cannot know that this is GRPO, so it trains both."""
+
+
 @dataclass(frozen=True)
 class Flipped(GRPO):
     def advantages(self, rewards):
@@ -20,7 +24,7 @@ class Flipped(GRPO):
 def arguments(model, folder, *overrides):
     """The answer to every problem is 7. A test problem's text says that it is one."""
     (folder / "conf/method").mkdir(parents=True, exist_ok=True)
-    for name, target in {"copy": "trainer.methods.GRPO", "flipped": f"{__name__}.Flipped"}.items():
+    for name, target in {"copy": f"{__name__}.Copy", "flipped": f"{__name__}.Flipped"}.items():
         (folder / f"conf/method/{name}.yaml").write_text(f"_target_: {target}")
     for name, count in {"train": 12, "test": 8}.items():
         rows = [json.dumps({"problem": f"{name} {number}", "answer": "7"}) + "\n" for number in range(count)]
@@ -63,7 +67,8 @@ def run(lines, after=None):
 
 
 def verdicts(folder):
-    return json.loads((folder / "verdicts.json").read_text())
+    """They are given without what was spent, as no two contests take the same time."""
+    return json.loads((folder / "verdicts.json").read_text()) | {"spent": None}
 
 
 def pairs(folder, section):

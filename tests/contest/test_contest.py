@@ -117,13 +117,47 @@ def test_another_task_is_refused_in_the_same_folder(short):
 
 
 @pytest.mark.slow
-def test_a_changed_design_is_told_and_reuses_its_runs(tiny, tmp_path):
-    lines, again = support.arguments(tiny(), tmp_path, *LEAST), []
+def test_more_seeds_change_nothing_but_another_design_is_told_and_leaves_no_checkpoint(tiny, tmp_path):
+    lines, again = support.arguments(tiny(), tmp_path, *LEAST, "contest.methods=[grpo,copy]", "contest.budget=2.5"), []
+    lines += ["contest.control=false", "contest.lrs=[1e-6,1e-5,2e-2]"]
+
+    def interrupt(name, config):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        support.run([*lines, "contest.holdout=3"], interrupt)
+    assert [*tmp_path.glob("contest/tuning/*/*/checkpoints")]
     folder = support.run(lines)
+    assert not [*folder.rglob("checkpoints")]
     support.run(lines, pytest.fail)
     support.run([*lines, "contest.seeds=3"], lambda name, config: again.append(config.seed))
-    assert again == [2, 2, 2] and support.verdicts(folder)["design_changed"]
-    assert "no longer holds: contest.seeds was 2, and is now 3" in (folder / "report.html").read_text()
+    assert again == [2, 2, 2] and "no longer holds" not in (folder / "report.html").read_text()
+    assert json.loads((folder / "contest.json").read_text())["looks"] == {"first": 2, "planned": 2}
+    support.run([*lines, "contest.seeds=3", "contest.margin=5"], pytest.fail)
+    assert "no longer holds: contest.margin was null, and is now 5" in (folder / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_identical_arms_run_once_and_only_the_challengers_pairs_are_tested(tiny, tmp_path):
+    keys = "contest.methods=[grpo,gspo,flipped]", "contest.updates=[1,2]", "contest.lrs=[2e-2]", "contest.control=false"
+    lines = support.arguments(tiny(), tmp_path, *keys, "contest.challenger=gspo")
+    folder = support.run(lines)
+    found = {pair: one["verdict"] for pair, one in support.pairs(folder, VERDICT).items()}
+    one, two = ([f"{name}, {n}" for name in ("gspo", "grpo", "flipped")] for n in ("1 update", "2 updates"))
+    assert list(found) == [(one[0], one[1]), (one[0], one[2]), (two[0], two[1]), (two[0], two[2])]
+    assert (found[one[0], one[1]], found[one[0], one[2]]) == ("identical", "win")
+    assert [path.name for path in folder.glob("final/gspo*")] == ["gspo,2_updates"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gspo", "dapo", "cispo"])
+def test_the_methods_that_count_as_identical_at_one_update_learn_the_same(tiny, tmp_path, method):
+    keys = "train.minibatches=1", "method.average=token", "rollout.resample=0", "kl.beta=0.1"
+    norms = [
+        [row["grad_norm"] for row in parts.metrics(parts.run(tiny(), tmp_path / name, f"method={name}", *keys))]
+        for name in ("grpo", method)
+    ]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4) and all(norms[0])
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ class DiagnoseConfig(Section):
 
 def _are_seeds(seeds: Any) -> bool:
     if not isinstance(seeds, list):
-        return type(seeds) is int and 2 <= seeds <= 10_000
+        return seeds is None or (type(seeds) is int and 2 <= seeds <= 10_000)
     return all(type(seed) is int and 0 <= seed < 2**32 for seed in seeds) and len(set(seeds)) == len(seeds) > 1
 
 
@@ -66,9 +66,21 @@ class ContestConfig(Section):
     updates: Annotated[list[Count], NOT_EMPTY] | None = key(
         None, "Enter each method at each of these numbers of updates per rollout; null leaves `train.*` as it is"
     )
-    seeds: Annotated[Any, SEED_LIST] = key(5, "The seeds to report: a list, or how many to take from `seed` on")
+    challenger: Name | None = key(None, "The one method whose pairs are tested; null tests every pair")
+    margin: Positive | None = key(None, "Arms that surely differ by less than this, in the metric's units, are equal")
+    seeds: Annotated[Any, SEED_LIST] = key(
+        None, "The most seeds of an arm: a list, or a count from `seed` on; null is 5, or as many as a budget allows"
+    )
+    min_seeds: Annotated[int, Field(ge=2)] = key(3, "The seeds of the first round, after which each round adds one")
+    max_steps: Count | None = key(None, "Start no round that would take the whole contest beyond this many steps")
+    max_hours: Positive | None = key(None, "The same limit in hours on the clock")
+    max_dollars: Positive | None = key(None, "The same limit in dollars, at `contest.hourly_price`")
+    hourly_price: Positive | None = key(None, "What the whole machine costs, in dollars an hour")
+    adaptive: bool = key(
+        True, "False trains every arm on all seeds at its best single trial's setting, and judges once", sticky=True
+    )
     budget: Positive = key(4.0, "How much each arm may spend on tuning, counted in whole runs")
-    widen: Natural = key(1, "How many learning rates may be added beyond an edge of the grid")
+    widen: Natural = key(1, "How many values of each numeric key may be added beyond an edge of the grid")
     tuning_seeds: Count = key(1, "How many seeds each trial is averaged over")
     holdout: Count = key(128, "How many problems to keep out of training and validate on, while tuning")
     holdout_samples: Count | None = key(None, "The samples of each of those problems; null is `eval.samples`")
@@ -81,6 +93,10 @@ class ContestConfig(Section):
     keep_rollouts: bool = key(False, "Keep the `rollouts/` of each final run")
     dry_run: bool = key(False, "Check the design, print its cost, and stop")
 
+    def faults(self, config: "Config") -> Iterator[str]:
+        if self.max_dollars and not self.hourly_price:
+            yield "contest.max_dollars needs contest.hourly_price, which is what the whole machine costs an hour"
+
     def replaced_keys(self) -> dict[str, str]:
         """Give the keys that the contest sets for its runs, each with the reason why the user's value is unread."""
         replaced = {
@@ -92,6 +108,8 @@ class ContestConfig(Section):
             replaced["checkpoint.rollouts_gb"] = "contest.keep_rollouts is false"
         if not self.keep_models:
             replaced |= dict.fromkeys(("checkpoint.models", "checkpoint.best_by"), "contest.keep_models is false")
+        if not self.adaptive:
+            replaced["contest.min_seeds"] = "contest.adaptive is false"
         if self.lrs:
             replaced["optim.lr"] = "contest.lrs takes its place"
         if self.updates:

@@ -1,92 +1,78 @@
 """Plan a contest's arms, seeds and cost from the keys `contest.*`. Nothing here reads a result."""
 
 import math
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from evaluation.metrics.names import KINDS, REWARD, reported_ks
+from evaluation.stats.looks import Looks
+from evaluation.stats.verdicts import Rules, detectable
 from rewards.errors import UserError
-from trainer.config import CHOICES, Config, StageConfig
-from trainer.contest.tuning import LR, Grid, Setting, is_numeric, most_steps, plan_rounds, settings, survivors
-from trainer.runs.defaults import default_rate, follows_default
+from trainer.config import Config, StageConfig
+from trainer.contest.arms import Arm, read_arms
+from trainer.contest.budget import most_seconds
+from trainer.contest.tuning import most_steps, settings, survivors
 
-AROUND = (0.1, 0.3, 1, 3, 10)  # If `contest.lrs` is null, the rates are these multiples of `optim.lr`.
 TUNING_SEEDS = 1_000_000  # The tuning seeds begin this far above `seed`, so that the reported seeds never reach them.
-WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
-
-
-@dataclass(frozen=True)
-class Arm:
-    """One method at one number of updates, with the grid of settings that it is tuned over."""
-
-    method: str  # This is the arm's whole entry in `contest.methods`.
-    updates: int | None  # The arm makes this many updates a rollout. None leaves `train.*` as it is.
-    overrides: list[str]  # All the arm's runs get these.
-    grid: Grid
-    rounds: list[int]  # The rounds of tuning end at these steps.
-    widen: int  # Tuning may try this many rates beyond the grid.
-    short: str  # This is `method` without its grid, unless only the grid tells it from another entry.
-
-    @property
-    def name(self) -> str:
-        """The name that identifies the arm in the contest's folder."""
-        return f"{self.method}, {self.updates} update{'s' * (self.updates > 1)}" if self.updates else self.method
-
-    @property
-    def label(self) -> str:
-        """The name that the results show."""
-        return self.short + self.name.removeprefix(self.method)
-
-    def shared_keys(self, other: "Arm") -> list[str]:
-        """List the keys that two rivals tune over the same values. Rivals make the same number of updates."""
-        if other is self or other.updates != self.updates:
-            return []
-        return [key for key, values in self.grid.items() if len(values) > 1 and other.grid.get(key) == values]
-
-    def with_setting(self, setting: Setting) -> list[str]:
-        return [*self.overrides, *(f"{key}={value}" for key, value in setting.items())]
+# If `contest.seeds` is null, a contest plans for the first count, or for the second if it has a budget of time. With
+# any budget it may go on to the third.
+USUAL_SEEDS, TIMED_SEEDS, MOST_SEEDS = 5, 10, 100
 
 
 @dataclass(frozen=True)
 class Design:
-    """A whole contest. Its counts of runs and steps are upper bounds."""
+    """A whole contest. Its counts of runs and steps are upper bounds for the planned seeds."""
 
     arms: list[Arm]
     steps: int  # A whole run has this many steps.
-    seeds: list[int]  # The results are reported on these seeds.
+    seeds: list[int]  # The results are reported on the first of these seeds, as many as each pair needs.
+    looks: Looks
     tuning_seeds: list[int]
     allowance: int  # Each arm may spend this many steps on tuning, over all its tuning seeds.
     control: bool
     stress: float | None
+    challenger: str | None
 
     @property
-    def final_runs(self) -> int:
-        return (len(self.arms) * (2 if self.stress else 1) + self.control) * len(self.seeds)
+    def trained(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm.same_as is None]
 
     @property
-    def rematch_runs(self) -> int:
-        """Few contests need many rematches, so the other counts leave them out."""
-        return sum(bool(arm.shared_keys(other)) for arm, other in combinations(self.arms, 2)) * len(self.seeds)
+    def runs_a_seed(self) -> int:
+        return len(self.trained) * (2 if self.stress else 1) + self.control
+
+    @property
+    def pairs(self) -> list[tuple[Arm, Arm]]:
+        """The pairs of rivals that are tested. Identical arms count as one."""
+        rivals = [
+            (a, b) for a, b in combinations(self.arms, 2) if a.updates == b.updates and a.trained is not b.trained
+        ]
+        tested = [(a, b) for a, b in rivals if self.challenger in (None, a.short, b.short)]
+        return list({frozenset((a.trained.name, b.trained.name)): (a, b) for a, b in tested}.values())
+
+    @property
+    def rematches(self) -> int:
+        return sum(bool(first.shared_keys(second)) for first, second in self.pairs)
 
     @property
     def tuning_steps(self) -> int:
-        each = [most_steps(len(settings(arm.grid)), arm.rounds, arm.widen) for arm in self.arms]
+        each = [most_steps(len(settings(arm.grid)), arm.rounds, arm.extra) for arm in self.trained]
         return sum(each) * len(self.tuning_seeds)
-
-    @property
-    def all_steps(self) -> int:
-        return self.tuning_steps + self.final_runs * self.steps
 
     @property
     def validations(self) -> int:
-        each = [sum(survivors(len(settings(arm.grid)), len(arm.rounds))) + arm.widen for arm in self.arms]
+        each = [sum(survivors(len(settings(arm.grid)), len(arm.rounds))) + arm.extra for arm in self.trained]
         return sum(each) * len(self.tuning_seeds)
 
-    def tests(self, every: int | None) -> int:
-        """Count the evaluations on the test set, of the starting model and of each final run."""
-        return len(self.seeds) + self.final_runs * (math.ceil(self.steps / every) if every else 1)
+    @property
+    def least_steps(self) -> int:
+        """The steps up to the first look, without rematches."""
+        return self.tuning_steps + self.runs_a_seed * self.looks.first * self.steps
+
+    @property
+    def all_steps(self) -> int:
+        return self.tuning_steps + (self.runs_a_seed + self.rematches) * self.looks.planned * self.steps
 
 
 def plan_contest(config: Config) -> Design:
@@ -94,26 +80,35 @@ def plan_contest(config: Config) -> Design:
         raise UserError(fault)
     contest = config.contest
     steps = config.train.steps or sum(stage.steps for stage in config.curriculum.stages)
-    seeds = list(range(config.seed, config.seed + contest.seeds)) if isinstance(contest.seeds, int) else contest.seeds
-    tuning_seeds = [(config.seed + TUNING_SEEDS + index) % 2**32 for index in range(contest.tuning_seeds)]
-    if shared := set(seeds) & set(tuning_seeds):
-        raise UserError(f"contest.seeds holds {min(shared)}, which tuning uses; report on other seeds")
     allowance = math.floor(round(contest.budget * steps, 6))
-    counts: list[int | None] = [*contest.updates] if contest.updates else [None]
-    arms = [
-        _arm(config, " ".join(WORD.findall(entry)), updates, steps, allowance // len(tuning_seeds))
-        for entry in contest.methods
-        for updates in counts
-    ]
+    arms = read_arms(config, steps, allowance // contest.tuning_seeds)
     if twice := [arm.name for arm in arms if [other.name for other in arms].count(arm.name) > 1]:
         raise UserError(f"contest.methods or contest.updates gives {twice[0]} twice; list each once")
     if len(arms) + contest.control < 2:
         raise UserError("a contest needs two arms; add to contest.methods, or set contest.control=true")
-    return Design(arms, steps, list(seeds), tuning_seeds, allowance, contest.control, contest.stress)
+    if contest.challenger not in (None, *(names := dict.fromkeys(arm.short for arm in arms))):
+        listed = ", ".join(map(repr, names))
+        raise UserError(f"contest.challenger={contest.challenger} is none of the methods; choose from {listed}")
+
+    is_open_ended = contest.seeds is None and contest.adaptive and bool(contest.max_steps or most_seconds(contest))
+    given = contest.seeds or (MOST_SEEDS if is_open_ended else max(USUAL_SEEDS, contest.min_seeds))
+    seeds = list(range(config.seed, config.seed + given) if isinstance(given, int) else given)
+    tuning_seeds = [(config.seed + TUNING_SEEDS + index) % 2**32 for index in range(contest.tuning_seeds)]
+    if shared := set(seeds) & set(tuning_seeds):
+        raise UserError(f"contest.seeds holds {min(shared)}, which tuning uses; report on other seeds")
+    looks = Looks(min(contest.min_seeds, len(seeds)) if contest.adaptive else len(seeds), len(seeds))
+    design = Design(
+        arms, steps, seeds, looks, tuning_seeds, allowance, contest.control, contest.stress, contest.challenger
+    )
+    if not is_open_ended:
+        return design
+    afforded = contest.max_steps and (contest.max_steps - design.tuning_steps) // (design.runs_a_seed * steps)
+    planned = TIMED_SEEDS if afforded is None else min(afforded, len(seeds))
+    return replace(design, looks=Looks(looks.first, max(planned, looks.first)))
 
 
 def describe_cost(design: Design, config: Config) -> list[str]:
-    rollout, runs, stages = config.rollout, design.all_steps / design.steps, config.curriculum.stages
+    rollout, contest, stages, looks = config.rollout, config.contest, config.curriculum.stages, design.looks
     a_run = sum(
         stage.steps
         * (stage.prompts or rollout.prompts)
@@ -121,94 +116,43 @@ def describe_cost(design: Design, config: Config) -> list[str]:
         * (stage.max_new_tokens or rollout.max_new_tokens)
         for stage in stages or [StageConfig(steps=design.steps)]
     )
-    finalists = f"{len(design.arms)} arms" + (" at two learning rates" if design.stress else "")
+    finalists = f"{len(design.trained)} arms" + (" at two learning rates" if design.stress else "")
     finalists += " and a control" if design.control else ""
-    samples, rematches = config.contest.holdout_samples or config.eval.samples, design.rematch_runs
+    seeds = f"{looks.first} to {looks.planned}" if looks.first < looks.planned else looks.planned
+    samples, rematches = contest.holdout_samples or config.eval.samples, design.rematches * looks.planned
+    given = {"{:,} steps": contest.max_steps, "{:g} hours": contest.max_hours, "${:g}": contest.max_dollars}
+    limits = " or ".join(text.format(value) for text, value in given.items() if value)
+    beyond = ", and open pairs get more seeds until then" * (len(design.seeds) > looks.planned)
+    lead = detectable(Rules(looks if contest.adaptive else None), looks.planned, len(design.pairs) or 1)
+    power = (
+        f"Power: {looks.planned} seeds find a lead of about {lead:.1f} standard deviations of a run, four times in five"
+    )
     return [
-        f"Tuning: {len(design.arms)} arms, each allowed {design.allowance:,} steps; at most {design.tuning_steps:,} "
-        f"steps, and {design.validations:,} evaluations on {config.contest.holdout:,} validation problems × {samples}",
-        f"Final runs: {finalists}, each for {len(design.seeds)} seeds × {design.steps:,} steps, and "
-        f"{design.tests(config.eval.every):,} evaluations on the test set",
-        f"In all: at most {design.all_steps:,} steps, which is {runs:,.1f} whole runs, of up to {a_run:,} sampled "
-        "tokens each",
-        *[f"Rematches, only where an arm leads at another setting: at most {rematches:,} more runs"] * bool(rematches),
+        *(f"Identical: {arm.label} shares the runs of {arm.same_as.label}" for arm in design.arms if arm.same_as),
+        f"Tuning: {len(design.trained)} arms, each allowed {design.allowance:,} steps; at most {design.tuning_steps:,} "
+        f"steps, and {design.validations:,} evaluations on {contest.holdout:,} validation problems × {samples}",
+        f"Final runs: {finalists}, each for {seeds} seeds × {design.steps:,} steps, with evaluations on the test set",
+        *[f"Rematches, only where two arms chose different settings: at most {rematches:,} runs"] * bool(rematches),
+        f"In all: at most {design.all_steps:,} steps, which is {design.all_steps / design.steps:,.1f} whole runs, of "
+        f"up to {a_run:,} sampled tokens each",
+        *[power] * bool(design.pairs),
+        *[f"Budget: the contest stops before it passes {limits}{beyond}"] * bool(limits),
     ]
 
 
-def projected_seconds(config: Config, run: float, test: float, sample: float) -> float:
-    """Bound a contest's time with one job at once, from the seconds of a `run`, a `test` and a validation `sample`."""
-    design, contest = plan_contest(config), config.contest
+def projected_seconds(
+    config: Config, run: float, test: float, sample: float, seeds: float | None = None, runs: float | None = None
+) -> float:
+    """Project a contest's time with one job at once, from the seconds of a `run`, a `test` and a validation `sample`.
+
+    It has so many final `runs` over so many `seeds`. By default no pair stops early, and every rematch is needed.
+    """
+    design, contest, every = plan_contest(config), config.contest, config.eval.every
+    seeds = seeds or design.looks.planned
+    runs = runs or seeds * (design.runs_a_seed + design.rematches)
     samples = design.validations * contest.holdout * (contest.holdout_samples or config.eval.samples)
-    return design.all_steps / design.steps * run + design.tests(config.eval.every) * test + samples * sample
-
-
-def _arm(config: Config, entry: str, updates: int | None, steps: int, allowance: int) -> Arm:
-    """Read an entry of `contest.methods`, such as "quatro kl.beta=0.1 method.delta=0.1,0.01"."""
-    contest, (method, *words) = config.contest, WORD.findall(entry)
-    grid = {LR: [f"{rate:.6g}" for rate in contest.lrs or [_centre(config, words) * factor for factor in AROUND]]}
-    overrides = [f"method={method}", *_updates(config, updates)]
-    unreadable = UserError(f"contest.methods: cannot read {entry!r}; write a method, then key=value or key=a,b,c")
-    if not re.fullmatch(r"[\w./-]+", method):
-        raise unreadable
-    for word in words:
-        key, equals, text = word.partition("=")
-        values = _values(word)
-        if not equals or not all(values) or re.match(r"\w+\(", text):
-            raise unreadable
-        if updates and key in ("train.minibatches", "train.epochs"):
-            raise UserError(f"contest.methods: {entry!r} sets {key}, as contest.updates does; leave one out")
-        if len(values) > 1 or key == LR:
-            grid[key] = values
-        else:
-            overrides.append(word)
-    if not is_numeric(grid[LR]) or min(map(float, grid[LR])) <= 0:
-        raise UserError(f"contest.methods: the learning rates of {entry!r} must be numbers above 0")
-    grid[LR] = [f"{float(rate):.6g}" for rate in grid[LR]]
-    for key, values in grid.items():
-        if len(set(values)) < len(values):
-            raise UserError(f"contest: the grid of {entry!r} has a value of {key} twice; list each once")
-        if is_numeric(values):
-            values.sort(key=float)
-    count, widen = len(settings(grid)), contest.widen if len(grid[LR]) > 1 else 0
-    if (rounds := plan_rounds(count, steps, allowance, widen)) is None:
-        raise UserError(
-            f"contest.budget={contest.budget:g} allows {allowance} steps a tuning seed, too few for the {count} "
-            f"settings of {entry!r}; raise it or train.steps, or shorten the grid"
-        )
-    short = _without_grid(entry)
-    is_clear = [*map(_without_grid, contest.methods)].count(short) == 1
-    return Arm(entry, updates, overrides, grid, rounds, widen, short if is_clear else entry)
-
-
-def _centre(config: Config, words: list[str]) -> float:
-    """Give an arm's middle rate: `optim.lr` if the user set it, and else the default of its optimiser and adapter."""
-    if not follows_default(config, LR):
-        return config.optim.lr
-    names = {"optim": config.optim.name, "adapter": config.adapter.name}
-    for key, _, value in (word.lstrip("+").partition("=") for word in words):
-        if (group := key.removesuffix(".name")) in names and value in CHOICES[f"{group}.name"]:
-            names[group] = value
-    return default_rate(**names, command="train")
-
-
-def _values(word: str) -> list[str]:
-    """Split the values of `key=a,b,c`. A list, a dict or quoted text is one value."""
-    text = word.partition("=")[2]
-    return [text] if re.search(r"""[\[{'"]""", text) else text.split(",")
-
-
-def _without_grid(entry: str) -> str:
-    return " ".join(word for word in WORD.findall(entry) if len(_values(word)) == 1)
-
-
-def _updates(config: Config, updates: int | None) -> list[str]:
-    """Reach the number of updates with as many minibatches as possible, which cost nothing more, and then by epochs."""
-    if updates is None:
-        return []
-    usual = config.rollout.prompts
-    prompts = min((stage.prompts or usual for stage in config.curriculum.stages), default=usual)
-    minibatches = max(count for count in range(1, min(updates, prompts) + 1) if updates % count == 0)
-    return [f"train.minibatches={minibatches}", f"train.epochs={updates // minibatches}"]
+    tests = seeds + runs * (math.ceil(design.steps / every) if every else 1)
+    return (design.tuning_steps / design.steps + runs) * run + tests * test + samples * sample
 
 
 def _faults(config: Config) -> Iterator[str]:
@@ -221,8 +165,6 @@ def _faults(config: Config) -> Iterator[str]:
     for key, value in (early | {"curriculum.stop_after": config.curriculum.stop_after}).items():
         if value is not None:
             yield f"{key} would end a contest's runs early; set it to null. train.deadline limits the whole contest"
-    if contest.seeds is None:
-        yield "contest.seeds must be a count or a list of seeds, not null"
     if config.sweep.objective:
         yield "a contest chooses by contest.metric; set sweep.objective=null"
     if train.holdout or config.reward.shuffle:

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from evaluation.files.keys import flatten, matches_any
 from evaluation.files.runs import CONTEST_FILE, VERDICTS_FILE, Run, describe_edits, edited, read_record
 from evaluation.files.writing import FORMAT_VERSION, check_replaceable, is_page, record_with, write_json
+from evaluation.stats.looks import Looks
 from rewards.errors import UserError
 from trainer.config import SEEDS, Config, defaults_of, free_keys
 from trainer.contest.tuning import DIVERGED
@@ -23,7 +24,8 @@ from trainer.runs.folder import begun_record, has_progress
 log = logging.getLogger(__name__)
 
 PARTS = ("tuning", "start", "final")
-INCIDENTAL = ("contest.dry_run", "contest.keep_models", "train.baseline")
+# No verdict depends on these keys. A budget decides only how far a contest gets, and its looks allow for any end.
+INCIDENTAL = ("contest.dry_run", "contest.keep_models", "contest.max_*", "contest.hourly_price", "train.baseline")
 BINDING = ("contest.*", "seed", "eval.path", "eval.sets.*")  # A comparison ignores these keys, but a design must not.
 INPUTS = {"weights": "starting weights", "data_sha256": "training data", "eval_sha256": "test problems"}
 CHANGEABLE = ("contest.*", "hardware.*")  # A change in these keys keeps the existing runs valid, and the page says so.
@@ -33,7 +35,7 @@ def design_keys(config: Config) -> dict[str, Any]:
     """Select the keys that decide what a contest finds."""
     free, keys = free_keys(SEEDS), flatten(asdict(config))
     decisive = [key for key in keys if matches_any(key, BINDING) or not matches_any(key, free)]
-    return {key: keys[key] for key in decisive if key not in INCIDENTAL}
+    return {key: keys[key] for key in decisive if not matches_any(key, INCIDENTAL)}
 
 
 class ContestFolder:
@@ -56,11 +58,18 @@ class ContestFolder:
         except Timeout:
             raise UserError(f"another process is using {self.path}; wait for it, or set another output_dir") from None
 
-    def register(self, design: dict[str, Any], recipes: dict[str, dict[str, Any]]) -> None:
+    def register(
+        self,
+        design: dict[str, Any],
+        recipes: dict[str, dict[str, Any]],
+        seeds: Sequence[int] = (),
+        looks: Looks | None = None,
+    ) -> None:
         """Take up this design, and note how it differs from the stored one. `recipes` has each arm's own keys."""
         begun = [run for run in self._runs() if has_progress(run)]
-        self.record = {"format_version": FORMAT_VERSION, "design": design, "recipes": recipes}
-        self.record |= {"changes": [], "scores": {}, "inputs": {}, "hashes": {}}
+        self.record = {"format_version": FORMAT_VERSION, "design": design, "recipes": recipes, "seeds": list(seeds)}
+        self.record |= {"looks": looks and asdict(looks), "out_of_budget": False}
+        self.record |= {"changes": [], "scores": {}, "inputs": {}, "hashes": {}, "spent": {}}
         if not begun:
             return
         stored = read_record(self.path / CONTEST_FILE)
@@ -75,7 +84,14 @@ class ContestFolder:
                 "output_dir"
             )
         tested = any(any(run.glob("eval/*/*")) for run in begun if not run.is_relative_to(self.path / "tuning"))
-        self.record |= {key: stored[key] for key in ("changes", "scores", "inputs", "hashes")}
+        self.record |= {key: stored[key] for key in ("changes", "scores", "inputs", "hashes", "spent")}
+        # The looks that were planned hold however many seeds follow, so more seeds change nothing.
+        was, first = stored.get("seeds", []), looks and stored["looks"] and stored["looks"]["first"]
+        goes_on = first and first <= len(seeds) and all(old == new for old, new in zip(was, seeds, strict=False))
+        if goes_on and tested and "contest.min_seeds" not in changed:
+            self.record["looks"] = stored["looks"]
+        if goes_on or was == list(seeds):
+            changed.pop("contest.seeds", None)
         self.record["recipes"] = stored["recipes"] | recipes
         for key, (before, after) in changed.items():
             log.warning("The design changes, and the page will say so: %s was %r, and is now %r", key, before, after)
@@ -163,6 +179,17 @@ class ContestFolder:
     def ended(self, run: str) -> bool:
         stored = self._run(run)
         return stored.diverged or stored.finished
+
+    def steps_done(self, whole: int) -> dict[str, int]:
+        """Count the steps of each trial that has a score, and of each final run that has ended, under any design."""
+        done: dict[str, int] = {}
+        for run, _, step in (key.rpartition("/eval/step-") for key in self.record["scores"]):
+            done[run] = max(done.get(run, 0), int(step))
+        return done | dict.fromkeys(filter(self.ended, self.names("final")), whole)
+
+    def names(self, part: str = "") -> list[str]:
+        """Name the runs that have begun, in one of the `PARTS` or in all."""
+        return [name for run in self._runs() if (name := str(run.relative_to(self.path))).startswith(part)]
 
     def remove_checkpoints(self, runs: Iterable[str]) -> None:
         for run in runs:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations, product
@@ -11,7 +11,9 @@ from typing import Any
 
 from evaluation.stats.contest import Contest
 from trainer.config import Config, override
-from trainer.contest.design import Arm, Design
+from trainer.contest.arms import Arm
+from trainer.contest.budget import Budget
+from trainer.contest.design import Design
 from trainer.contest.folder import ContestFolder
 from trainer.contest.tuning import DIVERGED, LR, Setting, Tuning, tune
 from trainer.system.run_config import EPISODE_KEYS, FORMAT_KEYS
@@ -34,10 +36,20 @@ class Finalist:
 
 
 class Schedule:
-    def __init__(self, config: Config, design: Design, folder: ContestFolder, rewarded: list[Arm]) -> None:
-        """`rewarded` has the arms that learn from rewards, of which one can serve as the control."""
-        self.contest, self.design, self.folder, self.rewarded = config.contest, design, folder, rewarded
+    def __init__(
+        self,
+        config: Config,
+        design: Design,
+        folder: ContestFolder,
+        rewarded: list[str],
+        allowed: Callable[[Arm, Setting], bool],
+    ) -> None:
+        """`rewarded` names the arms that can serve as the control. `allowed` checks a setting beyond an arm's grid."""
+        self.contest, self.design, self.folder = config.contest, design, folder
+        self.rewarded, self.allowed = rewarded, allowed
         self.tunings: dict[str, Tuning] = {}
+        self.wanted: Runs = {}  # These runs are due, and the budget allows them.
+        self.budget: Budget | None = None
         self.every = config.eval.every or 0  # A contest neither pays for the default curve nor shows it.
         # The starting model is prompted as the arms are, and not as it was in the run that it may have come from.
         keys = [key.split(".") for key in (*FORMAT_KEYS, *EPISODE_KEYS, "prompt.max_tokens", "eval.max_new_tokens")]
@@ -45,48 +57,51 @@ class Schedule:
 
     def update(self) -> None:
         """Read the runs' results, store where the contest stands, and remove the checkpoints that it is done with."""
-        design = self.design
-        self.folder.check_inputs()
+        design, folder = self.design, self.folder
+        folder.check_inputs()
         for run in self._starts():  # If no arm is tuned, only these runs can show early that the task lacks the metric.
-            self.folder.measured(run, 0, self.contest.metric)
-        self.tunings = {
-            arm.name: tune(arm.grid, arm.rounds, arm.widen, partial(self._score, arm)) for arm in design.arms
-        }
-        self.folder.save(
+            folder.measured(run, 0, self.contest.metric)
+        for arm in design.arms:
+            score, allowed = partial(self._score, arm), partial(self.allowed, arm.trained)
+            self.tunings[arm.name] = tune(arm.grid, arm.rounds, arm.widen, score, self.contest.adaptive, allowed)
+        done = folder.steps_done(design.steps)
+        self.budget = self.budget or Budget(self.contest, folder.record["spent"], sum(done.values()))
+        folder.save(
             steps=design.steps,
-            seeds=design.seeds,
             tuning_seeds=design.tuning_seeds,
             allowance=design.allowance,
             tuning=[self._describe(arm) for arm in design.arms],
             start=list(self._starts()),
             finalists=[self._describe_finalist(one) for one in self._finalists()],
             rematches=[self._describe_finalist(one) | {"rival": rival} for rival, one in self._rematches()],
+            spent=self.budget.count(sum(done.values())),
         )
+        self.wanted, steps = self._due(done)
+        if self.wanted and not self.budget.allows(steps):
+            self.wanted = {}
+            folder.save(out_of_budget=True)
         self._tidy()
 
-    def wanted(self) -> Runs:
-        """List the runs that are due. No run evaluates on the test set until every arm's setting is chosen.
+    def _due(self, done: dict[str, int]) -> tuple[Runs, int]:
+        """List the runs that are due, and count their steps. No run sees the test set until every setting is chosen.
 
         The arms are tuned one after another, so that few checkpoints wait on the disk.
         """
         if finalists := self._finalists():
-            return self._left([]) or self._left(finalists) or self._left(self._due_rematches())
-        return {
-            run: self._trial_overrides(arm, trial.setting, trial.steps, seed)
-            for arm in self.design.arms
-            for trial in self.tunings[arm.name].wanted
-            for seed, run in self._tuning_runs(arm, trial.setting).items()
-            if self.folder.score(run, trial.steps, self.contest.metric) is None
-        }
-
-    def steps_done(self) -> int:
-        tuned = sum(tuning.steps for tuning in self.tunings.values()) * len(self.design.tuning_seeds)
-        return tuned + self.design.steps * sum(map(self.folder.ended, self._final_runs(self._finalists())))
-
-    def _left(self, finalists: list[Finalist]) -> Runs:
-        """List the evaluations of the starting model, and the finalists' runs, that have not ended."""
-        runs = self._starts() | self._final_runs(finalists)
-        return {run: overrides for run, overrides in runs.items() if not self.folder.ended(run)}
+            due = Contest(self.folder.path).wanted
+            starts, final = self._starts(), self._final_runs([*finalists, *(one for _, one in self._rematches())])
+            if next(iter(starts)) in due:  # The starting model goes first, to show a fault in the test set at once.
+                final = {}
+            runs = {run: overrides for run, overrides in (starts | final).items() if run in due}
+            return runs, self.design.steps * len(runs.keys() & final.keys())
+        runs, steps = {}, 0
+        for arm in self.design.trained:
+            for trial in self.tunings[arm.name].wanted:
+                for seed, run in self._tuning_runs(arm, trial.setting).items():
+                    if self.folder.score(run, trial.steps, self.contest.metric) is None:
+                        runs[run] = self._trial_overrides(arm, trial.setting, trial.steps, seed)
+                        steps += trial.steps - done.get(run, 0)
+        return runs, steps
 
     def _score(self, arm: Arm, setting: Setting, steps: int) -> float | None:
         found = [self.folder.score(run, steps, self.contest.metric) for run in self._tuning_runs(arm, setting).values()]
@@ -97,8 +112,8 @@ class Schedule:
         # A run cannot go back to an earlier step, so under another design an arm is tuned afresh.
         contest = self.contest
         validation = contest.holdout, contest.holdout_samples, contest.metric, contest.tuning_seeds
-        plan = _digest((arm.grid, arm.rounds, arm.widen, *validation))
-        place = f"tuning/{_folder_name(arm.name)}-{plan}"
+        plan = _digest((arm.grid, arm.rounds, arm.extra, *validation))
+        place = f"tuning/{_folder_name(arm.trained.name)}-{plan}"
         return {seed: f"{place}/{_run_name(setting, seed)}" for seed in self.design.tuning_seeds}
 
     def _trial_overrides(self, arm: Arm, setting: Setting, steps: int, seed: int) -> list[str]:
@@ -123,7 +138,7 @@ class Schedule:
                 finalists.append(Finalist(f"{arm.label}, high rate", arm, setting, is_stressed=True))
         if self.design.control:
             scores = {name: DIVERGED if trial.score is None else trial.score for name, trial in best.items()}
-            arm = max(self.rewarded, key=lambda arm: scores[arm.name])
+            arm = max((arm for arm in self.design.arms if arm.name in self.rewarded), key=lambda arm: scores[arm.name])
             finalists.append(Finalist(f"control ({arm.label})", arm, best[arm.name].setting, is_control=True))
         return finalists
 
@@ -134,10 +149,6 @@ class Schedule:
             setting = one.setting | {key: rival.setting[key] for key in one.arm.shared_keys(rival.arm)}
             if setting != one.setting:
                 yield rival.name, Finalist(one.name, one.arm, setting)
-
-    def _due_rematches(self) -> list[Finalist]:
-        due = Contest(self.folder.path).rematches
-        return [one for rival, one in self._rematches() if (rival, one.name) in due]
 
     def _starts(self) -> Runs:
         evaluate = ["command=evaluate", *NO_MODEL, "teacher.name=null", *self.asking]
@@ -150,8 +161,9 @@ class Schedule:
             own = [f"seed={seed}", "checkpoint.final=false", f"eval.every={self.every}"]
             own += (["reward.shuffle=true"] if one.is_control else []) + ([] if self.contest.keep_models else NO_MODEL)
             own += [] if self.contest.keep_rollouts else NO_ROLLOUTS
-            place = f"final/{'control,' if one.is_control else ''}{_folder_name(one.arm.name)}"
-            runs[f"{place}/{_run_name(one.setting, seed)}"] = [*one.arm.with_setting(one.setting), *TRAIN, *own]
+            arm = one.arm.trained
+            place = f"final/{'control,' if one.is_control else ''}{_folder_name(arm.name)}"
+            runs[f"{place}/{_run_name(one.setting, seed)}"] = [*arm.with_setting(one.setting), *TRAIN, *own]
         return runs
 
     def _describe(self, arm: Arm) -> dict[str, Any]:
@@ -173,6 +185,8 @@ class Schedule:
             "spent": tuning.steps * len(self.design.tuning_seeds),
             "best": tuning.best.setting if tuning.best else None,
             "flags": tuning.flags,
+            "curve": tuning.curve,
+            "same_as": arm.same_as and arm.same_as.label,
             "trials": trials,
         }
 
@@ -183,15 +197,14 @@ class Schedule:
 
     def _tidy(self) -> None:
         """Remove the checkpoints of the settings that have been dropped, and of the final runs that have ended."""
-        for arm in self.design.arms:
+        for arm in self.design.trained:
             tuning = self.tunings[arm.name]
             latest = max((trial.steps for trial in tuning.trials), default=0)
             alive = [trial.setting for trial in tuning.trials if trial.steps == latest and not tuning.best]
             for trial in tuning.trials:
                 if trial.setting not in alive:
                     self.folder.remove_checkpoints(self._tuning_runs(arm, trial.setting).values())
-        final = self._final_runs([*self._finalists(), *(one for _, one in self._rematches())])
-        self.folder.remove_checkpoints(filter(self.folder.ended, final))
+        self.folder.remove_checkpoints(filter(self.folder.ended, self.folder.names("final")))
 
 
 def _run_name(setting: Setting, seed: int) -> str:
