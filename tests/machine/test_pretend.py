@@ -104,10 +104,18 @@ def test_a_step_of_several_updates(go, gpu, overrides):
     (row,), record = metrics(folder), ran(folder)
     assert record["hardware"]["device"] == f"pretend {gpu}" and not record["kernels"]["replaced"]
     assert row["updates"] >= 2 and row["trust/sampler_gap"] < 0.1
-    assert bool(go.graphs) == (record["path"] == "fast")
+    assert bool(go.graphs) == record["kernels"]["decode"].startswith("shared_prompt") == ("fast=false" not in overrides)
     if "kernels=auto" in overrides:
         assert record["kernels"]["backend"] == "triton"
-    assert record["kernels"]["update"] == ("flash_attention_3" if go.graphs and gpu == "h100" else "sdpa")
+    flash = record["path"] == "fast" and gpu == "h100"
+    assert record["kernels"]["update"] == ("flash_attention_3" if flash else "sdpa")
+
+
+@slow
+def test_weights_that_stay_in_4_bits_decode_in_cuda_graphs(go, monkeypatch):
+    monkeypatch.setattr("trainer.sampler.weights.EXPANDED_SHARE", 0)
+    folder = go("h100", "adapter=qlora hardware.kernels=auto train.steps=2")
+    assert go.graphs and all(row["trust/sampler_gap"] < 0.1 for row in metrics(folder))
 
 
 @pytest.mark.parametrize(

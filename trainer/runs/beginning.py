@@ -55,7 +55,7 @@ def plan_runtime(config: Config, objects: Objects = NO_OBJECTS) -> Runtime:
     info = describe_model(config.model)
     info = _keep_tokenizer(info, begun, config) if begun else info
     model = plan_model(config, info, ranks)
-    sampler = plan_sampler(config, model, begun and begun["sampler"])
+    sampler = plan_sampler(config, model, begun)
     info.tokenizer.prompt_rules = ranks.on_main(lambda: _prompt_rules(info, folder))
     teacher = None
     if config.teacher.name and config.reads_teacher:
