@@ -1,18 +1,20 @@
 """What the tests on real vLLM and on the stand-in share."""
 
+import sys
 from contextlib import contextmanager
 from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from tests.oracle import plain_logp
+from tests.oracle import drawn_logp, plain_logp
 from tests.parts import configure
 from trainer.learn.build import load_learner
 from trainer.methods.build import build_method
 from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler, PlainSampler, Request, Sampling
 from trainer.sampler.vllm import engine
+from trainer.sampler.vllm.process import contained
 
 VLLM = ("rollout.sampler=vllm", "hardware.cache_gb=0.1", "prompt.max_tokens=200", "rollout.max_new_tokens=12")
 SAMPLING = Sampling(270, temperature=0.7, support_size=5)
@@ -25,10 +27,24 @@ WIDER = {
     "gemma3n": {"head_dim": 32},
     "gpt2": {"n_head": 1},
 }
+WIDER |= {"gemma3_text": WIDER["llama"], "qwen3_moe": WIDER["qwen3"], "qwen3_5_moe_text": WIDER["qwen3_5"]}
+WIDER |= dict.fromkeys(("qwen2_moe", "mixtral", "olmoe"), WIDER["qwen2"])
 
 
 def wide(tiny, kind="qwen2", **changes):
     return tiny(kind, **WIDER[kind], **changes)
+
+
+def import_qwen3_5():
+    """vLLM's module imports image code that needs torchvision, which does not load beside the CPU's torch."""
+    with contained(torch.device("cpu")):
+        for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+            sys.modules.setdefault(f"transformers.models.{name}", MagicMock())
+        from vllm import ModelRegistry
+        from vllm.model_executor.models import qwen3_5
+
+        for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):
+            ModelRegistry.register_model(name, getattr(qwen3_5, name))
 
 
 @contextmanager
@@ -74,6 +90,11 @@ def assert_matches_transformers(policy, completions, sampling, limit=1e-4):
         if sampling.support_size:
             for expected in (logp.topk(sampling.support_size).values, logp.gather(1, completion.support_ids)):
                 torch.testing.assert_close(completion.support_logp, expected, atol=limit, rtol=0)
+
+
+@torch.no_grad()
+def gaps(learner, completions):
+    return torch.cat([drawn_logp(learner.policy.base, c) - c.sampler_logp for c in completions]).abs()
 
 
 def assert_same_tokens(first, second):

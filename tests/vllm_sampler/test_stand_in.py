@@ -16,7 +16,7 @@ import yaml
 from evaluation.files.runs import Run
 from evaluation.stats.arms import group_seeds
 from rewards.errors import UserError
-from tests.parts import SMALL_EVAL, configure, metrics, results, run
+from tests.parts import SMALL_EVAL, configure, learner_and_sampler, metrics, results, run
 from tests.vllm_sampler.support import (
     VLLM,
     assert_matches_transformers,
@@ -29,6 +29,7 @@ from tests.vllm_sampler.support import (
     wide,
 )
 from trainer.collect.groups import Reader
+from trainer.config import HardwareConfig
 from trainer.errors import StepFailed
 from trainer.learn.update import Learner
 from trainer.preflight.cost import worst_step
@@ -143,10 +144,11 @@ def test_choice(caplog, asked, on_gpu, kept, obstacle, chosen):
     ("kind", "overrides", "said"),
     [
         ("qwen2", [], "vLLM is not installed; pip install"),
-        ("qwen2", ["adapter=qlora"], "adapter=qlora .* use adapter=lora"),
+        ("gpt2", ["adapter=qlora", "command=evaluate", *SMALL_EVAL], "adapter=qlora .* gpt2"),
         ("qwen2", ["adapter=lora", "adapter.rank=513"], "adapter.rank=513"),
-        ("gemma3n", ["adapter=lora"], "adapter=lora .* gemma3n"),
+        ("gpt2", ["adapter=lora"], "adapter=lora .* gpt2"),
         ("qwen3_5", [], "hardware.precision=fp32 .* use bf16"),
+        ("qwen3_5_moe_text", [], "hardware.precision=fp32 .* use bf16"),
         ("narrow", [], "heads of size 8"),
     ],
 )
@@ -190,6 +192,14 @@ def test_a_gpu_engine_follows_the_hardware_keys_and_leaves_room_for_the_optimise
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, None))
     with pytest.raises(UserError, match="before any cache"):
         limits.cache_bytes(config, policy)
+
+
+def test_a_gpu_engine_keeps_the_experts_in_their_layout_and_without_an_adapter(tiny):
+    learner, _ = learner_and_sampler(tiny("qwen3_moe"), "adapter=lora")
+    learner.policy.hardware = Hardware(GPU, "bf16")
+    arguments = engine_arguments(learner.policy, HardwareConfig(), 1, 100, 5)
+    assert arguments["moe_backend"] == "triton"
+    assert arguments["lora_target_modules"] == ["k_proj", "o_proj", "q_proj", "v_proj"]
 
 
 def test_the_engine_is_long_enough_for_every_stage_and_the_evaluation():
@@ -259,6 +269,16 @@ def test_a_stale_head_a_wrong_result_and_weights_that_are_not_finite_are_told_ap
         pytest.raises(StepFailed, sampler.refresh).match("lm_head computes with a copy")
         learner.stepper.parameters[3].data.fill_(torch.nan)
         pytest.raises(UserError, sampler.refresh).match("non-finite")
+
+
+def test_one_token_at_other_experts_does_not_stop_a_mixture_but_a_fault_in_all_does(tiny, installed):
+    with started(wide(tiny, "qwen3_moe"), "prompt.max_tokens=30") as (_, _, sampler):
+        norm = sampler.engine.model.model.norm
+        with norm.register_forward_hook(lambda _, __, hidden: hidden * (2 if hidden.shape[1] == 12 else 1)):
+            sampler.refresh()
+        assert sampler.gap < 1e-4
+        with norm.register_forward_hook(lambda _, __, hidden: hidden * 1.05):
+            pytest.raises(StepFailed, sampler.refresh).match("log-probabilities are .* off")
 
 
 def test_a_resumed_run_keeps_vllm(tiny, tmp_path, installed, monkeypatch):

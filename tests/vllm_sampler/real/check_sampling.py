@@ -3,9 +3,7 @@
 import logging
 import os
 import random
-import sys
 from dataclasses import replace
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ import torch
 from transformers import GenerationConfig
 
 from rewards.errors import UserError
-from tests.oracle import drawn_logp
 from tests.vllm_sampler.support import (
     SAMPLING,
     assert_matches_transformers,
@@ -21,7 +18,6 @@ from tests.vllm_sampler.support import (
     builtin,
     check_before_and_after_a_refresh,
     check_under_pressure,
-    move,
     requests,
     sample,
     started,
@@ -30,7 +26,6 @@ from tests.vllm_sampler.support import (
 from trainer.collect.groups import Reader
 from trainer.sampler import Request, Sampling
 from trainer.sampler.vllm import engine
-from trainer.sampler.vllm.process import contained
 
 
 def test_the_process_is_left_as_it_was(tiny):
@@ -55,7 +50,7 @@ def test_the_process_is_left_as_it_was(tiny):
     assert not torch.distributed.is_initialized()
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma3n", "gpt2"])  # llama and qwen3 are untied
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])  # llama and qwen3 are untied
 def test_full_weights(tiny, kind):
     check_before_and_after_a_refresh(wide(tiny, kind))
 
@@ -72,29 +67,6 @@ def test_through_the_transformers_classes_as_newer_releases_run_llama_and_qwen2(
     usual = engine.engine_arguments
     monkeypatch.setattr(engine, "engine_arguments", lambda *a: usual(*a) | {"model_impl": "transformers"})
     check_before_and_after_a_refresh(wide(tiny), f"adapter={adapter}")
-
-
-@pytest.mark.parametrize("adapter", ["none", "lora"])
-def test_qwen3_5(tiny, adapter):
-    with contained(torch.device("cpu")):  # vLLM's module imports image code that needs torchvision
-        for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
-            sys.modules.setdefault(f"transformers.models.{name}", MagicMock())
-        from vllm import ModelRegistry
-        from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
-
-        ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)
-    with started(wide(tiny, "qwen3_5"), "hardware.precision=bf16", f"adapter={adapter}") as (_, learner, sampler):
-        for _ in range(2):
-            sampler.refresh()
-            completions = sample(sampler, requests(), Sampling(270))
-            gap = mean_gap(learner, completions)
-            move(learner, 0.1)
-            assert gap < 0.05 and mean_gap(learner, completions) > 0.5
-
-
-@torch.no_grad()
-def mean_gap(learner, completions):
-    return torch.cat([drawn_logp(learner.policy.base, c) - c.sampler_logp for c in completions]).abs().mean().item()
 
 
 def test_an_adapter_too_small_to_merge_in_bf16_is_applied_and_the_base_stays(tiny):

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from rewards.errors import UserError
 from trainer.config import HardwareConfig
+from trainer.model.adapters import lora_of
 from trainer.model.policy import Policy
 from trainer.sampler.protocol import Request
 from trainer.sampler.vllm.draws import Draws
-from trainer.sampler.vllm.limits import LORA_RANKS
+from trainer.sampler.vllm.limits import LORA_RANKS, MIXTURES
 from trainer.sampler.vllm.process import contained, process_group_kept
 from trainer.sampler.vllm.weights import (
     LOAD_FORMAT,
@@ -23,8 +24,10 @@ from trainer.sampler.vllm.weights import (
     config_folder,
     convolutions_unpacked,
     missing_factors,
+    pack_experts,
     register_loader,
     replace_weights,
+    under_first_names,
     unpack_products,
 )
 from trainer.system.downloads import one_line
@@ -58,7 +61,14 @@ def engine_arguments(policy: Policy, config: HardwareConfig, ranks: int, length:
     }
     if adapters := getattr(policy.model, "peft_config", None):
         rank = min(rank for rank in LORA_RANKS if rank >= adapters["default"].r)
+        # vLLM would otherwise give an empty adapter to every other layer too, the experts included.
+        targets = {name.rpartition(".")[2] for name, module in policy.base.named_modules() if lora_of(module)}
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+        arguments["lora_target_modules"] = sorted(targets)
+    if device == "cuda" and policy.base.config.model_type in MIXTURES:
+        arguments["moe_backend"] = (
+            "triton"  # The other kernels rearrange the experts' weights, which a load would undo.
+        )
     return arguments
 
 
@@ -126,6 +136,8 @@ class Engine:
         """Replace all the weights and forget what the old ones computed. Say what went wrong, if anything."""
         with convolutions_unpacked(self.model):
             fault = replace_weights(self.model, weights)
+        if self.device.type == "cpu":
+            pack_experts(self.model)
         if factors:
             self._load_adapter(factors)
             fault = fault or missing_factors(self.model, factors)
@@ -139,7 +151,7 @@ class Engine:
 
         tensors = {
             f"base_model.model.{name}.lora_{letter}.weight": factor
-            for name, pair in factors.items()
+            for name, pair in under_first_names(self.model, factors).items()
             for letter, factor in zip("AB", pair, strict=True)
         }
         rank = len(next(iter(tensors.values())))

@@ -13,12 +13,14 @@ from trainer.model.policy import Policy
 from trainer.sampler.rows import CPU_CACHE_GB, GPU_CACHE_SHARE, LOGIT_COPIES
 from trainer.sampler.vllm.process import contained
 from trainer.sampler.vllm.weights import trained_shards
+from trainer.sampler.weights import copy_bytes
 from trainer.system.downloads import one_line
 from trainer.system.hardware import Hardware
 
 VERSIONS = ">=0.32,<0.37"
 INSTALL = f"pip install 'vllm{VERSIONS}'"
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_5_text", "gemma3n_text", "gpt2")
+MIXTURES = ("qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "mixtral", "olmoe")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "gemma3n_text", "gpt2", *MIXTURES)
 HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 OLDEST_GPU = (7, 5)
@@ -33,19 +35,17 @@ def find_obstacle(config: Config, model: Any, hardware: Hardware) -> str | None:
 
 def _in_options(config: Config, model: Any, hardware: Hardware) -> str | None:
     name, kind, adapter = f"model.name={config.model.name}", model.model_type, config.adapter
-    lora = adapter.name == "lora" and config.command != "evaluate"  # An evaluation adds no adapter.
+    lora = adapter.name != "none" and config.command != "evaluate"  # An evaluation adds no adapter.
     if kind not in MODEL_TYPES:
         return f"{name} is of type {kind}, whose weights Tether cannot send to vLLM; use {', '.join(MODEL_TYPES)}"
     head_size = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
     if head_size not in HEAD_SIZES:
         return f"{name} has attention heads of size {head_size}, for which vLLM has no kernel; use another model"
-    if adapter.name == "qlora":
-        return "adapter=qlora trains on 4-bit weights, which cannot be sent to vLLM; use adapter=lora"
-    if lora and kind in ("gemma3n_text", "gpt2"):
-        return f"adapter=lora is not served by vLLM for {kind}; use adapter=none"
+    if kind == "gpt2" and (lora or adapter.name == "qlora"):
+        return f"adapter={adapter.name} is not served by vLLM for {kind}; use adapter=none"
     if lora and adapter.rank > LORA_RANKS[-1]:
         return f"adapter.rank={adapter.rank} is above vLLM's largest, {LORA_RANKS[-1]}; lower it"
-    if kind == "qwen3_5_text" and hardware.precision != "bf16":
+    if kind.startswith("qwen3_5") and hardware.precision != "bf16":
         return f"hardware.precision={hardware.precision} is not served by vLLM's linear attention; use bf16"
     if lora and hardware.device.type == "cuda" and hardware.precision == "fp32":
         return "hardware.precision=fp32 is not served by vLLM's LoRA kernels; use bf16 or fp16"
@@ -93,14 +93,15 @@ def cache_bytes(config: HardwareConfig, policy: Policy) -> int:
         return int((config.cache_gb or CPU_CACHE_GB) * 2**30)
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(hardware.device)[0]
-    weights = sum(parameter.numel() for parameter in policy.parameters()) * hardware.dtype.itemsize
+    weights = copy_bytes(policy, hardware.dtype)
     # AdamW keeps two moments, and the other optimisers keep less.
     moments = (2 if hardware.optimizer == "paged_8bit" else 8) * sum(shard.numel() for shard in trained_shards(policy))
     logits = config.sample_rows * policy.base.config.vocab_size * 4 * LOGIT_COPIES
     needed = weights + moments + logits + ENGINE_BYTES
     if needed >= free:
+        adapter = "" if hasattr(policy.model, "peft_config") else "use adapter=lora, "
         raise UserError(
             f"vLLM and the optimiser need {needed / 2**30:.1f} GiB before any cache, and {free / 2**30:.1f} are free; "
-            "lower hardware.sample_rows, use adapter=lora, or set rollout.sampler=builtin"
+            f"lower hardware.sample_rows, {adapter}or set rollout.sampler=builtin"
         )
     return int((free - needed) * GPU_CACHE_SHARE)

@@ -16,7 +16,7 @@ from trainer.sampler.protocol import Request, Sampling
 from trainer.sampler.rows import NON_FINITE
 from trainer.sampler.vllm.draws import Draws
 from trainer.sampler.vllm.engine import Engine
-from trainer.sampler.vllm.limits import PROBE_TOKENS
+from trainer.sampler.vllm.limits import MIXTURES, PROBE_TOKENS
 from trainer.sampler.vllm.weights import base_weights, lora_weights, trained_shards
 from trainer.system.ranks import Ranks
 from trainer.types import Completion
@@ -121,9 +121,12 @@ class VllmSampler:
         sampling = Sampling(self.vocabulary, temperature=policy.temperature, support_size=8)
         completions = [completion for _, completion in self.generate(requests, sampling)]
         batch = collate(completions, policy.hardware.device)
-        gaps = policy.score(completions, batch).support_logp - batch.support_logp
+        gaps = (policy.score(completions, batch).support_logp - batch.support_logp).abs()
+        if policy.base.config.model_type in MIXTURES:
+            # Rounding now and then sends a token to another expert, which moves it far. A fault moves most tokens.
+            gaps = gaps.mean(1).median()
         # A low temperature magnifies rounding errors too, so the gap is scaled back to a temperature of 1.
-        return gaps.abs().mean().item() * policy.temperature
+        return gaps.mean().item() * policy.temperature
 
     def _stop_on(self, fault: str | None) -> None:
         """Stop every rank if any of them has a fault, at a point where the weights can still be saved."""

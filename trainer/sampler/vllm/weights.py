@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,14 @@ from torch.distributed.tensor import DTensor
 
 from trainer.model.adapters import lora_of
 from trainer.model.policy import trainable
+from trainer.sampler.weights import values
 from trainer.system.downloads import one_line
 from trainer.system.shards import whole
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # This maps a layer's name to LoRA's A and scaled B.
 LOAD_FORMAT = "tether"
+# vLLM knows these parts of a model type by the names in its first checkpoints, which transformers has since changed.
+RENAMED = {"mixtral": {".mlp.": ".block_sparse_moe.", ".gate_up_proj": ".w13", ".down_proj": ".w2"}}
 
 
 def config_folder(model: Any) -> str:
@@ -33,6 +37,7 @@ def config_folder(model: Any) -> str:
 
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    vars(config).pop("quantization_config", None)  # vLLM gets the values that QLoRA's 4-bit weights stand for.
     text = config.to_json_string(use_diff=False)
     folder = Path(envs.VLLM_CACHE_ROOT, "tether", hashlib.sha256(text.encode()).hexdigest()[:16])
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +49,9 @@ def config_folder(model: Any) -> str:
 
 def register_loader(body: type) -> None:
     """Give vLLM a loader that reads no checkpoint. `body` is the policy's transformers class without the head."""
+    from vllm.model_executor.layers.fused_moe import layer as experts
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+    from vllm.model_executor.models.interfaces import SupportsLoRA
 
     @register_model_loader(LOAD_FORMAT)
     class Zeros(BaseModelLoader):
@@ -54,7 +61,10 @@ def register_loader(body: type) -> None:
             pass
 
         def create_model(self, *args: Any, **kwargs: Any) -> Any:
-            return _with_own_class(body, partial(super().create_model, *args, **kwargs))
+            # The experts never have an adapter, but vLLM 0.32 gives them LoRA's kernels if any other layer has one.
+            usual = experts.FusedMoEConfig
+            with patch.object(experts, "FusedMoEConfig", lambda **given: usual(**given | {"is_lora_enabled": False})):
+                return _with_own_class(body, partial(super().create_model, *args, **kwargs))
 
         def load_weights(self, model: Any, model_config: Any) -> None:
             for parameter in model.parameters():
@@ -63,6 +73,8 @@ def register_loader(body: type) -> None:
                 layer._cpu_skip_gemm_dispatch = getattr(getattr(layer, "weight", None), "ndim", 0) == 2
             if model_config.hf_config.model_type == "gemma3n_text":
                 model.register_forward_pre_hook(_add_per_layer_inputs, with_kwargs=True)
+                # The class does not declare that it takes LoRA, although all of its layers do.
+                model.__class__ = type(type(model).__name__, (type(model), SupportsLoRA), {})
 
 
 def unpack_products(model: Any) -> None:
@@ -81,6 +93,13 @@ def convolutions_unpacked(model: Any) -> Iterator[None]:
     yield
     for layer in packed:
         layer.quant_method.process_weights_after_loading(layer)
+
+
+def pack_experts(model: Any) -> None:
+    """Rearrange the experts' new weights for the CPU's kernel, which vLLM itself does only after its first load."""
+    for layer in model.modules():
+        if "w13_weight" in layer._parameters:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _with_own_class(shared: type, create: Callable[[], Any]) -> Any:
@@ -114,10 +133,13 @@ def _add_per_layer_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def base_weights(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Yield the weights one whole tensor at a time, named as in a checkpoint. Every rank must read to the end."""
+    renamed = {".base_layer.": ".", **RENAMED.get(model.config.model_type, {})}
     for name, parameter in model.named_parameters():
         if ".lora_" not in name:
             kept = torch.float32 if name.endswith(".A_log") else dtype  # vLLM holds Qwen3.5's decay rates in fp32.
-            yield name.replace(".base_layer.", "."), whole(parameter).to(kept)
+            for old, new in renamed.items():
+                name = name.replace(old, new)
+            yield name, values(parameter).to(kept)
 
 
 def trained_shards(model: Any) -> Iterator[Tensor]:
@@ -129,6 +151,14 @@ def lora_weights(model: Any, dtype: torch.dtype) -> Factors:
     """Return LoRA's factors. They are not merged, since half precision would round most of a small adapter away."""
     adapted = ((name, lora) for name, module in model.named_modules() if (lora := lora_of(module)))
     return {name: (whole(a).to(dtype), (whole(b) * scale).to(dtype)) for name, (a, b, scale) in adapted}
+
+
+def under_first_names(target: Any, factors: Factors) -> Factors:
+    """Rename the layers of a module that vLLM holds twice, such as a shared expert. Its LoRA knows only one name."""
+    first = {module: name for name, module in target.named_modules()}
+    names = {name: first[module] for name, module in target.named_modules(remove_duplicate=False)}
+    parts = ((*name.rsplit(".", 1), pair) for name, pair in factors.items())
+    return {f"{names.get(parent, parent)}.{layer}": pair for parent, layer, pair in parts}
 
 
 @torch.no_grad()
@@ -150,7 +180,7 @@ def replace_weights(target: Any, weights: Iterator[tuple[str, Tensor]]) -> str |
     fault = copies and f"{copies} computes with a copy that new weights do not reach"
     try:
         target.load_weights(weights)
-    except (AssertionError, KeyError, ValueError) as error:  # vLLM's model lacks such a name or shape.
+    except (AssertionError, AttributeError, KeyError, ValueError) as error:  # vLLM's model lacks such a name or shape.
         fault = f"it refused them ({one_line(error)})"
     for _ in weights:  # Sharded ranks gather each weight together, so none may stop early.
         pass
