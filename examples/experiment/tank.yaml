@@ -1,5 +1,5 @@
 # @package _global_
-# A model of half a million weights learns the tank puzzle by RL, in about a minute on one CPU core.
+# A model of 0.4 million weights learns the tank puzzle by RL, in about a minute on one CPU core.
 # It starts from the model/ of a run of experiment=tank_sft.
 defaults:
   - override /hardware: cpu
@@ -20,12 +20,13 @@ rollout:
   group_size: 8
   max_new_tokens: 164
 train:
-  steps: 30
+  steps: 24
   minibatches: 1
 optim:
-  lr: 3.0e-4
+  lr: 1.0e-4
 eval:
   path: runs/tank/test.jsonl
+  limit: 64
   samples: 32
   max_new_tokens: 164
   temperature: 1.0
