@@ -119,6 +119,27 @@ CONFIGS |= {
     "qwen3_moe": CONFIGS["qwen3"] | EXPERTS | {"norm_topk_prob": True},
     "qwen3_5_moe_text": CONFIGS["qwen3_5"] | EXPERTS | SHARED_EXPERT,
     "mixtral": DENSE | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "gemma2": DENSE
+    | {"sliding_window": 16, "head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "gpt_oss": DENSE | {"sliding_window": 16, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mistral": DENSE | {"sliding_window": 16},
+    "granite": DENSE | {"logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "phi": DENSE,
+    "lfm2": DENSE | {"layer_types": ["conv", "full_attention"]},
+    "falcon_h1": DENSE
+    | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "lm_head_multiplier": 0.5},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "minimax": DENSE | {"head_dim": 8, "num_local_experts": 4, "block_size": 16},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 8},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2},
+    "llama4_text": DENSE
+    | {
+        "head_dim": 8,
+        "intermediate_size_mlp": 64,
+        "num_local_experts": 4,
+        "attention_chunk_size": 16,
+        "no_rope_layers": [1, 0],
+    },
     "olmoe": DENSE | {"num_experts": 8, "num_experts_per_tok": 2},
 }
 TOKENIZERS |= {kind: TOKENIZERS["gemma3n" if "gemma" in kind else "qwen2"] for kind in CONFIGS if kind not in KINDS}

@@ -24,6 +24,7 @@ CASES = {
     "constant_rank": ("llama", ["method=dppo", "reward.functions=[tests.core.test_ranks.first_two_problems]"]),
     "one_prompt": ("qwen3", ["rollout.prompts=1", "train.minibatches=1", "adapter=lora", "kl.beta=0.1"]),
     "plain": ("gemma3n", ["method=gspo", "kl.beta=0.1", "hardware.gradient_checkpointing=true"]),
+    "mixers": ("qwen3_5_moe_text", ["hardware.gradient_checkpointing=true", "train.entropy_bonus=0.1"]),
     "checkpointed": ("qwen2", ["method=score_centering", "hardware.gradient_checkpointing=true"]),
     "distill": ("llama", ["method=distill", "teacher.name=TEACHER", "rollout.prompts=3", *SMALL_EVAL]),
     "verifier": ("llama", [f"reward.verifier={OWN}.even_length", "reward.functions=[rewards.correctness]"]),

@@ -32,9 +32,9 @@ class MicroBatcher:
         self.tokens = tokens  # This is halved whenever memory runs out.
 
     def split(self, completions: Sequence[Completion], policy: Policy, exact: bool = False) -> list[list[Completion]]:
-        """Return this rank's micro-batches. Those of an exact forward pass are padded, and not packed."""
+        """Return this rank's micro-batches. Their size counts the padding, if the forward pass has any."""
         share = self.ranks.share(completions, [len(completion.ids) for completion in completions])
-        parts = split_micro_batches(share, self.tokens, policy.fast and not exact)
+        parts = split_micro_batches(share, self.tokens, policy.packs(exact))
         if self.ranks.sharded:  # Each forward pass gathers weights from every rank, so all must run equally many.
             most = max(self.ranks.gather(len(parts)))
             parts += [[IDLE]] * (most - len(parts))
@@ -95,7 +95,7 @@ class MicroBatcher:
 
 def build_micro_batcher(policy: Policy, config: Config, ranks: Ranks) -> MicroBatcher:
     """Size the micro-batches by `train.micro_batch_tokens`, else by the hardware's preset, else by the device."""
-    # The plain path keeps whole logits, and a sharded run cannot halve a micro-batch that proves too large.
+    # The plain path keeps more for each token, and a sharded run cannot halve a micro-batch that proves too large.
     preset = config.hardware.pass_tokens if policy.fast and not ranks.sharded else None
     usual = pass_tokens(policy.hardware) or PASS_TOKENS[policy.hardware.device.type]
     return MicroBatcher(ranks, config.train.micro_batch_tokens or preset or usual)

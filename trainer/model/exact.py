@@ -9,15 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainer.kernels.torch.matmul import PRODUCTS
 
 HALF = (torch.bfloat16, torch.float16)
 
 
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 @contextmanager
-def in_fp32(model: nn.Module, layers: list[nn.Module]) -> Iterator[None]:
+def in_fp32(model: nn.Module) -> Iterator[None]:
     """Widen the half-precision weights of each layer while it runs, so that no fp32 copy of the model exists."""
+    layers = decoder_layers(model)
     within = {module for layer in layers for module in layer.modules()}
     outside = [module for module in model.modules() if module not in within and not any(module.children())]
     with ExitStack() as stack:
@@ -36,7 +42,7 @@ def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
         restore.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, value)
 
-    def widen(*_: Any) -> None:
+    def widen(_: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
         for module in unit.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype in HALF:
@@ -44,6 +50,8 @@ def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
                 elif hasattr(weight, "quant_state"):
                     vars(module)["forward"] = partial(_dequantised_linear, module)
                     restore.callback(vars(module).pop, "forward")
+        # Some models round a module's input to the type that its weights had before.
+        return tuple(x.float() if isinstance(x, Tensor) and x.dtype in HALF else x for x in given)
 
     # FSDP2's own hooks must gather the weights before these run, and free them afterwards.
     stack.enter_context(unit.register_forward_pre_hook(widen))

@@ -68,7 +68,7 @@ def check_paths(learner: Learner, method: Method, completions: list[Completion],
     # These policies share the run's weights but have no dropout, which would differ between the two paths.
     on_path = partial(Policy, policy.model, policy.hardware, temperature=policy.temperature)
     fast = fast or measure(learner, method, completions, on_path(fast=True))
-    plain = measure(learner, method, completions, on_path(fast=False))
+    plain = measure(learner, method, completions, on_path(fast=False, oracle=True))
     gap, gradient = mean_gap(plain.seen["logp"], fast.seen["logp"]), relative_gap(plain.gradient, fast.gradient)
     detail = (
         f"log-probabilities differ by {gap:.1e} a token (limit {limits.logp:g}), "

@@ -23,13 +23,21 @@ def vocabulary_slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _each_slice(
-    hidden: Tensor, weight: Tensor, ids: Tensor, products: Products
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    products: Products,
+    bias: Tensor | None = None,
+    cap: float | None = None,
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
     """Yield each slice, its rows of the weight, its logits, each id's column in it, and whether the id is in it."""
     for part in vocabulary_slices(hidden, weight):
         rows = weight[part].to(hidden.dtype)
         columns, inside = ids.clamp(part.start, part.stop - 1) - part.start, (ids >= part.start) & (ids < part.stop)
-        yield part, rows, products.product_fp32(hidden, rows), columns, inside
+        logits = products.product_fp32(hidden, rows)
+        if bias is not None:
+            logits += bias[part]
+        yield part, rows, logits.div_(cap).tanh_().mul_(cap) if cap else logits, columns, inside
 
 
 def combine(summaries: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -47,43 +55,59 @@ def choose_head(hidden: Tensor, weight: Tensor, ids: Tensor) -> type[torch.autog
 
 
 class ChunkedHead(torch.autograd.Function):
-    """Maps hidden [T, H], weight [V, H] and ids [T, K] to log p of those ids [T, K], and the entropy [T]."""
+    """Maps hidden [T, H], weight [V, H] and ids [T, K] to log p of those ids [T, K], and the entropy [T].
+
+    A `bias` [V] is added to the logits, and a soft `cap` then bends each logit z to cap · tanh(z / cap).
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, temperature: float, softmax: Softmax, products: Products
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        temperature: float,
+        softmax: Softmax,
+        products: Products,
+        bias: Tensor | None = None,
+        cap: float | None = None,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(ids.shape, dtype=torch.float32)
         summaries, kept = [], products.kept_weight(weight, hidden.dtype)
-        for _, _, logits, columns, inside in _each_slice(hidden, kept, ids, products):
+        for _, _, logits, columns, inside in _each_slice(hidden, kept, ids, products, bias, cap):
             picked = torch.where(inside, logits.gather(1, columns), picked)
             summaries.append(softmax.summary(logits, temperature))
         normaliser, entropy = combine(summaries)
-        ctx.save_for_backward(hidden, weight, kept, ids, normaliser, entropy)
-        ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
+        ctx.save_for_backward(hidden, weight, kept, ids, normaliser, entropy, bias)
+        ctx.temperature, ctx.softmax, ctx.products, ctx.cap = temperature, softmax, products, cap
         ctx.set_materialize_grads(False)  # An output that the loss does not use then costs nothing.
         return picked / temperature - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, kept, ids, normaliser, entropy, *_ = ctx.saved_tensors
+        hidden, weight, kept, ids, normaliser, entropy, bias, *_ = ctx.saved_tensors
         gradient = normaliser.new_zeros(ids.shape) if gradient is None else gradient / ctx.temperature
         scale = -gradient.sum(1, keepdim=True)  # Each logit takes a share p of the normaliser's gradient.
         grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         running = ctx.products.running_gradient(weight) if ctx.needs_input_grad[1] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and running is None else None
-        for part, rows, logits, columns, inside in _each_slice(hidden, kept, ids, ctx.products):
+        grad_bias = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[6] else None
+        for part, rows, logits, columns, inside in _each_slice(hidden, kept, ids, ctx.products, bias, ctx.cap):
+            slope = (logits / ctx.cap).square_().neg_().add_(1) if ctx.cap else None  # This is the cap's derivative.
             if of_entropy is not None:  # The entropy H changes with a logit by -p (log p + H) / temperature.
                 logp = logits / ctx.temperature - normaliser
                 bonus = logp.exp().mul_(logp.add_(entropy[:, None])).mul_(-of_entropy[:, None] / ctx.temperature)
             grad_logits = ctx.softmax.gradient(logits, ctx.temperature, normaliser, scale, columns, gradient * inside)
-            grad_logits = (grad_logits if of_entropy is None else bonus.add_(grad_logits)).to(hidden.dtype)
+            grad_logits = grad_logits if of_entropy is None else bonus.add_(grad_logits)
+            grad_logits = (grad_logits if slope is None else slope.mul_(grad_logits)).to(hidden.dtype)
+            if grad_bias is not None:
+                grad_bias[part] = grad_logits.sum(0, dtype=torch.float32)
             ctx.products.add_input_gradient(grad_hidden, grad_logits, rows)
             if running is not None:
                 ctx.products.add_weight_gradient(running[part], grad_logits, hidden)
             elif grad_weight is not None:
                 grad_weight[part] = ctx.products.weight_gradient(grad_logits, hidden)
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, grad_bias, None
 
 
 class FrozenHead(torch.autograd.Function):
@@ -113,8 +137,8 @@ class FrozenHead(torch.autograd.Function):
         logp = picked / temperature - normaliser
         own = weight[ids[:, 0]].to(hidden.dtype) * -logp.expm1()
         slope = own.sub_(others.mul_((peak[:, None] - normaliser).exp())).div_(temperature)
-        ctx.save_for_backward(hidden, weight, weight, ids, normaliser, entropy, slope)
-        ctx.temperature, ctx.softmax, ctx.products = temperature, softmax, products
+        ctx.save_for_backward(hidden, weight, weight, ids, normaliser, entropy, None, slope)
+        ctx.temperature, ctx.softmax, ctx.products, ctx.cap = temperature, softmax, products, None
         ctx.set_materialize_grads(False)
         return logp, entropy
 
