@@ -1,21 +1,31 @@
-"""Sample from any architecture: transformers' `generate` runs the model, and Tether draws the tokens."""
+"""Sample from any architecture: the transformers model computes the logits, and Tether draws the tokens."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from trainer.config import HardwareConfig
-from trainer.kernels.protocol import Drawn
-from trainer.kernels.torch.draw import draw
+from trainer.model.plain.trial import find_fault
 from trainer.model.policy import Policy, trainable
+from trainer.sampler.continuous import ContinuousDecoder
+from trainer.sampler.fixed import FixedDecoder
 from trainer.sampler.protocol import Request, Sampling
-from trainer.sampler.rows import Row, RowBudget, extend
+from trainer.sampler.rows import Row, RowBudget
+from trainer.system.hardware import Hardware
 from trainer.system.shards import whole
 from trainer.types import Completion
+
+log = logging.getLogger(__name__)
+
+MakeDecoder = Callable[[Any, Hardware], ContinuousDecoder | FixedDecoder]
 
 
 class PlainSampler:
@@ -29,6 +39,7 @@ class PlainSampler:
                 if parameter.ndim > 1:
                     parameter.data = parameter.data.to(self.hardware.dtype)
         self.budget = RowBudget(config, self.hardware.device, self.model.config.get_text_config().vocab_size)
+        self.fault: str | None = None  # This says why the model failed the trial of continuous batching.
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -37,71 +48,58 @@ class PlainSampler:
                 self.model.get_parameter(name).copy_(whole(parameter))
 
     def release(self) -> None:
-        """There is nothing to free, since the cache lives only inside `generate`."""
+        """There is nothing to free, since a cache lives only as long as a call of `generate`."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
-        def decode(indices: list[int], count: int) -> Iterator[Row]:
-            waiting = [Row(index, self.budget.left[index]) for index in indices]
-            while waiting and not sampling.interrupted():
-                rows, waiting = _batch(waiting, count, longest)
-                self._decode(rows, sampling)
-                yield from (row for row in rows if row.finished)
-                waiting += self.budget.arrivals(sampling, idle=not waiting)
+        if not requests:
+            return
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        continuous = longest <= _reach(self.model.config) and self._continues
+        decoder = (ContinuousDecoder if continuous else self._fixed)(self.model, self.hardware)
 
-        longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=0)
-        return self.budget.run(requests, longest * self._token_bytes(), decode)
+        def decode(indices: list[int], seats: int) -> Iterator[Row]:
+            waiting = deque(Row(index, self.budget.left[index]) for index in indices)
+            return decoder.decode(waiting, seats, sampling, partial(self.budget.arrivals, sampling))
 
-    def _token_bytes(self) -> float:
-        """Estimate the cache's bytes for one token, as fp32 keys and values in every layer."""
-        config = self.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 1)
-        shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
-        return config.num_hidden_layers * config.hidden_size * shared * 2 * 4
+        yield from self.budget.run(requests, decoder.row_bytes(longest), decode)
 
-    def _decode(self, rows: list[Row], sampling: Sampling) -> None:
-        device = self.hardware.device
-        prompts = [torch.tensor([*row.request.prompt, *row.ids], device=device) for row in rows]
-        inputs, mask = (
-            torch.nn.utils.rnn.pad_sequence(parts, batch_first=True, padding_side="left")
-            for parts in (prompts, [torch.ones_like(prompt) for prompt in prompts])
-        )
-        seeds, starts = torch.tensor([(row.request.seed, len(row.ids)) for row in rows], device=device).T.contiguous()
+    @cached_property
+    def _continues(self) -> bool:
+        self.fault = find_fault(self.model, partial(self._sampled_and_alone, ContinuousDecoder))
+        return self.fault is None
 
-        def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            drawn = draw(logits.float(), seeds, starts + (ids.shape[1] - inputs.shape[1]), sampling)
-            extend(rows, Drawn(*(part.cpu() for part in drawn)), sampling)
-            return torch.zeros_like(logits).scatter_(1, drawn.token[:, None], 1.0)  # Greedy search must take it.
+    @cached_property
+    def _fixed(self) -> MakeDecoder:
+        reason = self.fault or f"beyond {_reach(self.model.config)} tokens, a row's length would affect the others"
+        log.warning("Sampling in fixed batches, which is slower than batching continuously: %s", reason)
+        if fault := find_fault(self.model, partial(self._sampled_and_alone, FixedDecoder)):
+            log.warning("Each batch holds one completion, since this model's batches cannot be trusted: %s", fault)
+        return partial(FixedDecoder, alone=bool(fault))
 
-        def finished(*_: Any, **__: Any) -> Tensor:
-            return torch.tensor([row.finished or sampling.interrupted() for row in rows], device=device)
+    def _sampled_and_alone(self, make: MakeDecoder, ids: list[int]) -> tuple[Tensor, Tensor]:
+        """Return the likeliest ids' log p as a decoder reports them, and as the model gives them without any batch.
 
-        # `generate` takes unset options from the model's generation config, whose penalties would change the draw.
-        own, self.model.generation_config = self.model.generation_config, GenerationConfig()
-        try:
-            with self.hardware.autocast():
-                self.model.eval().generate(
-                    inputs,
-                    attention_mask=mask,
-                    max_new_tokens=max(row.request.max_new_tokens - len(row.ids) for row in rows),
-                    do_sample=False,
-                    use_cache=True,
-                    logits_processor=LogitsProcessorList([choose]),
-                    stopping_criteria=StoppingCriteriaList([finished]),
-                )
-        finally:
-            self.model.generation_config = own
+        The first row ends early, the second moves to its seat, and a longer one joins it. Both results are
+        centred, since a flat distribution would hide a fault in their common part.
+        """
+        spans = [(0, 3, 2), (3, 8, 4), (8, 16, 2)]
+        rows = [Row(0, Request(tuple(ids[start:end]), 0, count)) for start, end, count in spans]
+        sampling = Sampling(self.model.config.get_text_config().vocab_size, temperature=0, support_size=16)
+        decoder = make(self.model, replace(self.hardware, precision="fp32"))
+        ours, alone = [], []
+        for row in list(decoder.decode(deque(rows), 2, sampling, lambda _: [])):
+            done, inputs = row.completion(), torch.tensor([[*row.request.prompt, *row.ids[:-1]]])
+            logits = self.model(inputs.to(self.hardware.device), use_cache=False).logits[0, -len(row.ids) :]
+            assert done.support_ids is not None and done.support_logp is not None
+            ours.append(done.support_logp)
+            alone.append(logits.float().log_softmax(1).cpu().gather(1, done.support_ids))
+        first, second = torch.cat(ours), torch.cat(alone)
+        return first - second.mean(1, keepdim=True), second - second.mean(1, keepdim=True)
 
 
-def _batch(waiting: list[Row], count: int, longest: int) -> tuple[list[Row], list[Row]]:
-    """Split the waiting rows into those to decode now and the rest.
-
-    `generate` goes on feeding a finished row until all have finished. So the longest input plus the most tokens to come
-    must not exceed `longest`, for which both the memory and the model's positions suffice.
-    """
-    given = to_come = 0
-    for taken, row in enumerate(waiting[:count]):
-        given = max(given, len(row.request.prompt) + len(row.ids))
-        to_come = max(to_come, row.request.max_new_tokens - len(row.ids))
-        if row.ids and given + to_come > longest:
-            return waiting[:taken], waiting[taken:]
-    return waiting[:count], waiting[count:]
+def _reach(config: Any) -> float:
+    """Return the length beyond which a model treats all the rows of a batch by the length of the longest."""
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales its queries from there on.
+        return config.floor_scale - 1
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
