@@ -2,6 +2,8 @@
 
 import os
 import threading
+from datetime import date
+from pathlib import Path
 
 import pandas as pd
 
@@ -28,13 +30,15 @@ class Counting:
     open = set()
 
     def reset(self, seed):
-        self.total = seed % 7
+        self.seed, self.total = seed, seed % 7
         self.open.add(self)
         return f" #{seed % 10}"
 
     def step(self, reply):
         self.total += len(reply)
-        return Step(None if self.total % 5 == 0 else "a" * (self.total % 3), reward=self.total % 4)
+        # JSON has neither dates nor tuples.
+        answer = {"role": "user", "content": "a" * (self.total % 3), "on": date(2020, 1, 1), "at": (self.total, 0)}
+        return Step(None if self.total % 5 == 0 else [answer], reward=self.total % 4)
 
     def close(self):
         self.open.remove(self)
@@ -45,14 +49,21 @@ class Unrepeatable(Counting):
         return Step(os.urandom(2).hex(), reward=len(reply) % 4)
 
 
+class Outage(Counting):
+    """Fails for the seeds that a file lists."""
+
+    def __init__(self, flag):
+        self.down = Path(flag).read_text().split()
+
+    def step(self, reply):
+        assert str(self.seed) not in self.down
+        return super().step(reply)
+
+
 class Slow(Counting):
     """Answers the episodes of later steps only once an update has been made."""
 
     updated, first_seeds = threading.Event(), set()
-
-    def reset(self, seed):
-        self.seed = seed
-        return super().reset(seed)
 
     def step(self, reply):
         assert self.seed in self.first_seeds or self.updated.wait(20)

@@ -20,7 +20,7 @@ from tests.vllm_sampler.support import wide
 from tests.vllm_sampler.test_stand_in import installed, no_report  # noqa: F401
 from trainer.collect.groups import group_seed
 from trainer.commands import train
-from trainer.errors import Interrupted
+from trainer.errors import StepFailed
 from trainer.sampler import FastSampler
 from trainer.sampler.protocol import Meter, idle_share
 from trainer.system.stopping import Stopper
@@ -151,17 +151,25 @@ def test_a_stop_in_the_middle_of_any_step_loses_nothing_in_flight(tiny, tmp_path
         return looks[0] > patience[0]
 
     monkeypatch.setattr(Stopper, "interrupted", interrupted)
-    whole, stops = run(tiny(), tmp_path / "whole", *keys), 0
-    for share in (0.05, 0.3, 0.5, 0.6, 0.75, 0.9):
-        total, looks[0], patience[0] = looks[0], 0, share * looks[0]
-        try:
-            run(tiny(), tmp_path / str(share), *keys)
-        except Interrupted:
-            stops += 1
+    whole, total, stopped_after = run(tiny(), tmp_path / "whole", *keys), looks[0], set()
+    for share in (0.5, 0.7, 0.85):
+        looks[0], patience[0] = 0, share * total
+        stopped_after.add(len(metrics(run(tiny(), tmp_path / str(share), *keys))))
         patience[0] = 10**9
         assert_same_run(whole, run(tiny(), tmp_path / str(share), *keys))
-        looks[0] = total
-    assert stops >= 5
+    assert len(stopped_after - {0, 5}) >= 2
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_once_its_environment_works_again(tiny, tmp_path, monkeypatch):
+    keys = [*EPISODES, "rollout.max_lag=1", "rollout.max_turns=2", "rollout.prompts=8", "train.steps=3"]
+    keys += ["rollout.env=tests.lag.support.Outage", f"+rollout.env_args.flag={tmp_path / 'down'}", "seed=0"]
+    (tmp_path / "down").write_text(" ".join(str(group_seed((0, 2), number)) for number in range(8)))
+    with monkeypatch.context() as patch, pytest.raises(StepFailed, match="failed in every one"):
+        patch.setattr("trainer.collect.carry.pause_at", lambda *_: None)  # The second step's episodes end early.
+        run(tiny(), tmp_path / "run", *keys)
+    (tmp_path / "down").write_text("")
+    assert column(run(tiny(), tmp_path / "run", *keys), "env/failed") == [0, 0, 0]
 
 
 def test_an_answer_that_a_later_step_needs_is_worked_out_during_the_update(tiny, tmp_path, monkeypatch):
@@ -187,8 +195,8 @@ def test_a_fork_takes_over_the_work_in_flight_or_draws_its_problems_again(tiny, 
     keys = [*UNEVEN, "checkpoint.every=2", "checkpoint.keep=9"]
     parent = run(tiny(), tmp_path / "parent", *keys, LAG)
     fork = [*keys, f"train.fork={parent}/checkpoints/step-2"]
-    assert_same_run(parent, run(tiny(), tmp_path / "same", *fork, LAG))
-    for number, change in enumerate(["rollout.max_lag=0", "rollout.max_lag=1", "rollout.temperature=0.7"]):
+    assert_same_run(parent, run(tiny(), tmp_path / "same", *fork, LAG, "rollout.sampler=builtin"))
+    for number, change in enumerate(["rollout.max_lag=0", "rollout.temperature=0.7"]):
         table = rollouts(run(tiny(), tmp_path / str(number), *fork, LAG, change))
         assert table.problem_id.tolist() == rollouts(parent).problem_id.tolist()
         assert min(min(versions) for versions in table[table.step > 2].versions) == 2

@@ -43,6 +43,7 @@ class Carry:
         """Choose the problems of the steps ahead, within the stage. Return this step's, and the new position."""
         if self._stored:
             self.cohorts, self.reach = load_cohorts(self._stored, stage, self.groups.ranks)
+            del self.cohorts[stage.last_step - step + 1 :]  # A fork may have fewer steps than its parent.
             self._stored = None
         if not self.cohorts:
             self.reach = stage.max_new_tokens, self.play.episodes.limits.turns if self.play else 1
@@ -91,6 +92,10 @@ class Carry:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stored = state
+
+    def forget_drafts(self) -> None:
+        """Keep the problems that a checkpoint has chosen, but draw their completions again."""
+        self._stored = self._stored and self._stored | {"ranks": 0}
 
     def _begin(self, stage: Stage, sampling: Sampling) -> bool:
         """Give each of this rank's groups its drafts, new or from a checkpoint. Return false if a stop came first."""

@@ -126,7 +126,7 @@ class Live(Draft):
 
     session: Session = field(kw_only=True)
     reply: str | None = None  # This is the model's last turn, for as long as it has no answer.
-    answer: Future[Messages] | None = None  # This is None with a reply only after a resume.
+    answer: Future[Messages] | None = None  # This is the call that works that answer out, once it has begun.
     before_reply: dict[str, Any] | None = None  # The session had this state, which the answer's thread now changes.
     pause_after: int | None = None  # After this many turns, the episode's next answer is left for a later step.
 
@@ -205,11 +205,17 @@ class Play:
             going, self.patience = [one for one in live if one.wants_tokens], PATIENCE
             more = partial(self._answered, going, sampling)
             for index, piece in sampler.generate([one.request for one in going], replace(sampling, more=more)):
-                if (one := going[index]).add_drawn(piece) and (answer := self._end_turn(one)) and not one.paused:
-                    self.asked[answer] = index
+                if (one := going[index]).add_drawn(piece) and self._end_turn(one):
+                    if not one.paused:
+                        self.asked[self._answer(one)] = index
+                    elif len(live) <= self.episodes.limits.workers:  # Otherwise it could hold up an awaited answer.
+                        self._answer(one)
                 yield from self._finished()
             yield from self._finished()
-        self.wait_for_closing(sampling)
+        if self.wait_for_closing(sampling) and not sampling.interrupted():
+            for one in live:  # These answers are worked out during the update.
+                if one.reply is not None and one.answer is None:
+                    self._answer(one)
 
     def end(self) -> None:
         """Drop the calls that have not begun, and start to close the environments that are still open."""
@@ -254,17 +260,17 @@ class Play:
         for one in group:
             one.request, one.whole.prompt = replace(one.request, prompt=prompt), prompt
 
-    def _end_turn(self, one: Live) -> Future[Messages] | None:
-        """Ask for the answer to the turn that the sampler has just ended."""
+    def _end_turn(self, one: Live) -> bool:
+        """Record the turn that the sampler has just ended, and say whether it needs an answer."""
         episode = one.session.episode
         episode.turns, episode.last_turn = episode.turns + 1, len(one.whole.ids) - one.request.begun
         text = self.read(one.whole.ids[episode.last_turn :])
         if one.whole.truncated:  # A tool call that was cut off is not made.
             episode.messages.append(as_message(text, []))
             self.ended.append(one)
-            return None
+            return False
         one.reply = text
-        return self._answer(one)
+        return True
 
     def _answer(self, one: Live) -> Future[Messages]:
         one.before_reply = one.session.state() if one.paused else None

@@ -59,11 +59,19 @@ def load_cohorts(state: dict[str, Any], stage: Stage, ranks: Ranks) -> tuple[lis
         Cohort(step, position, [restore_group(one) if isinstance(one, dict) else tasks[tuple(one)] for one in chosen])
         for (step, position), chosen in zip(state["steps"], part("chosen"), strict=True)
     ]
-    for rank in range(state["ranks"]):
-        for cohort, groups in zip(cohorts, part(str(rank)), strict=True):
-            mine = cohort.tasks(ranks)
-            cohort.stored |= {int(number): group for number, group in groups.items() if int(number) in mine}
+    shares = [part(str(rank)) for rank in range(state["ranks"])]
+    for place, cohort in enumerate(cohorts):
+        groups = {int(number): group for share in shares for number, group in share[place].items()}
+        if not _all_failed([draft for group in groups.values() for draft in group]):
+            cohort.stored = {number: groups[number] for number in cohort.tasks(ranks).keys() & groups.keys()}
     return cohorts, tuple(state["reach"])
+
+
+def _all_failed(drafts: list[dict[str, Any]]) -> bool:
+    """Say whether a broken environment has spoilt a whole cohort, which would stop the run again at every resume."""
+    episodes = [(draft["session"]["episode"], draft["done"]) for draft in drafts if "session" in draft]
+    failures = [episode["failure"] for episode, done in episodes if episode["steps"] or not done]
+    return bool(failures) and all(failures)
 
 
 def _flatten(value: Any) -> dict[str, Tensor]:

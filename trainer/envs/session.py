@@ -4,11 +4,12 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
+from evaluation.files.json_text import as_json
 from rewards.errors import UserError
 from rewards.user_code.blame import blame, describe
 from rewards.user_code.calls import accepted_arguments
@@ -82,7 +83,7 @@ class Session:
         self.moves: list[list[Any]] = []  # Each move holds a turn that the environment got, and its answer.
 
     def state(self) -> dict[str, Any]:
-        return {"episode": asdict(self.episode), "moves": list(self.moves)}
+        return as_json({"episode": vars(self.episode), "moves": self.moves})
 
     def replay(self, state: dict[str, Any]) -> bool:
         """Repeat a stored episode's moves after `reset`, and say whether the environment answered as it did before.
@@ -91,7 +92,7 @@ class Session:
         """
         stored = Episode(**state["episode"])
         same = self.episode.opening == stored.opening and all(
-            self.env is not None and self._move(self.env, text) == answers for text, answers in state["moves"]
+            self.env is not None and as_json(self._move(self.env, text)) == answers for text, answers in state["moves"]
         )
         same, self.episode = same and self.episode.reward == stored.reward, stored
         return same

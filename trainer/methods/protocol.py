@@ -94,7 +94,7 @@ def check_draws(method: Method, top_p: float, top_k: int, remedy: str = "set rol
 def can_skip(method: Method, on_policy: bool) -> bool:
     """`can_skip(on_policy)` says that a completion with zero advantage provably has no gradient.
 
-    `on_policy` is true while the weights are still those that sampled.
+    `on_policy` is true while the weights are still those that began the step.
     """
     # A subclass that has a loss of its own, such as one with an entropy bonus, does not inherit the proof.
     for kind in type(method).__mro__:

@@ -22,8 +22,9 @@ OWNED_PARTS = {
     "kl.target": ("kl_beta",),
     "optim.name": ("optimizer",),
 }
-# The work in flight was drawn under these keys. A fork that changes one draws those problems again.
-DRAWN_UNDER = ("seed", "rollout.*", "data.*", "prompt.*", "curriculum.*", "selector.*", "method.*", "train.steps")
+# These keys chose the problems in flight, and the next ones drew their tokens. A fork that changes one does that again.
+CHOSEN_UNDER = ("seed", "curriculum.*", "selector.*", "rollout.prompts", "rollout.max_lag")
+DRAWN_UNDER = ("rollout.*", "method.*")
 # These keys say what the checkpoint's weights mean, so a fork must keep them.
 FIXED_KEYS = ("command", "adapter.name", "adapter.rank", "adapter.alpha", "adapter.targets")
 
@@ -33,6 +34,7 @@ class Fork:
     checkpoint: Path
     skipped: set[str]  # These parts of the checkpoint are not loaded.
     position: int  # The fork goes on from here in the stage's order of problems.
+    draws_again: bool  # The tokens in flight were drawn in another way than the fork asks for.
     metrics: list[str]  # These are the other run's lines of metrics.jsonl up to the checkpoint.
 
 
@@ -62,8 +64,8 @@ def plan_fork(record: dict[str, Any]) -> Fork:
     skipped = {part for key in changed for part in OWNED_PARTS.get(key, ())}
     if other_data := stored["run"]["data_sha256"] != record["run"]["data_sha256"]:
         skipped |= {"selector", "selector_unsaved"}  # The selector's state describes the parent's problems.
-    position = state["position"]
-    if "in_flight" in state and (other_data or any(matches_any(key, DRAWN_UNDER) for key in changed)):
+    position, telling = state["position"], [key for key in changed if not matches_any(key, FREE_KEYS)]
+    if "in_flight" in state and (other_data or any(matches_any(key, CHOSEN_UNDER) for key in telling)):
         skipped.add("in_flight")
         position = state["in_flight"]["position"]
     if not record["train"]["accept_edits"]:
@@ -74,4 +76,4 @@ def plan_fork(record: dict[str, Any]) -> Fork:
     log.info("This run forks from %s, and differs from it in %s", parent, differences.lstrip("; ") or "nothing")
     if "optimizer" in skipped:
         log.warning("optim.name has changed, so the optimiser starts without the checkpoint's state")
-    return Fork(checkpoint, skipped, position, metrics)
+    return Fork(checkpoint, skipped, position, any(matches_any(key, DRAWN_UNDER) for key in telling), metrics)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rewards.errors import UserError
+from trainer.collect.carry import Carry
 from trainer.config import Config
 from trainer.learn.update import Learner
 from trainer.methods.guarded import GuardedMethod
@@ -56,7 +57,7 @@ def stateful_parts(learner: Learner, progress: Progress) -> dict[str, Stateful]:
     }
 
 
-def collector_parts(selector: Any, carry: Stateful | None, ranks: Ranks) -> dict[str, Stateful]:
+def collector_parts(selector: Any, carry: Carry | None, ranks: Ranks) -> dict[str, Stateful]:
     """Name what a checkpoint of RL holds besides: the prompt selector's state, and the work in flight."""
     parts = {} if type(selector) is InOrder else user_parts("selector", selector, ranks)
     return parts | ({"in_flight": carry} if carry else {})
@@ -88,6 +89,8 @@ class Checkpointer:
                 raise UserError(f"train.fork={fork.checkpoint} has just been removed by its run; name a later one")
             load_checkpoint(fork.checkpoint, {k: part for k, part in self.parts.items() if k not in fork.skipped})
             self.progress.position = fork.position
+            if fork.draws_again and isinstance(carry := self.parts.get("in_flight"), Carry):
+                carry.forget_drafts()
             self.ranks.on_main(lambda: folder.write_metrics(fork.metrics))
             self.save()
 

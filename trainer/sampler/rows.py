@@ -46,6 +46,12 @@ class Row:
         return self.ids[len(self.request.start) :] if self.request.start else self.ids
 
     @property
+    def turn(self) -> list[int]:
+        """The ids of the turn that is being drawn. They are read at every token, so a first turn is not copied."""
+        before = len(self.request.start) - self.request.begun
+        return self.ids[before:] if before else self.ids
+
+    @property
     def finished(self) -> bool:
         return self.stopped or len(self.ids) >= self.request.end
 
@@ -76,7 +82,7 @@ def extend(rows: Sequence[Row], drawn: Drawn, sampling: Sampling) -> None:
         else:
             for token in tokens:
                 row.ids.append(token)
-                if token in stops or (ends is not None and ends(row.ids[len(row.request.start) - row.request.begun :])):
+                if token in stops or (ends is not None and ends(row.turn)):
                     row.stopped = True
                     break
         count = len(row.ids) - before
