@@ -93,7 +93,7 @@ def test_no_modules_import_each_other(trees):
 @pytest.mark.parametrize(
     ("libraries", "allowed"),
     [
-        (("hydra", "omegaconf"), {"cli"}),
+        (("hydra", "omegaconf"), {"cli", "contest"}),  # Hydra's parser reads a contest's arms.
         (("torch", "transformers"), DEPTH.keys() - {"evaluation", "rewards"}),
         (("trainer.runtime",), {"commands", "runs", "collect", "learn"}),  # only the functions that build parts
     ],

@@ -6,24 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evaluation.files.runs import Run, find_runs
+from evaluation.files.runs import CONTEST_FILE, Run, find_runs
 from evaluation.files.writing import check_replaceable, is_page
 from evaluation.metrics.names import headline, unit
 from evaluation.pages import comparison as page
 from evaluation.pages.samples import problem_texts
 from evaluation.pages.text import print_tables, write_csv, write_markdown
-from evaluation.stats.comparison import Comparison, compare
+from evaluation.stats.comparison import Comparison, compare, compare_contest
+from evaluation.stats.contest import Contest
 from evaluation.stats.paired import intervals
 from rewards.errors import UserError
 
 METRIC_COLUMNS = [
     *("arm", "against", "metric", "value", "low", "high"),
-    *("seeds", "seed_sd", "seed_low", "seed_high", "verdict", "unit"),
+    *("seeds", "seed_sd", "seed_low", "seed_high", "verdict", "unit", "both_low", "both_high"),
 ]
+AFRESH = "with no allowance for its rounds, rematches or diverged runs. For its own verdicts, compare it alone."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run, a sweep or a scored folder")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="a run, a sweep, a contest or a scored folder"
+    )
     parser.add_argument("--out", default="comparison.html", help="the page, with CSV and Markdown (%(default)s)")
     parser.add_argument("--against", metavar="NAME", help="compare every arm with this one, named as in the table")
     parser.add_argument("--set", metavar="LABEL", help="of several eval sets, the one shown in full, or `mean`")
@@ -33,8 +37,10 @@ def run(args: argparse.Namespace) -> None:
     out = Path(args.out).expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out {out} must name an HTML file, such as comparison.html")
-    runs = _gather([folder.expanduser() for folder in args.runs])
-    if any(out.resolve() == one.folder.resolve() / "report.html" for one in runs):
+    folders = [folder.expanduser() for folder in args.runs]
+    contests = {folder: Contest(folder) for folder in folders if (folder / CONTEST_FILE).is_file()}
+    runs = _gather(folders, contests)
+    if any(out.resolve() == folder.resolve() / "report.html" for folder in (*contests, *(one.folder for one in runs))):
         raise UserError(f"--out {out} is that run's own report; choose another name")
     markdown, metrics_csv = out.with_suffix(".md"), out.with_suffix(".csv")
     problems_csv = out.with_name(f"{out.stem}-problems.csv")
@@ -43,7 +49,11 @@ def run(args: argparse.Namespace) -> None:
         outputs[problems_csv] = _is_problems_csv
     check_replaceable(outputs, "choose another name with --out")
 
-    result = compare(runs, args.against, args.set)
+    if len(folders) == len(contests) == 1 and args.against is args.set is None:
+        result = compare_contest(*contests.values())
+    else:
+        result = compare(runs, args.against, args.set)
+        result.notes.extend(f"The arms of {folder} are judged afresh here, {AFRESH}" for folder in contests)
     tables = [page.summary_table(result), page.differences_table(result, headline(result.metrics))]
     tables += page.set_tables(result)
     notes, texts = [*result.notes, page.HOW_TO_READ], problem_texts(result.reference)
@@ -56,13 +66,15 @@ def run(args: argparse.Namespace) -> None:
     print_tables(tables, [*notes, f"Wrote {', '.join(map(str, outputs))}"])
 
 
-def _gather(folders: list[Path]) -> list[Run]:
-    """Load the runs in all the folders. A run that is named twice counts once."""
+def _gather(folders: list[Path], contests: dict[Path, Contest]) -> list[Run]:
+    """Load the runs in all the folders. A run that is named twice counts once. A contest gives its arms' final runs."""
     runs: dict[Path, Run] = {}
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder; name runs, sweeps, or folders written by `tether score`")
-        found = find_runs(folder)
+        if (contest := contests.get(folder)) and not contest.finished:
+            raise UserError(f"the contest in {folder} is unfinished; resume it, or watch it with `tether report`")
+        found = [run for arm in contest.arms for run in arm.runs] if contest else find_runs(folder)
         if not any(one.after for one in found):
             why = "no evaluated run; let it finish, or use command=evaluate" if found else "no run; check the path"
             raise UserError(f"{folder} holds {why}")
@@ -77,12 +89,14 @@ def _metric_rows(result: Comparison) -> Iterator[list[Any]]:
         for metric, interval in intervals(own).items():
             by_seed = own[metric].by_seed
             spread = float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None
-            yield [name, "", metric, own[metric].value, *interval, len(by_seed), spread, None, None, "", unit(metric)]
+            row = [name, "", metric, own[metric].value, *interval, len(by_seed), spread, None, None, "", unit(metric)]
+            yield [*row, None, None]
     paired = [(pair.first.name, pair.second.name, pair.differences) for pair in result.pairs]
     for name, against, by_metric in paired + [(name, "step 0", gains) for name, gains in result.gains.items()]:
         for metric, one in by_metric.items():
-            seeds = one.seed_interval or (None, None)
-            yield [name, against, metric, one.value, *one.interval, None, None, *seeds, one.verdict, unit(metric, True)]
+            problems, seeds = (ends or (None, None) for ends in (one.interval, one.gap.seed_interval()))
+            row = [name, against, metric, one.value, *problems, None, None, *seeds, one.verdict, unit(metric, True)]
+            yield [*row, *one.gap.interval()]
 
 
 def _problem_rows(result: Comparison, texts: dict[str, str]) -> Iterator[list[Any]]:
@@ -98,7 +112,7 @@ def _is_our_markdown(path: Path) -> bool:
 
 
 def _is_metrics_csv(path: Path) -> bool:
-    return _header(path) in (METRIC_COLUMNS, METRIC_COLUMNS[:-1])  # The first release wrote no unit.
+    return _header(path) in [METRIC_COLUMNS[:end] for end in (None, -2, -3)]  # Earlier releases wrote fewer columns.
 
 
 def _is_problems_csv(path: Path) -> bool:

@@ -22,8 +22,9 @@ MAX_LISTED = 25  # Each pair lists up to this many problems gained, and as many 
 SUMMARY_TITLE = "Results, mean ± standard deviation between seeds"
 LAST_NOTE = "With one seed, the spread between seeds is unknown."
 HOW_TO_READ = (
-    "A difference is the first arm minus the second, paired by problem and averaged over seeds. It is within noise "
-    f"unless its 95% intervals over problems and over seeds both leave out zero. {LAST_NOTE}"
+    "A difference is the first arm minus the second, paired by problem, and by seed if both have the same seeds. It is "
+    "within noise unless the corrected interval leaves out zero. That interval covers problems and seeds at once, and "
+    f"is widened for the number of pairs. {LAST_NOTE}"
 )
 
 
@@ -90,10 +91,16 @@ def differences_table(result: Comparison, metrics: list[str]) -> Table:
     for metric in metrics:
         for pair in result.pairs:
             one = pair.differences[metric]
-            cells = [change(metric, part) for part in (one.value, one.interval, one.seed_interval)]
+            cells = [
+                change(metric, part) for part in (one.value, one.interval, one.gap.seed_interval(), one.gap.interval())
+            ]
             rows.append([pair.name, metric, *cells, one.verdict])
     over = "examples" if result.reference.is_nll else "problems"
-    return Table(["Pair", "Metric", "Difference", f"95%, {over}", "95%, seeds", "Verdict"], rows, "Paired differences")
+    return Table(
+        ["Pair", "Metric", "Difference", f"95%, {over}", "95%, seeds", "Both, corrected", "Verdict"],
+        rows,
+        "Paired differences",
+    )
 
 
 def set_tables(result: Comparison) -> list[Table]:
@@ -138,9 +145,9 @@ def _result_charts(result: Comparison) -> list[Chart]:
     if result.pairs:
         metric = result.metrics[0]
         names, gaps = [pair.name for pair in result.pairs], [pair.differences[metric] for pair in result.pairs]
-        points = Series("", names, [gap.value for gap in gaps], [gap.interval for gap in gaps])
+        points = Series("", names, [gap.value for gap in gaps], [one.gap.interval() for one in gaps])
         title = f"Difference in {metric}, {unit(metric, True)}"
-        charts.append(plots.intervals(title, points, "with its paired 95% interval"))
+        charts.append(plots.intervals(title, points, "with its corrected interval"))
     return charts
 
 

@@ -1,12 +1,15 @@
 """Compute a comparison of runs: each arm's scores, the paired differences, and what the reader should be told."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from evaluation.files.runs import Evaluation, Run
 from evaluation.metrics.names import headline, repeats_note
 from evaluation.stats.arms import Arm, check_comparable, group_seeds
-from evaluation.stats.paired import Difference, Scores, differences, scores, shared_metrics
+from evaluation.stats.contest import METRICS, VERDICT, Contest, Match
+from evaluation.stats.paired import Difference, Scores, differences, judge_pairs, scores, shared_metrics
+from evaluation.stats.verdicts import DISPUTED, OPEN
 from rewards.errors import UserError
 
 MAX_ALL_PAIRS = 4  # Up to this many arms are compared in all pairs. More are each compared with the first.
@@ -60,22 +63,63 @@ def compare(runs: list[Run], against: str | None = None, label: str | None = Non
     return replace(result, notes=notes + result.notes, sets=sets)
 
 
+def compare_contest(contest: Contest) -> Comparison:
+    """Compare a finished contest's arms. The differences are its own, which allow for its looks and rematches."""
+    runs = {one.name: [run for run in one.runs if run.finished] for one in contest.arms}
+    arms = {name: replace(group_seeds(own)[0], name=name) for name, own in runs.items() if own}
+    if not arms:
+        raise UserError(f"every final run of {contest.folder} diverged; see its report.html")
+    result, found = _compare_arms(list(arms.values()), [], []), defaultdict[tuple[str, str], dict](dict)
+    verdicts = [one for one in contest.families() if one.section == VERDICT]
+    others = [contest.family(METRICS, "", metric, contest.rivals) for metric in result.metrics]
+    for family in (*others, *verdicts):
+        for match in family.matches:
+            found[match.first, match.second][family.metric] = _from_match(family.metric, match)
+    pairs = [
+        Pair(arms[first], arms[second], own) for (first, second), own in found.items() if {first, second} <= arms.keys()
+    ]
+    notes = [f"The differences are those of the contest in {contest.folder}, over the seeds that each pair used."]
+    notes += [
+        f"{one.name}: {one.diverged} of its runs diverged. Its differences count them at the lowest score, and its own "
+        "scores leave them out."
+        for one in contest.arms
+        if one.diverged
+    ]
+    notes += ["The contest's design was changed; see its report.html."] * bool(contest.record["changes"])
+    return replace(result, pairs=pairs, notes=notes + result.notes)
+
+
+def _from_match(metric: str, match: Match) -> Difference:
+    if match.again and match.verdict in (OPEN, DISPUTED):
+        return Difference(metric, match.gap, "within noise", "not confirmed by a rematch")
+    return Difference.of(metric, match.gap, match.verdict)
+
+
 def _compare(runs: list[Run], against: str | None) -> Comparison:
-    evaluations = [one.after for one in runs if one.after]
-    check_comparable(evaluations)
+    check_comparable([one.after for one in runs if one.after])
     arms = group_seeds([one for one in runs if one.after])
+    return _compare_arms(arms, _pairings(arms, against), _notes(runs))
+
+
+def _compare_arms(arms: list[Arm], pairings: list[tuple[Arm, Arm]], notes: list[str]) -> Comparison:
+    for arm in arms:
+        arm.runs.sort(key=lambda run: run.config.get("seed", 0))
+    evaluations = [one for arm in arms for one in arm.after]
     metrics = shared_metrics(evaluations)
     table = {arm.name: scores(arm.after, metrics) for arm in arms}
-    pairs = [
-        Pair(first, second, differences(table[first.name], table[second.name]))
-        for first, second in _pairings(arms, against)
-    ]
+    seeds = {arm.name: [run.config.get("seed") for run in arm.runs] for arm in arms}
+    names = [(first.name, second.name) for first, second in pairings]
+    judged = {
+        metric: judge_pairs([(table[a][metric], table[b][metric], seeds[a] == seeds[b]) for a, b in names])
+        for metric in metrics
+    }
+    pairs = [Pair(*pair, {metric: judged[metric][i] for metric in metrics}) for i, pair in enumerate(pairings)]
     gains = {
         arm.name: differences(table[arm.name], scores(arm.before, headline(shared_metrics(evaluations + arm.before))))
         for arm in arms
         if len(arm.before) == len(arm.runs) and all(one.items.keys() == arm.after[0].items.keys() for one in arm.before)
     }
-    notes, first = _notes(runs), evaluations[0]
+    first = evaluations[0]
     if first.distinct < len(first.items):
         notes.append(repeats_note(len(first.items), first.distinct))
     return Comparison(first, arms, metrics, table, pairs, gains, notes)

@@ -15,7 +15,7 @@ from evaluation.files.runs import Evaluation, Row, Run, is_run, load_run, read_c
 from evaluation.metrics.names import headline
 from evaluation.stats.arms import check_comparable
 from evaluation.stats.looks import Looks
-from evaluation.stats.paired import by_problem, scores
+from evaluation.stats.paired import Scores, scores
 from evaluation.stats.verdicts import IDENTICAL, WIN, Gap, Rules, Standing, largest_difference, look
 
 ENTROPY = "entropy"  # A contest judges the mean entropy over the last quarter of a run's steps.
@@ -67,6 +67,11 @@ class Match:
     @property
     def seeds(self) -> int:
         return (self.rematch or self.gap).seeds
+
+    @property
+    def awaits_rematch(self) -> bool:
+        """Whether the budget ended before a rematch that this pair needs."""
+        return self.again is not None and self.rematch is None
 
     @property
     def label(self) -> str:
@@ -163,6 +168,11 @@ class Contest:
         return [one for one in self.entrants if not (one.is_control or one.is_stressed)]
 
     @property
+    def rivals(self) -> list[Pair]:
+        """The pairs of arms that get a verdict."""
+        return self._rivals(self.arms)
+
+    @property
     def conditions(self) -> dict[str, list[Entrant]]:
         """The entrants, grouped by the conditions that they share, such as "8 updates, high rate"."""
         found = defaultdict(list)
@@ -217,7 +227,7 @@ class Contest:
         """List the pairs for which seeds are added, by section."""
         arms, stressed = self.arms, [one for one in self.entrants if one.is_stressed]
         controlled = [(arm, one) for one in self.entrants if one.is_control for arm in arms]
-        return {VERDICT: self._rivals(arms), CONTROL: controlled, STRESS: list(zip(stressed, arms, strict=False))}
+        return {VERDICT: self.rivals, CONTROL: controlled, STRESS: list(zip(stressed, arms, strict=False))}
 
     def _rivals(self, entrants: list[Entrant]) -> list[Pair]:
         """Pair the entrants that make the same number of updates. A challenger comes first, and is in every pair."""
@@ -239,7 +249,7 @@ class Contest:
         tested = {section: _distinct(pairs) for section, pairs in self._tested().items()}
         paired = [one.folders for pair in tested[VERDICT] for one in pair]
         for seeds in range(first, len(self.start.folders) + 1):
-            asked, now = dict(self._asked), {}
+            now = {}
             for arm in self.arms:  # No verdict can stop an arm that has no rival, so it gets the planned seeds.
                 if arm.folders not in paired and seeds <= self.looks.planned:
                     self._ask([arm], seeds)
@@ -250,10 +260,11 @@ class Contest:
             if seeds not in self._asked.values():
                 return
             self._ask([self.start], seeds)
-            if self.wanted:  # A look counts only when it is whole, so the order in which runs end changes nothing.
-                self._asked = asked if self.record["out_of_budget"] else self._asked
+            # A look waits for all its runs, so that their order changes nothing. At the budget's end it cannot wait.
+            if not self.wanted or self.record["out_of_budget"]:
+                self._standings = now
+            if self.wanted:
                 return
-            self._standings = now
 
     def _gap(self, section: str, pairs: list[Pair], seeds: int, number: int, side: int) -> Gap | None:
         """Give a pair's gap over so many seeds, and ask for its runs. The control and high rates keep no arm going."""
@@ -273,10 +284,11 @@ class Contest:
 
     def _ask(self, entrants: Sequence[Entrant], seeds: int) -> bool:
         """Note that a look needs the entrants' first seeds, and say whether those runs have all ended."""
-        self._asked |= {one.folders[0]: seeds for one in entrants}
         names = [name for one in entrants for name in one.folders[:seeds]]
         left = {name for name, run in zip(names, self.runs(names), strict=True) if not (run.finished or run.diverged)}
         self.wanted |= left
+        if not (left and self.record["out_of_budget"]):
+            self._asked |= {one.folders[0]: seeds for one in entrants}
         return not left
 
     def _matches(self, pairs: list[Pair], standings: list[Standing]) -> list[Match]:
@@ -311,9 +323,9 @@ class Contest:
         return self._merge_copies(np.array([self._row(name).get(metric, worst) for name in one.folders[:seeds]]))
 
     def _merge_copies(self, values: np.ndarray) -> np.ndarray:
-        """Replace the copies of each problem by their mean, since they are not independent evidence."""
-        keys = [key for key, _ in sorted(self.reference.items)]
-        return by_problem(values.T, keys).T / by_problem(np.ones(len(keys)), keys)
+        """Give one column to all the copies of a problem, since they are not independent evidence."""
+        keys = np.array([key for key, _ in sorted(self.reference.items)])
+        return Scores("", values, np.ones(len(keys)), keys).table
 
 
 def reasoning_gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:

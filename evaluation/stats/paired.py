@@ -1,18 +1,19 @@
-"""Metrics and paired differences for one or more seeds, with 95% intervals over problems and over seeds."""
+"""Metrics on each problem for one or more seeds, their intervals, and the differences between two sets of runs."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from evaluation.files.runs import Evaluation
 from evaluation.metrics.at_k import problem_score
+from evaluation.stats.verdicts import OPEN, WIN, Gap, Rules, judge_once, largest_difference
 
 RESAMPLES = 2000
 # If fewer problems than this differ, even a side that wins them all is not significant by the sign test
-# (2 / 2**5 > 0.05). The bootstrap cannot see that.
+# (2 / 2**5 > 0.05). With one seed, a t interval cannot see that.
 MIN_DIFFERING = 6
 
 
@@ -37,15 +38,50 @@ class Scores:
     def value(self) -> float:
         return float(self.by_seed.mean())
 
+    @property
+    def table(self) -> np.ndarray:
+        """A table [seeds, distinct problems], whose mean is the metric and whose spread gives the metric's noise.
+
+        The metric is a ratio of sums, so this is its linearisation. With weights of 1, it is the totals themselves.
+        """
+        labels = np.zeros(len(self.weights)) if self.sets is None else self.sets
+        residuals = self.totals.astype(float)
+        for own in (labels == label for label in np.unique(labels)):
+            residuals[:, own] -= np.outer(self.totals[:, own].sum(1) / self.weights[own].sum(), self.weights[own])
+        merged = by_problem(residuals.T, self.keys).T
+        return self.by_seed[:, None] + merged * (merged.shape[1] / self.weights.sum())
+
 
 @dataclass(frozen=True)
 class Difference:
     metric: str
-    value: float
-    interval: tuple[float, float]  # This interval is over problems.
-    seed_interval: tuple[float, float] | None  # It is None if each side has only one seed.
-    direction: str  # It is "better", "worse", "within noise" or "not finite".
-    reason: str  # It qualifies the direction, and may be empty.
+    gap: Gap
+    direction: str  # It is "better", "worse", "within noise" or "not finite", or in a contest "equal" or "identical".
+    reason: str = ""  # It qualifies the direction.
+
+    @classmethod
+    def of(cls, metric: str, gap: Gap, verdict: str) -> "Difference":
+        """Put the engine's verdict into a comparison's words."""
+        if not math.isfinite(gap.value):
+            return cls(metric, gap, "not finite")
+        if verdict == WIN:
+            return cls(metric, gap, "better" if (gap.value > 0) != (metric == "NLL") else "worse")
+        if verdict != OPEN:
+            return cls(metric, gap, verdict)
+        problems, seeds = (
+            not ends or ends[0] - 1e-9 <= 0 <= ends[1] + 1e-9 for ends in (gap.problem_interval(), gap.seed_interval())
+        )
+        reason = "" if problems else "between seeds" if seeds and gap.seeds > 1 else "once corrected"
+        return cls(metric, gap, "within noise", reason)
+
+    @property
+    def value(self) -> float:
+        return self.gap.value
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% interval over problems."""
+        return self.gap.problem_interval()
 
     @property
     def verdict(self) -> str:
@@ -88,45 +124,26 @@ def intervals(table: dict[str, Scores]) -> dict[str, tuple[float, float]]:
     return dict(zip(table, zip(lows, highs, strict=True), strict=True))
 
 
-def differences(first: dict[str, Scores], second: dict[str, Scores]) -> dict[str, Difference]:
+def differences(first: dict[str, Scores], second: dict[str, Scores], paired: bool = True) -> dict[str, Difference]:
     """Subtract `second` from `first`, for each metric of `second`, and judge whether that is more than noise."""
-    gaps = {
-        # The gaps are rounded, so that equal means over different seeds are equal.
-        metric: replace(one, totals=(first[metric].totals.mean(0) - one.totals.mean(0)).round(9)[None])
-        for metric, one in second.items()
-    }
-    return {name: _judge(first[name], second[name], gaps[name], ends) for name, ends in intervals(gaps).items()}
+    return {metric: judge_pairs([(first[metric], one, paired)])[0] for metric, one in second.items()}
 
 
-def _judge(first: Scores, second: Scores, gap: Scores, interval: tuple[float, float]) -> Difference:
-    seeds = welch(first.by_seed, second.by_seed)
-    if not math.isfinite(gap.value):
-        direction, reason = "not finite", ""
-    elif interval[0] <= 0 <= interval[1]:
-        direction, reason = "within noise", ""
-    elif np.count_nonzero(by_problem(gap.totals[0], gap.keys).round(6)) < MIN_DIFFERING:
-        direction, reason = "within noise", "too few problems differ"
-    elif seeds and seeds[0] <= 0 <= seeds[1]:
-        direction, reason = "within noise", "between seeds"
-    else:
-        direction = "better" if (gap.value > 0) != (gap.metric == "NLL") else "worse"
-        reason = "one seed" if min(len(first.totals), len(second.totals)) == 1 else ""
-    return Difference(gap.metric, gap.value, interval, seeds, direction, reason)
-
-
-def welch(first: np.ndarray, second: np.ndarray) -> tuple[float, float] | None:
-    """Give Welch's interval for the difference of two means. A side with one seed is taken as fixed."""
-    parts = [(side.var(ddof=1) / len(side), len(side) - 1) for side in (first, second) if len(side) > 1]
-    if not parts:
-        return None
-    from scipy.special import stdtrit
-
-    gap, variance = float(first.mean() - second.mean()), sum(part for part, _ in parts)
-    if variance == 0:
-        return gap, gap
-    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
-    half = float(stdtrit(freedom, 0.975) * math.sqrt(variance))
-    return gap - half, gap + half
+def judge_pairs(pairs: Sequence[tuple[Scores, Scores, bool]]) -> list[Difference]:
+    """Judge pairs in one metric, as one family. The flag says that both sides have the same seeds in the same order."""
+    tables = [(first.table, second.table, paired) for first, second, paired in pairs]
+    metric = pairs[0][0].metric if pairs else ""
+    limit, found = largest_difference(metric), []
+    gaps = [Gap.of(a - b, limit) if paired else Gap.unpaired(a, b, limit) for a, b, paired in tables]
+    for (first, second, _), (gap, verdict) in zip(pairs, judge_once(Rules(), gaps), strict=True):
+        one = Difference.of(metric, gap, verdict)
+        if verdict == WIN and min(len(first.totals), len(second.totals)) == 1:
+            apart = by_problem(first.totals.mean(0) - second.totals.mean(0), first.keys).round(6)
+            is_few = np.count_nonzero(apart) < MIN_DIFFERING
+            words = ("within noise", "too few problems differ") if is_few else (one.direction, "one seed")
+            one = Difference(metric, gap, *words)
+        found.append(one)
+    return found
 
 
 def bootstrap_interval(values: ArrayLike, keys: ArrayLike | None = None, sets: ArrayLike | None = None) -> np.ndarray:

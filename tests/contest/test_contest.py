@@ -1,5 +1,6 @@
 """Whole contests on a tiny model."""
 
+import csv
 import json
 import os
 import shutil
@@ -61,6 +62,17 @@ def test_a_flipped_sign_loses_and_two_copies_tie(short):
     page = (folder / "report.html").read_text()
     assert "grpo wins" in page and "design unchanged" in page and "at the edge of its grid" in page
     assert not [*folder.rglob("*.safetensors")]
+
+
+def test_compare_reads_a_contest_and_gives_its_verdicts(short, tmp_path):
+    assert evaluation(["compare", str(short[0]), "--out", str(tmp_path / "page.html")]) == 0
+    with (tmp_path / "page.csv").open(newline="") as file:
+        rows = {(row["arm"], row["against"]): row for row in csv.DictReader(file) if row["metric"] == "Pass@1"}
+    for pair, ours in support.pairs(short[0], VERDICT).items():
+        assert [float(rows[pair][end]) for end in ("both_low", "both_high")] == pytest.approx(ours["interval"])
+        assert rows[pair]["verdict"] == {"win": "better", "open": "within noise"}[ours["verdict"]]
+    assert evaluation(["compare", str(short[0]), str(short[0] / "start"), "--out", str(tmp_path / "page.html")]) == 0
+    assert "judged afresh" in (tmp_path / "page.md").read_text()
 
 
 def test_no_test_problem_or_reported_seed_takes_part_in_a_choice(short):

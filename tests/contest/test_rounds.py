@@ -101,6 +101,20 @@ def test_a_budget_that_is_raised_ends_as_if_it_had_been_there_from_the_start(pla
     assert [one.matches for one in played.families()] == [one.matches for one in whole.families()]
 
 
+def test_a_rematch_beyond_the_budget_leaves_only_its_own_pair_open(play):
+    def truth(keys):
+        """Only GSPO prefers the higher rate."""
+        is_best = (keys.get("optim.lr") == "1e-05") == (keys.get("method") == "gspo")
+        return by_method(quatro=1000)(keys) + 100 * is_best
+
+    line = "contest.methods=[quatro,gspo,dppo] contest.challenger=quatro contest.lrs=[1e-6,1e-5] contest.widen=0"
+    played, _ = play(truth, f"{line} contest.max_steps=179 contest.seeds=5")
+    assert played.finished and found(played) == {"quatro − gspo": ("open", 3), "quatro − dppo": ("win", 3)}
+    assert [match.awaits_rematch for match in played.families()[0].matches] == [True, False]
+    played, started = play(truth, f"{line} contest.max_steps=180 contest.seeds=5")
+    assert len(started) == 3 and set(found(played).values()) == {("win", 3)}
+
+
 @pytest.mark.slow
 def test_a_contest_that_is_killed_again_and_again_ends_with_the_same_verdicts(play):
     def truth(keys):

@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 
 from evaluation.metrics.names import headline
-from evaluation.stats.paired import Scores, differences, intervals, welch
+from evaluation.stats.paired import Scores, differences, intervals, judge_pairs
+from evaluation.stats.verdicts import Gap, Rules, judge_once
 
 
 def table(totals, metric="Pass@1", weights=None):
@@ -72,11 +73,36 @@ def test_intervals_agree_with_scipys_paired_bootstrap():
     assert high - low > 3 * (peer.high - peer.low)  # what pairing buys
 
 
-def test_the_seed_interval_is_welchs():
+def test_the_interval_over_seeds_that_differ_is_welchs():
+    def welch(*sides):
+        return differences(*(table(side[:, None]) for side in sides), paired=False)["Pass@1"].gap.seed_interval()
+
     first, second = np.array([41.0, 44.5, 43.0]), np.array([38.0, 38.5, 40.0, 37.0])
     assert welch(first, second) == pytest.approx(stats.ttest_ind(first, second, equal_var=False).confidence_interval())
     assert welch(first, second[:1]) == pytest.approx(stats.ttest_1samp(first - 38, 0).confidence_interval())
     assert welch(first[:1], second[:1]) is None
+
+
+@pytest.mark.parametrize(("luck", "taste"), [(3, 0), (0, 10), (1, 5)])
+def test_arms_with_different_seeds_seldom_differ_by_chance(luck, taste):
+    draw = np.random.default_rng(0)
+
+    def arm(seeds):
+        return draw.normal(0, luck, (seeds, 1)) + draw.normal(0, taste, 30) + draw.normal(0, 5, (seeds, 30))
+
+    wrong = sum(Gap.unpaired(arm(3), arm(5)).sign() != 0 for _ in range(500))
+    assert stats.binomtest(wrong, 500, 0.05, alternative="greater").pvalue > 0.01
+
+
+def test_a_comparison_and_a_contest_of_one_look_agree():
+    draw, pairs, wins = np.random.default_rng(0), [(0, 1), (0, 2), (1, 2)], 0
+    for _ in range(200):
+        arms = draw.normal([[[50]], [[44]], [[42]]], 1.5, (3, 3, 1)) + draw.normal(0, 5, (3, 3, 40))
+        compared = judge_pairs([(table(arms[a])["Pass@1"], table(arms[b])["Pass@1"], True) for a, b in pairs])
+        judged = judge_once(Rules(), [Gap.of(arms[a] - arms[b]) for a, b in pairs])
+        assert [one.direction != "within noise" for one in compared] == [verdict == "win" for _, verdict in judged]
+        wins += judged[1][1] == "win"
+    assert 20 < wins < 180
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def project_contest(config: Config, timings: list[tuple[int, float]], evaluation
     total = projected_seconds(config, run, evaluation, evaluation / max(samples, 1))
     detail = (
         f"up to {duration(total)} of this device, shared among the jobs that run at once, if every arm's step takes "
-        "as long as this one. Rematches and the start of each run are not counted"
+        "as long as this one, no pair stops early and every rematch is needed. The start of each run is not counted"
     )
     return Check("projected contest", "info", detail, {"seconds": total})
 
