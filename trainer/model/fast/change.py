@@ -19,6 +19,7 @@ from trainer.kernels.packing import Layout
 from trainer.kernels.protocol import Kernels, Rotation
 from trainer.kernels.torch.pairs import Pair
 from trainer.model.adapters import base_of, lora_factors, lora_of
+from trainer.model.fast.four_bit import expanded
 from trainer.model.fast.head import combine, vocabulary_slices
 from trainer.system.shards import whole
 
@@ -100,7 +101,7 @@ class ChangeForward:
 
     def _project(self, earlier: Earlier, x: Pair, *modules: Any) -> Pair:
         linear, bases = self.decoder.pairs.linear, [base_of(module) for module in modules]
-        weights = [base.weight for base in bases]
+        weights = [expanded(base.weight) for base in bases]
         y = linear(x, weights, [earlier[weight] for weight in weights] if weights[0] in earlier else None)
         if bases[0].bias is not None:
             then = torch.cat([earlier.get(base.bias, base.bias) for base in bases])

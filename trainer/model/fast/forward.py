@@ -13,6 +13,7 @@ from trainer.kernels.packing import Layout
 from trainer.kernels.protocol import Attend, Kernels, Layer, Rotation
 from trainer.kernels.torch.matmul import Products
 from trainer.model.adapters import base_of, lora_factors, lora_of
+from trainer.model.fast.four_bit import FourBitLinear, is_4_bit
 from trainer.model.fast.head import choose_head
 from trainer.system.hardware import Hardware
 
@@ -58,10 +59,12 @@ def _project(products: Products, modules: Sequence[Any], x: Tensor) -> Tensor:
     """Apply linear modules that share an input as one product, and add the output of their LoRA adapters."""
     bases = [base_of(module) for module in modules]
     weights = [base.weight for base in bases]
-    if bases[0].bias is None:
-        y = products.linear(x, *weights)
+    bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(x.dtype)
+    if is_4_bit(weights[0]):
+        y = FourBitLinear.apply(products, x, weights)
+        y = y if bias is None else y + bias
     else:
-        y = products.biased_linear(x, torch.cat([base.bias for base in bases]).to(x.dtype), *weights)
+        y = products.linear(x, *weights) if bias is None else products.biased_linear(x, bias, *weights)
     if not any(map(lora_of, modules)):
         return y
     downs, up = lora_factors(modules)
