@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainer.kernels.torch.matmul import PRODUCTS
+from trainer.model.fast.four_bit import expanded, is_4_bit
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -47,7 +48,7 @@ def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype in HALF:
                     replace(module, name, nn.Parameter(weight.float(), requires_grad=False))
-                elif hasattr(weight, "quant_state"):
+                elif is_4_bit(weight):
                     vars(module)["forward"] = partial(_dequantised_linear, module)
                     restore.callback(vars(module).pop, "forward")
         # Some models round a module's input to the type that its weights had before.
@@ -60,9 +61,7 @@ def _widen_in_calls(unit: nn.Module, stack: ExitStack) -> None:
 
 def _dequantised_linear(layer: Any, x: Tensor) -> Tensor:
     """Replace a 4-bit layer's own kernel, which would round its input or multiply in fp32 without tensor cores."""
-    from bitsandbytes.functional import dequantize_4bit
-
-    return F.linear(x, dequantize_4bit(layer.weight.data, layer.weight.quant_state).float(), layer.bias)
+    return F.linear(x, expanded(layer.weight).float(), layer.bias)
 
 
 class SplitProducts(TorchFunctionMode):
@@ -80,10 +79,13 @@ class SplitProducts(TorchFunctionMode):
         return (self._linear if func is F.linear else func)(*args, **kwargs or {})
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        (x, x_rest), (w, w_rest) = self._split(input.reshape(-1, input.shape[-1])), self._split(weight)
-        y = PRODUCTS.product_fp32(torch.cat([x_rest, x, x], dim=1), torch.cat([w, w_rest, w], dim=1))
+        y = PRODUCTS.product_fp32(self._split(input.reshape(-1, input.shape[-1]), 0), self._split(weight, 1))
         return (y if bias is None else y.add_(bias)).view(*input.shape[:-1], len(weight))
 
-    def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        rounded = x.to(self.dtype)
-        return rounded, (x - rounded).to(self.dtype)
+    def _split(self, x: Tensor, place: int) -> Tensor:
+        """Return three matrices side by side: the remainder at `place`, which is 0 or 1, and twice the rounded `x`."""
+        parts = x.new_empty(len(x), 3, x.shape[1], dtype=self.dtype)
+        rounded = parts[:, 2].copy_(x)
+        parts[:, 1 - place].copy_(rounded)
+        torch.sub(x, rounded, out=parts[:, place])
+        return parts.flatten(1)
