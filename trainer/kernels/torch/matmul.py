@@ -20,7 +20,7 @@ class Products:
         """Return x @ weightᵀ. The weight may come from `prepack`."""
         if uses_onednn(x):
             return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-        return F.linear(x, weight)
+        return matmul(x, weight.T) if is_emulated(x) else F.linear(x, weight)
 
     def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
         """Return x @ weightᵀ in fp32. A GPU hands over its fp32 accumulator, which saves a rounding and a cast."""
@@ -36,11 +36,11 @@ class Products:
         total += self.product(x, weight)
 
     def add_input_gradient(self, total: Tensor, output_gradient: Tensor, weight: Tensor) -> None:
-        total += output_gradient @ weight
+        total += matmul(output_gradient, weight)
 
     def weight_gradient(self, output_gradient: Tensor, x: Tensor) -> Tensor:
         """Return output_gradientᵀ @ x in fp32."""
-        return (output_gradient.T @ x).float() if x.is_cpu else self.product_fp32(output_gradient.T, x.T)
+        return matmul(output_gradient.T, x).float() if x.is_cpu else self.product_fp32(output_gradient.T, x.T)
 
     def running_gradient(self, weight: Tensor) -> Tensor | None:
         """Return the gradient of the earlier micro-batches, if this back end adds to it in place, without autograd."""
@@ -68,9 +68,22 @@ def uses_onednn(x: Tensor) -> bool:
     """Prefer oneDNN to torch's default, MKL, which is slow on AMD chips and on the few rows of a decode step."""
     if x.device.type != "cpu" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
-    if not torch.backends.mkldnn.is_available():
+    return torch.backends.mkldnn.is_available() and x.dtype in (torch.float32, torch.bfloat16) and not is_emulated(x)
+
+
+def is_emulated(x: Tensor) -> bool:
+    """Say whether `x` is in bf16 on a CPU that cannot multiply that type, where torch falls back on slow loops."""
+    if x.dtype != torch.bfloat16 or not x.is_cpu:
         return False
-    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b. Emulated bf16 is widened, summed in fp32 and rounded once, which is also a GPU's arithmetic."""
+    if not is_emulated(a):
+        return a @ b
+    with torch.autocast("cpu", enabled=False):
+        return (a.float() @ b.float()).to(a.dtype)
 
 
 def stacked(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -96,7 +109,7 @@ class _FusedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        grad_input = gradient @ stacked(weights, gradient.dtype) if ctx.needs_input_grad[0] else None
+        grad_input = matmul(gradient, stacked(weights, gradient.dtype)) if ctx.needs_input_grad[0] else None
         if not ctx.trains:
             return grad_input, *[None] * len(weights)
         return grad_input, *PRODUCTS.weight_gradient(gradient, x).split([len(weight) for weight in weights])
