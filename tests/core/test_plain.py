@@ -130,6 +130,26 @@ def test_a_prompt_runs_once_and_the_logits_never_exist(tiny, kind, monkeypatch):
     assert policy.packs() == (kind != "qwen3_5")  # Its mixers run on padded rows, which a micro-batch must count.
 
 
+@pytest.mark.parametrize("checkpointing", ["true", pytest.param("false", marks=pytest.mark.slow)])
+def test_trained_experts_multiply_in_half_precision_except_in_exact_passes(tiny, checkpointing, caplog):
+    class Grouped(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "grouped_mm" in str(func):
+                seen.add(args[1].dtype)
+            return func(*args, **(kwargs or {}))
+
+    folder, completions, seen = tiny("qwen3_moe", output_router_logits=True), random_completions(size=1), set()
+    policy = load(folder, "hardware.precision=bf16", f"hardware.gradient_checkpointing={checkpointing}")
+    assert "no loss that balances experts" in caplog.text
+    ids, experts = scored_ids(completions, 0), policy.layers[0].mlp.experts
+    with Grouped():
+        policy(completions, ids)[0].sum().backward()
+        assert seen == {torch.bfloat16} and experts.down_proj.grad.any() and experts.down_proj.dtype == torch.float32
+        seen.clear()
+        policy.exact_logp(completions, ids[:, 0])
+        assert seen == {torch.float32}
+
+
 def test_the_trial_finds_a_state_that_leaks(tiny, monkeypatch, caplog):
     monkeypatch.setattr(forward, "find_mixers", lambda model: [])
     policy = load(tiny("lfm2"))

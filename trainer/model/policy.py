@@ -4,6 +4,7 @@ The *fast path* packs the completions and runs Tether's own forward pass, in `fa
 `plain/`, calls the transformers model, so it serves any architecture. Both use the same weights.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -19,6 +20,8 @@ from trainer.model.plain.forward import PlainForward
 from trainer.model.plain.packed import checkpoint_contexts
 from trainer.system.hardware import Hardware
 from trainer.types import Batch, Completion, Scores
+
+log = logging.getLogger(__name__)
 
 
 class Policy(nn.Module):
@@ -40,6 +43,8 @@ class Policy(nn.Module):
         self.plain_forward = PlainForward(self.base, hardware)
         if not (fast or oracle):
             self.plain_forward.speed_up()
+        if getattr(self.base.config, "output_router_logits", False) and any(trainable(model)):
+            log.warning("The model's config sets output_router_logits, but Tether adds no loss that balances experts")
         if hardware.gradient_checkpointing and not fast:
             name = "activation_checkpointing_enable"  # Newer versions of transformers use this name.
             enable = getattr(self.base, name if hasattr(self.base, name) else "gradient_checkpointing_enable")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer.kernels.packing import pack
+from trainer.model.plain.experts import autocast_experts
 from trainer.model.plain.head import Head, head_input, measure_head
 from trainer.model.plain.packed import Packing, find_mixers
 from trainer.model.plain.trial import find_fault
@@ -34,6 +35,8 @@ class PlainForward:
     def speed_up(self) -> None:
         """Slice the head and pack the completions, each if a trial on this model shows that it changes nothing."""
         model, kind = self.model.eval(), self.model.config.model_type
+        if self.hardware.precision != "fp32":
+            autocast_experts(model)
         with self.hardware.autocast():
             self.head = measure_head(model)
         if self.head is None:
@@ -47,6 +50,10 @@ class PlainForward:
         if fault:
             log.warning("Tether pads the completions of %s, which is slower than packing them: %s", kind, fault)
 
+    def describe(self) -> dict[str, str]:
+        """Say what the trials allowed, for the run's record."""
+        return {"head": "sliced" if self.head else "whole", "completions": "packed" if self.packed else "padded"}
+
     def __call__(
         self, completions: Sequence[Completion], ids: Tensor, temperature: float, exact: bool = False
     ) -> tuple[Tensor, ...]:
@@ -55,7 +62,7 @@ class PlainForward:
             if self.head is None:
                 return self._whole(completions, ids, temperature)
             hidden = self._packed(completions) if self.packed else self._padded(completions)
-        rounded = hidden if exact or self.hardware.precision == "fp32" else hidden.to(self.hardware.dtype)
+        rounded = hidden.to(torch.float32 if exact else self.hardware.dtype)
         return *self.head(self.model.get_output_embeddings(), rounded, ids, temperature), hidden
 
     def _packed(self, completions: Sequence[Completion]) -> Tensor:
