@@ -112,6 +112,42 @@ def test_each_prompt_is_prefilled_once_and_less_memory_changes_nothing(tiny, mon
     assert ids_of(sample(sampler, wanted)) == expected and sampler.budget.limit == 3
 
 
+def test_the_trial_finds_a_model_that_reads_the_padding_of_a_prefill(tiny):
+    def unmask(_, args, kwargs):
+        if args[0].shape[1] > 1 and "attention_mask" in kwargs:
+            return args, kwargs | {"attention_mask": torch.ones_like(kwargs["attention_mask"])}
+
+    model, sampler = load(tiny())
+    model.register_forward_pre_hook(unmask, with_kwargs=True)
+    assert sampler.describe() == "transformers_generate" and "changed its outputs" in sampler.fault
+
+
+def test_turns_that_overtake_the_queue_do_not_fill_memory_with_prefilled_prompts(tiny, monkeypatch):
+    (_, sampler), held, passes, turns = load(tiny()), [], ContinuousDecoder._passes, []
+    wanted = [Request((n, n), n, 1 + n % 3) for n in range(12)]
+    monkeypatch.setattr(
+        ContinuousDecoder, "_passes", lambda *args, most: held.append(len(args[2])) or passes(*args, most)
+    )
+    for index, completion in sampler.generate(wanted, Sampling(270, more=lambda _: [turns.pop()] if turns else [])):
+        if len(start := (*wanted[index].start, *completion.ids)) < 5:
+            wanted[index] = replace(wanted[index], start=start, max_new_tokens=len(start) + 1)
+            turns.append((index, wanted[index]))
+    assert len(held) > 12 and max(held) <= 2
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", pytest.param("minimax", marks=pytest.mark.slow)])
+def test_a_completion_that_pauses_goes_on_as_if_it_had_not(tiny, kind):
+    (_, sampler), wanted, meter = load(tiny(kind)), requests(size=1, limit=9), Meter()
+    assert not sample(sampler, [])
+    unbroken = ids_of(sample(sampler, wanted, stop_ids=()))
+    first = sample(sampler, [replace(one, pause_at=4) for one in wanted], stop_ids=(), meter=meter)
+    assert [one.ids for one in first] == [ids[:4] for ids in unbroken] and meter.tokens == 4 * len(wanted)
+    # The first row's stop string begins before the pause and ends after it.
+    later = [replace(one, start=tuple(ids[:4]), begun=4) for one, ids in zip(wanted, unbroken, strict=True)]
+    rest = sample(sampler, later, stop_ids=(), ends=lambda ids: ids[-3:] == unbroken[0][3:6])
+    assert [one.ids for one in rest] == [unbroken[0][4:6], *(ids[4:] for ids in unbroken[1:])]
+
+
 def test_a_later_turn_joins_while_the_others_decode(tiny):
     (model, sampler), turns, order = load(tiny("lfm2")), [], []
     wanted = [Request((1, 2, 3), 0, 12), Request((4, 5), 1, 2)]
@@ -132,6 +168,6 @@ def test_rows_that_would_change_each_others_rotations_take_fixed_batches(tiny, c
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 64}
     _, sampler = load(tiny(rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 64.0, **factors}))
     sample(sampler, requests(size=1, limit=34))
-    assert "fixed batches" not in caplog.text
+    assert "fixed batches" not in caplog.text and "up to 64 tokens" in sampler.describe()
     sample(sampler, requests(size=1, limit=35))
     assert "beyond 64 tokens" in caplog.text

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.kernels.protocol import Drawn
 from trainer.kernels.torch.draw import draw
+from trainer.model.plain.experts import fp32_experts
 from trainer.sampler.engine import PREFILL_TOKENS
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.row_cache import KNOWN_LAYERS, RowCache
@@ -45,10 +46,10 @@ class ContinuousDecoder:
         self.accepted = inspect.signature(model.forward).parameters
         self.prefill_tokens = PREFILL_TOKENS["cpu" if hardware.device.type == "cpu" else "cuda"]
         # Autocast would cast the trained weights again in every step.
-        linear = [
-            one for one in model.modules() if isinstance(one, nn.Linear | Conv1D) and hardware.precision != "fp32"
-        ]
-        self.casts = {one: one.weight.to(hardware.dtype) for one in linear if one.weight.dtype == torch.float32}
+        linear = [one for one in model.modules() if isinstance(one, nn.Linear | Conv1D)]
+        trained = [(one, "weight") for one in linear if one.weight.dtype == torch.float32] + fp32_experts(model)
+        half = trained if hardware.precision != "fp32" else []
+        self.casts = {(module, name): getattr(module, name).to(hardware.dtype) for module, name in half}
         self.example = self._prefill([(0, 0)])[0, 0].cache
         if unknown := {type(layer).__name__ for layer in self.example.layers} - KNOWN_LAYERS:
             raise NotImplementedError(f"its cache has a {min(unknown)}")
@@ -94,7 +95,8 @@ class ContinuousDecoder:
         logits = []
         for context, members in groupby(new, key=_context):
             if context not in ready:
-                for together in self._passes(waiting, ready, most=seats // 4 + 1):
+                # Later turns overtake the rows that wait, so those that are already prefilled count against the limit.
+                for together in self._passes(waiting, ready, most=seats // 4 + 2 - len(ready)):
                     ready |= self._prefill(together)
             prefilled, count = ready[context], len(list(members))
             cache.put(slice(len(rows), len(rows) + count), prefilled.cache, prefilled.place)
@@ -109,7 +111,7 @@ class ContinuousDecoder:
         chosen: list[Context] = []
         for context in map(_context, waiting):
             if context not in ready and context not in chosen:
-                if chosen and (len(chosen) == most or sum(map(len, chosen)) + len(context) > self.prefill_tokens):
+                if chosen and (len(chosen) >= most or sum(map(len, chosen)) + len(context) > self.prefill_tokens):
                     break
                 chosen.append(context)
         passes: list[list[Context]] = [[]]
@@ -136,15 +138,14 @@ class ContinuousDecoder:
         # Mamba holds no keys to hide, and would multiply its one new token by a mask of them all.
         mask = None if isinstance(cache, RowCache) and not cache.columns else (positions >= 0).long()
         try:
-            for module, cast in self.casts.items():
-                vars(module)["weight"] = cast  # This hides the parameter, which a module looks up only afterwards.
+            for (module, name), cast in self.casts.items():
+                vars(module)[name] = cast  # This hides the parameter, which a module looks up only afterwards.
             with self.hardware.autocast():
-                return self.model(to_device(tokens, device), attention_mask=mask, use_cache=True, **options).logits[
-                    :, -1
-                ]
+                output = self.model(to_device(tokens, device), attention_mask=mask, use_cache=True, **options)
         finally:
-            for module in self.casts:
-                vars(module).pop("weight", None)
+            for module, name in self.casts:
+                vars(module).pop(name, None)
+        return output.logits[:, -1]
 
 
 def _context(row: Row) -> Context:

@@ -63,6 +63,12 @@ class PlainSampler:
 
         yield from self.budget.run(requests, decoder.row_bytes(longest), decode)
 
+    def describe(self) -> str:
+        """Name the way of decoding that the model's trial allows, for the run's record."""
+        reach = _reach(self.model.config)
+        limit = f" up to {reach} tokens, then transformers_generate" if reach < math.inf else ""
+        return f"transformers_continuous{limit}" if self._continues else "transformers_generate"
+
     @cached_property
     def _continues(self) -> bool:
         self.fault = find_fault(self.model, partial(self._sampled_and_alone, ContinuousDecoder))
@@ -79,8 +85,8 @@ class PlainSampler:
     def _sampled_and_alone(self, make: MakeDecoder, ids: list[int]) -> tuple[Tensor, Tensor]:
         """Return the likeliest ids' log p as a decoder reports them, and as the model gives them without any batch.
 
-        The first row ends early, the second moves to its seat, and a longer one joins it. Both results are
-        centred, since a flat distribution would hide a fault in their common part.
+        The first two rows are prefilled together, so one is padded. The first ends early, the second moves to its seat,
+        and a longer one joins it. Both results are centred, since their common part would hide a fault.
         """
         spans = [(0, 3, 2), (3, 8, 4), (8, 16, 2)]
         rows = [Row(0, Request(tuple(ids[start:end]), 0, count)) for start, end, count in spans]
