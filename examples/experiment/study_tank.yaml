@@ -18,6 +18,4 @@ contest:
   holdout: 128
   holdout_samples: 6
   margin: 3
-  min_seeds: 4
   seeds: 6
-  max_steps: 1450
