@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,15 +20,14 @@ from trainer.system.hardware import Hardware
 log = logging.getLogger(__name__)
 
 NATIVE_MICRO_BATCH = {"fp32": 2304, "bf16": 4608}  # The C++ keeps about half as much for the backward pass.
+LOGIT_KERNELS = ("softmax", "draw")  # These read only logits, so they also serve the plain path, whatever the model.
 
 
 def choose_kernels(config: HardwareConfig, hardware: Hardware, shape: Any, fast: bool = True) -> Hardware:
     """Return `hardware` with a back end that has passed its check. `shape` is the model's transformers config."""
     name, hardware = config.kernels, replace(hardware, native=False, triton=False, replaced=())
     if not fast:
-        if name not in ("auto", "torch"):
-            log.warning("hardware.kernels=%s has no effect on the plain transformers path", name)
-        return hardware
+        return _for_plain_path(config, hardware, shape.vocab_size)
     if name == "auto":
         name = _best(config, hardware, shape)
     elif obstacle := _obstacle(name, hardware, shape):
@@ -47,6 +47,11 @@ def build_decoder(model: Any, hardware: Hardware) -> Decoder:
     return decoder
 
 
+def logit_kernels(hardware: Hardware) -> Decoder:
+    """Build a back end for the plain path. It knows no model, so only its `LOGIT_KERNELS` may be used."""
+    return build_decoder(_no_layers(hardware), replace(hardware, native=False, compile=False))
+
+
 def backend_name(hardware: Hardware) -> str:
     if hardware.triton:
         return "triton"
@@ -61,6 +66,27 @@ def describe_kernels(hardware: Hardware) -> dict[str, Any]:
 def pass_tokens(hardware: Hardware) -> int | None:
     """Return the back end's own default for `train.micro_batch_tokens`, if it has one."""
     return NATIVE_MICRO_BATCH.get(hardware.precision) if hardware.native else None
+
+
+def _no_layers(hardware: Hardware, vocabulary: int = 0) -> Any:
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2}
+    return stand_in(SimpleNamespace(**heads, rms_norm_eps=0.0, vocab_size=vocabulary), hardware.device)
+
+
+def _for_plain_path(config: HardwareConfig, hardware: Hardware, vocabulary: int) -> Hardware:
+    """transformers runs the layers, so Triton can take over only the head's softmax and the draw."""
+    name = config.kernels
+    if name == "auto":
+        name = "torch" if hardware.device.type == "cpu" else _best(config, hardware, None)
+    if name == "torch":
+        return hardware
+    if obstacle := "it has no kernel for that path" if name == "cpu" else _triton_obstacle(hardware):
+        log.warning("hardware.kernels=%s has no effect on the plain transformers path: %s", name, obstacle)
+        return hardware
+    ours, model = replace(hardware, triton=True), _no_layers(hardware, vocabulary)
+    faults = failing_kernels(logit_kernels(ours), logit_kernels(hardware), model, LOGIT_KERNELS)
+    _warn_of(faults)
+    return replace(ours, replaced=tuple(faults))
 
 
 def _best(config: HardwareConfig, hardware: Hardware, shape: Any) -> str:
@@ -126,10 +152,14 @@ def _verified(hardware: Hardware, shape: Any) -> Hardware:
     model = stand_in(shape, hardware.device)
     plain = replace(hardware, attention="sdpa", compile=False)
     faults = failing_kernels(build_decoder(model, replace(hardware, compile=False)), Decoder(model, plain), model)
-    for kernel, fault in faults.items():
-        log.warning("The kernel `%s` failed its check (%s); using torch's slower one in its place", kernel, fault)
+    _warn_of(faults)
     if faults and hardware.native:  # One C++ call runs a whole decode step, so no single kernel can be left out.
         log.warning("The cpu back end is off for this run")
         return replace(hardware, native=False)
     attention = "sdpa" if faults.pop("attend", None) else hardware.attention
     return replace(hardware, attention=attention, replaced=tuple(faults))
+
+
+def _warn_of(faults: dict[str, str]) -> None:
+    for kernel, fault in faults.items():
+        log.warning("The kernel `%s` failed its check (%s); using torch's slower one in its place", kernel, fault)

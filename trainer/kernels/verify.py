@@ -26,10 +26,10 @@ def stand_in(config: Any, device: torch.device) -> Any:
     return SimpleNamespace(config=config, device=device, model=SimpleNamespace(rotary_emb=rotary))
 
 
-def failing_kernels(ours: Decoder, reference: Decoder, model: Any) -> dict[str, str]:
+def failing_kernels(ours: Decoder, reference: Decoder, model: Any, only: Sequence[str] = ()) -> dict[str, str]:
     """Find the kernels that raise or that disagree with the reference. Map each one's name to what went wrong."""
     faults = {}
-    for name in Trial.KERNELS + (() if ours.dtype == torch.float32 else Trial.HALF_KERNELS):
+    for name in only or Trial.KERNELS + (() if ours.dtype == torch.float32 else Trial.HALF_KERNELS):
         expected = getattr(Trial(reference, model), name)()
         try:
             pairs = zip(getattr(Trial(ours, model), name)(), expected, strict=True)

@@ -9,7 +9,7 @@ import torch
 
 from rewards.errors import UserError
 from trainer.errors import Diverged, StepFailed
-from trainer.kernels.torch.draw import draw
+from trainer.kernels.choice import logit_kernels
 from trainer.model.collate import collate
 from trainer.model.policy import Policy
 from trainer.sampler.protocol import Request, Sampling
@@ -34,7 +34,7 @@ class VllmSampler:
         """`rows` and `length` are the limits that the engine was started with."""
         self.engine, self.policy, self.ranks, self.rows, self.length = engine, policy, ranks, rows, length
         self.vocabulary, self.probe_ids = len(tokenizer), tokenizer.encode(PROBE_TEXT)
-        self.draw = policy.packed_forward.decoder.draw if policy.packed_forward else draw
+        self.draw = (policy.packed_forward.decoder if policy.packed_forward else logit_kernels(policy.hardware)).draw
         self.gap: float | None = None  # This is the gap from the trainer's log-probabilities at the last refresh.
         self.fresh = self.asleep = False
         self.freed = 0  # The last sleep freed this many bytes, which torch still counts as allocated.
