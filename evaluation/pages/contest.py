@@ -1,4 +1,4 @@
-"""Write a contest's report.html and verdicts.json, from what its folder holds now."""
+"""Write a contest's report.html, paper/ and verdicts.json, from what its folder holds now."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,21 +10,26 @@ import numpy as np
 from evaluation.files.runs import VERDICTS_FILE, Row, show
 from evaluation.files.writing import FORMAT_VERSION, write_json
 from evaluation.metrics.names import change, mean_and_spread, number, span
-from evaluation.pages.contest_charts import result_charts, training_charts, tuning_charts, verdict_chart
-from evaluation.pages.page import Table, Tile, write_page
+from evaluation.pages.contest_answer import answer, matches, verdict_text
+from evaluation.pages.contest_charts import answer_chart, result_charts, training_charts, tuning_charts, verdict_chart
+from evaluation.pages.contest_method import short_name, typed
+from evaluation.pages.page import Table, write_page
+from evaluation.pages.paper import remove_paper, write_paper
+from evaluation.pages.plots import Chart
 from evaluation.pages.text import print_tables
 from evaluation.stats.contest import CONTROL, ENTROPY, VERDICT, Contest, Entrant, Family, Match
-from evaluation.stats.verdicts import EQUAL, IDENTICAL, MOST_SEEDS
+from evaluation.stats.verdicts import DISPUTED, EQUAL, IDENTICAL, MOST_SEEDS
 
 
 def write_contest(folder: Path, refresh: float | None = None) -> tuple[Path, bool]:
-    """Write the page. Return its path, and whether the contest has finished."""
+    """Write the page, and paper/ once the contest has finished. Return the page's path, and whether it has."""
     contest = Contest(folder)
     record, families = contest.record, contest.families() if contest.finished else []
-    model = "/".join(Path(record["design"]["model.name"]).parts[-2:])  # Every run saves to a folder called "model".
-    facts = [model, f"{contest.seeds} seeds", f"{record['steps']:,} steps"]
+    facts = [short_name(record["design"]["model.name"]), f"{contest.seeds} seeds", f"{record['steps']:,} steps"]
     facts += [f"{contest.reference.distinct:,} test problems"] if contest.finished else []
     facts += [] if record["changes"] else ["design unchanged since before the first run"]
+    training = {condition: training_charts(contest, entrants) for condition, entrants in contest.conditions.items()}
+    findings = _findings(contest, families) if contest.finished else None
     page = write_page(
         folder / "report.html",
         "contest.html",
@@ -33,11 +38,15 @@ def write_contest(folder: Path, refresh: float | None = None) -> tuple[Path, boo
         facts=facts,
         warnings=list(_warnings(contest, families)),
         record=record,
-        findings=_findings(contest, families) if contest.finished else None,
+        findings=findings,
         tuning={"charts": tuning_charts(contest), "tables": _tuning_tables(contest)},
-        training={condition: training_charts(contest, entrants) for condition, entrants in contest.conditions.items()},
+        training=training,
         design=_design_tables(record),
     )
+    if findings:
+        write_paper(contest, families, _figures(findings, training))
+    else:
+        remove_paper(folder)
     return page, contest.finished
 
 
@@ -47,24 +56,23 @@ def announce(folder: Path) -> None:
     families = contest.families()
     write_json(folder / VERDICTS_FILE, _for_programs(contest, families))
     tables = [replace(_table(one), title=one.section) for one in families if one.section in (VERDICT, CONTROL)]
-    print_tables([_summary(contest), *tables, _rematches(contest, families)], list(_warnings(contest, families)))
+    notes = [*_warnings(contest, families), " ".join(answer(contest, families))]
+    print_tables([_summary(contest), *tables, _rematches(contest, families)], notes)
 
 
 def _findings(contest: Contest, families: list[Family]) -> Row:
     """Gather the parts of the page that exist only once the contest has finished."""
-    tiles, judged = [], {}
-    if verdicts := _matches(families, VERDICT):
-        decided = sum(bool(match.leader) for match in verdicts)
-        tiles.append(Tile("Pairs with a winner", f"{decided} of {len(verdicts)}", f"by {contest.metric}"))
-    if controlled := _matches(families, CONTROL):
-        ahead = sum(match.leader == match.first for match in controlled)
-        tiles.append(Tile("Arms that beat the control", f"{ahead} of {len(controlled)}", "whose rewards are shuffled"))
+    # The opening charts the verdicts or, if no two methods differ, the first comparison that there is.
+    shown = (one for one in families if one.metric == contest.metric)
+    opening = next((one for one in shown if any(match.verdict != IDENTICAL for match in one.matches)), None)
+    judged = {}
     for section in {family.section for family in families}:
         own = [family for family in families if family.section == section]
         tables = [*(_table(one, folded=len(own) > 2) for one in own), _rematches(contest, own)]
-        judged[section] = {"charts": list(map(verdict_chart, own)), "tables": tables}
+        judged[section] = {"charts": [verdict_chart(one) for one in own if one is not opening], "tables": tables}
     return {
-        "tiles": tiles,
+        "answer": answer(contest, families),
+        "chart": opening and answer_chart(contest, opening),
         "tables": [_summary(contest), *_other_sets(contest)],
         "judged": judged,
         "against_k": result_charts(contest),
@@ -72,20 +80,23 @@ def _findings(contest: Contest, families: list[Family]) -> Row:
     }
 
 
-def _matches(families: list[Family], section: str) -> list[Match]:
-    return [match for family in families if family.section == section for match in family.matches]
-
-
-def _typed(setting: dict[str, str]) -> str:
-    return " ".join(f"{key}={value}" for key, value in setting.items())
+def _figures(findings: Row, training: dict[str, dict[tuple[str, str], Chart]]) -> dict[str, Chart]:
+    """Choose the charts that go into paper/, and name their files, as in "entropy-8-updates"."""
+    charts = findings["against_k"] | ({("verdicts", ""): findings["chart"]} if findings["chart"] else {})
+    for condition, own in training.items():
+        for name in ("training", "test", "entropy"):
+            if chart := own.get((name, "steps")):
+                charts[name, condition] = replace(chart, title=" · ".join(filter(None, [chart.title, condition])))
+    return {"-".join([name, *condition.replace(",", "").split()]): chart for (name, condition), chart in charts.items()}
 
 
 def _summary(contest: Contest) -> Table:
     metrics, rows = contest.headline, []
     for one in (contest.start, *contest.entrants):
         cells = [mean_and_spread(name, one.values[name].mean(1)) if name in one.values else "–" for name in metrics]
-        rows.append([one.name, _typed(one.setting) or "–", *cells])
-    return Table(["Arm", "Setting", *metrics], rows, "On the test set, mean ± standard deviation between seeds")
+        rows.append([one.name, typed(one.setting) or "–", str(len(one.runs)), *cells])
+    title = "On the test set, mean ± standard deviation between seeds"
+    return Table(["Arm", "Setting", "Seeds", *metrics], rows, title)
 
 
 def _other_sets(contest: Contest) -> list[Table]:
@@ -107,24 +118,28 @@ def _table(family: Family, folded: bool = False) -> Table:
     for match in family.matches:
         gap = match.gap
         spans = (gap.problem_interval(), gap.seed_interval(), gap.interval())
-        verb = "wins" if family.section == VERDICT else "is higher"
-        verb = verb if match.leader else "leads, but not in the rematch"
-        verdict = f"{match.sides[match.ahead == match.second]} {verb}" if match.ahead else "within noise"
-        verdict = match.verdict if match.verdict in (EQUAL, IDENTICAL) else verdict
         cells = [change(metric, gap.value), *(span(metric, one, signed=True) for one in spans)]
-        rows.append([match.label, *cells, verdict, _to_settle(match)])
-    corrected = f"Both, corrected for {len(rows)}"
-    columns = ["Pair", metric, "95%, problems", "95%, seeds", corrected, "Verdict", "Seeds to settle it"]
+        rows.append([match.label, str(gap.seeds), *cells, verdict_text(family, match), _to_settle(match)])
+    columns = [
+        "Pair",
+        "Seeds",
+        metric,
+        "95%, problems",
+        "95%, seeds",
+        "Both, corrected",
+        "Verdict",
+        "Seeds to settle it",
+    ]
     return Table(columns, rows, family.title, folded)
 
 
 def _rematches(contest: Contest, families: list[Family]) -> Table:
     metric, rows = contest.metric, []
-    for match in _matches(families, VERDICT):
+    for match in matches(families, VERDICT):
         if (gap := match.rematch) and (again := match.again):
             cells = [change(metric, gap.value), span(metric, gap.interval(), signed=True)]
-            rows.append([match.label, f"{again.name}: {_typed(again.setting)}", *cells])
-    return Table(["Pair", "Trained again", metric, "Both, corrected"], rows, "Rematches")
+            rows.append([match.label, f"{again.name}: {typed(again.setting)}", str(gap.seeds), *cells])
+    return Table(["Pair", "Trained again", "Seeds", metric, "Both, corrected"], rows, "Rematches")
 
 
 def _to_settle(match: Match) -> str:
@@ -134,8 +149,10 @@ def _to_settle(match: Match) -> str:
     gap = match.rematch or match.gap
     if not any(gap.interval()):
         return "none: equal scores"
-    if gap.sign():
-        return "none: the rematch reverses it"
+    if match.awaits_rematch:
+        return "a rematch"
+    if match.verdict == DISPUTED:
+        return "none: the rematch contradicts it"
     if seeds := gap.seeds_to_settle():
         return f"about {seeds}"
     return f"over {MOST_SEEDS}" + (", or more problems" if gap.between_problems else "")
@@ -152,14 +169,14 @@ def _gains(contest: Contest) -> Table:
 def _tuning_tables(contest: Contest) -> list[Table]:
     chosen, trials = [], []
     for arm in contest.record["tuning"]:
-        best = _typed(arm["best"]) if arm["best"] else "not yet"
+        best = typed(arm["best"]) if arm["best"] else "not yet"
         chosen.append([arm["arm"], best, f"{arm['spent']:,}", "; ".join(arm["flags"])])
         for trial in arm["trials"]:
             score = "diverged" if trial["score"] is None else number(contest.metric, trial["score"])
             rows = [row for run in contest.runs(trial["runs"]) for row in run.history if row["step"] == trial["steps"]]
             entropies = [row[ENTROPY] for row in rows if row.get(ENTROPY) is not None]
             entropy = number(ENTROPY, fmean(entropies) if entropies else None)
-            trials.append([arm["arm"], _typed(trial["setting"]), str(trial["steps"]), score, entropy])
+            trials.append([arm["arm"], typed(trial["setting"]), str(trial["steps"]), score, entropy])
     return [
         Table(["Arm", "Chosen", f"Steps spent, of {contest.record['allowance']:,}", "Flags"], chosen),
         Table(["Arm", "Setting", "Steps", contest.metric, "Entropy at that step"], trials, "Every trial", folded=True),
@@ -193,7 +210,7 @@ def _warnings(contest: Contest, families: list[Family]) -> Iterator[str]:
             yield f"The {what} changed between the final runs, so they are no fair comparison."
     if seen := max((one["eval_problems_trained_on"] for one in facts), default=0):
         yield f"{seen:,} test problems are also in the data that the final runs trained on."
-    if (controlled := _matches(families, CONTROL)) and not any(match.leader == match.first for match in controlled):
+    if (controlled := matches(families, CONTROL)) and not any(match.leader == match.first for match in controlled):
         yield "No arm is shown to beat the control, so a gain here may owe nothing to the rewards."
 
 
@@ -226,7 +243,7 @@ def _for_programs(contest: Contest, families: list[Family]) -> Row:
     return {
         "format_version": FORMAT_VERSION,
         "metric": contest.metric,
-        "winners": [{"winner": one.leader, "loser": one.behind} for one in _matches(families, VERDICT) if one.leader],
+        "winners": [{"winner": one.leader, "loser": one.behind} for one in matches(families, VERDICT) if one.leader],
         "design_changed": bool(contest.record["changes"]),
         "arms": {one.name: arm_row(one) for one in (contest.start, *contest.entrants)},
         "comparisons": [

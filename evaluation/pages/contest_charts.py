@@ -9,7 +9,11 @@ from evaluation.metrics.names import unit
 from evaluation.pages import plots
 from evaluation.pages.curves import TITLES, against_k, band, curve
 from evaluation.pages.plots import COLOURS, GREY, Chart, Series
-from evaluation.stats.contest import Contest, Entrant, Family
+from evaluation.stats.contest import VERDICT, Contest, Entrant, Family
+from evaluation.stats.verdicts import EQUAL, IDENTICAL, OPEN, WIN
+
+# The opening chart has this label and this colour for each kind of verdict.
+VERDICT_KEYS = {WIN: ("one is ahead", COLOURS[0]), EQUAL: ("equal", COLOURS[2]), OPEN: ("undecided", GREY)}
 
 
 def _thousands_of_tokens(run: Run, row: Row) -> float:
@@ -27,6 +31,21 @@ COSTS: dict[str, Callable[[Run, Row], float]] = {
 }
 
 
+def answer_chart(contest: Contest, family: Family) -> Chart:
+    """Chart each pair's difference and interval, coloured by its verdict. A rematch has a row of its own."""
+    rows = []
+    for match in (match for match in family.matches if match.verdict != IDENTICAL):
+        kind = match.verdict if match.verdict in (WIN, EQUAL) else OPEN
+        rows += [(match.label, match.gap, kind), *([("in the rematch", match.rematch, kind)] if match.rematch else [])]
+    names, gaps, kinds = zip(*rows, strict=True)
+    points = Series("", names, [gap.value for gap in gaps], [gap.interval() for gap in gaps])
+    margin = contest.margin if family.section == VERDICT else None
+    axis = f"difference, {unit(family.metric, True)}" + (f"; the margin of ±{margin:g} is shaded" if margin else "")
+    colours = [VERDICT_KEYS[kind][1] for kind in kinds]
+    chart = plots.intervals(family.title or f"Difference in {family.metric}", points, axis, colours, margin, wide=True)
+    return replace(chart, legend=[key for kind, key in VERDICT_KEYS.items() if kind in kinds])
+
+
 def verdict_chart(family: Family) -> Chart:
     matches = family.matches
     names, axis = [match.label for match in matches], "difference"
@@ -38,16 +57,17 @@ def verdict_chart(family: Family) -> Chart:
     return plots.intervals(title, points, f"{axis}, {unit(family.metric, True)}")
 
 
-def result_charts(contest: Contest) -> list[Chart]:
-    """Chart Pass@k and UCC@k against k, for the entrants of each condition and the starting model."""
-    metrics, charts = contest.reference.metrics, []
-    for kind in ("Pass@", "UCC@"):
+def result_charts(contest: Contest) -> dict[tuple[str, str], Chart]:
+    """Chart Pass@k and UCC@k against k, with the starting model. The keys are the kind of chart and the condition."""
+    metrics, charts = contest.reference.metrics, {}
+    for name, kind in (("pass-at-k", "Pass@"), ("ucc-at-k", "UCC@")):
         for condition, entrants in contest.conditions.items():
             series = [
                 _styled(contest, one, band("", metrics, [one.values[metric].mean(1) for metric in metrics]))
                 for one in (contest.start, *entrants)
             ]
-            charts += against_k(series, [kind], f" · {condition}" if condition else "")
+            for chart in against_k(series, [kind], f" · {condition}" if condition else ""):
+                charts[name, condition] = chart
     return charts
 
 
@@ -66,21 +86,21 @@ def tuning_charts(contest: Contest) -> list[Chart]:
     return [*overview, *charts]
 
 
-def training_charts(contest: Contest, entrants: Sequence[Entrant]) -> list[Chart]:
+def training_charts(contest: Contest, entrants: Sequence[Entrant]) -> dict[tuple[str, str], Chart]:
+    """Chart the entrants' curves. The keys are the metric and the cost that it is drawn against."""
     has_verdicts = any(row.get("correct") is not None for one in entrants for row in one.runs[0].history)
     metric = "correct" if has_verdicts else "reward"
-    title = f"{TITLES[metric]} in training"
-    # For each title and cost, this holds the line of each entrant.
-    lines = {(title, cost): [_logged(one, metric, cost) for one in entrants] for cost in COSTS}
+    titles = TITLES | {"training": f"{TITLES[metric]} in training", "test": f"Test {contest.metric}"}
+    lines = {("training", cost): [_logged(one, metric, cost) for one in entrants] for cost in COSTS}
     if contest.finished and entrants[0].runs[0].config["eval"]["every"]:
-        lines |= {(f"Test {contest.metric}", cost): [_tested(contest, one, cost) for one in entrants] for cost in COSTS}
+        lines |= {("test", cost): [_tested(contest, one, cost) for one in entrants] for cost in COSTS}
     for metric in ("entropy", "completion_length", "grad_norm"):
-        lines[TITLES[metric], "steps"] = [_logged(one, metric, "steps") for one in entrants]
-    return [
-        plots.lines(title, series, cost)
-        for (title, cost), own in lines.items()
+        lines[metric, "steps"] = [_logged(one, metric, "steps") for one in entrants]
+    return {
+        (name, cost): plots.lines(titles[name], series, cost)
+        for (name, cost), own in lines.items()
         if (series := [_styled(contest, one, line) for one, line in zip(entrants, own, strict=True) if line])
-    ]
+    }
 
 
 def _by_rate(trials: Sequence[Row], steps: int) -> Series:

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from markupsafe import Markup
 COLOURS = ("#3b5bdb", "#e8590c", "#0ca678", "#ae3ec9", "#1098ad", "#d6336c", "#b08900", "#5c940d", "#7a5c46", "#343a40")
 GREY = "#9aa3b2"
 MAX_POINTS = 300
+WIDTH = 3.9  # A chart is this many inches wide.
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "tether",  # With a fixed salt, the same data give the same file.
+    "pdf.fonttype": 42,  # Publishers refuse matplotlib's default, which is Type 3.
     "text.parse_math": False,  # A dollar sign in a label must not begin a formula.
     "font.size": 8.5,
     "axes.edgecolor": "#d5d9e2",
@@ -45,6 +47,7 @@ class Chart:
     title: str
     svg: Markup
     legend: list[tuple[str, str]]  # The page draws these labels and colours itself, so that long names can wrap.
+    axes: Any = field(default=None, compare=False)  # `as_pdf` draws these again.
 
 
 def lines(title: str, series: Sequence[Series], xlabel: str = "step", log_x: bool = False) -> Chart:
@@ -91,30 +94,68 @@ def bars(title: str, series: Sequence[Series], xlabel: str) -> Chart:
         return _chart(title, axes, series)
 
 
-def intervals(title: str, series: Series, xlabel: str) -> Chart:
-    """Draw a point and its range for each name in `x`, against a line at zero."""
-    with _axes(max(2.15, 0.5 + 0.24 * len(series.x))) as axes:
-        rows, colour = np.arange(len(series.x)), series.colour or COLOURS[0]
+def intervals(
+    title: str,
+    series: Series,
+    xlabel: str,
+    colours: Sequence[str] = (),
+    margin: float | None = None,
+    wide: bool = False,
+) -> Chart:
+    """Draw a point and its range for each name in `x`, against a line at zero. A `margin` around zero is shaded."""
+    height = max(1.3 if wide else 2.15, 0.5 + 0.24 * len(series.x))
+    with _axes(height, 6.4 if wide else WIDTH) as axes:
+        rows, colours = np.arange(len(series.x)), colours or [series.colour or COLOURS[0]]
+        if margin:
+            axes.axvspan(-margin, margin, color=GREY, alpha=0.16, linewidth=0)
         axes.axvline(0, color=GREY, linewidth=1)
-        axes.hlines(rows, *np.transpose(series.ranges or ()), color=colour, linewidth=2)
-        axes.plot(series.y, rows, "o", color=colour, markersize=5)
-        _name_rows(axes, series.x, xlabel)
+        axes.hlines(rows, *np.transpose(series.ranges or ()), color=colours, linewidth=2)
+        axes.scatter(series.y, rows, s=25, color=colours, zorder=3)
+        _name_rows(axes, series.x, xlabel, 50 if wide else 30)
         return _chart(title, axes, [series])
 
 
+def as_pdf(chart: Chart, creator: str) -> bytes:
+    """Draw a chart for print, with the title and the legend that a page would add. The same data give the same file."""
+    with _style():
+        from matplotlib.lines import Line2D
+
+        axes, file = chart.axes, io.BytesIO()
+        axes.set_title(_drawable(chart.title), loc="left", fontsize=9)
+        if chart.legend:
+            keys = [Line2D([], [], color=colour, linewidth=2) for _, colour in chart.legend]
+            labels = [_drawable(label) for label, _ in chart.legend]
+            axes.figure.legend(keys, labels, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False)
+        metadata = {"Creator": creator, "CreationDate": None}
+        axes.figure.savefig(file, format="pdf", bbox_inches="tight", metadata=metadata)
+        return file.getvalue()
+
+
 @contextmanager
-def _axes(height: float) -> Iterator[Any]:
+def _style() -> Iterator[None]:
     import matplotlib.style
+
+    with matplotlib.style.context(["default", STYLE]):
+        yield
+
+
+@contextmanager
+def _axes(height: float, width: float = WIDTH) -> Iterator[Any]:
     from matplotlib.figure import Figure
 
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+    with _style(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
-        yield Figure(figsize=(3.9, height)).add_subplot()
+        yield Figure(figsize=(width, height)).add_subplot()
 
 
-def _name_rows(axes: Any, names: Sequence[str], xlabel: str) -> None:
-    names = [name.encode(errors="replace").decode() for name in names]  # Half a surrogate pair breaks matplotlib.
-    axes.set_yticks(range(len(names)), [name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}" for name in names])
+def _drawable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # Half a surrogate pair breaks matplotlib.
+
+
+def _name_rows(axes: Any, names: Sequence[str], xlabel: str, longest: int = 30) -> None:
+    half = longest // 2
+    short = [name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}" for name in map(_drawable, names)]
+    axes.set_yticks(range(len(names)), short)
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_xlabel(xlabel)
     axes.locator_params(axis="x", nbins=4)
@@ -128,7 +169,7 @@ def _chart(title: str, axes: Any, series: Sequence[Series]) -> Chart:
     axes.figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     svg = text.getvalue()
     legend = [(one.label, colour) for one, colour in zip(series, _colours(series), strict=True) if one.label]
-    return Chart(title, Markup(svg[svg.index("<svg") :]), legend)  # matplotlib has already escaped the labels.
+    return Chart(title, Markup(svg[svg.index("<svg") :]), legend, axes)  # matplotlib has escaped the labels.
 
 
 def _colours(series: Sequence[Series]) -> list[str]:

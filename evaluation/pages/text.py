@@ -122,5 +122,5 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
             return f"'{value}"  # Without the apostrophe, a spreadsheet would run this text as a formula.
         return round(value, 6) if isinstance(value, float) else value
 
-    with atomic_writer(path) as file:
+    with atomic_writer(path, shared=True) as file:
         csv.writer(file).writerows(map(cell, row) for row in rows)

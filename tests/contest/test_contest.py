@@ -62,6 +62,9 @@ def test_a_flipped_sign_loses_and_two_copies_tie(short):
     page = (folder / "report.html").read_text()
     assert "grpo wins" in page and "design unchanged" in page and "at the edge of its grid" in page
     assert not [*folder.rglob("*.safetensors")]
+    opening = page[: page.index("<table")]
+    assert f"grpo beats {flipped} by " in opening and opening.count("<svg") == 1
+    assert {"verdicts.pdf", "pass-at-k.pdf", "entropy.pdf"} <= {path.name for path in folder.glob("paper/*")}
 
 
 def test_compare_reads_a_contest_and_gives_its_verdicts(short, tmp_path):
@@ -121,6 +124,7 @@ def test_a_contest_that_is_unfinished_has_a_page_and_no_verdict(short, tmp_path)
     assert evaluation(["report", str(folder)]) == 0
     page = (folder / "report.html").read_text()
     assert "1 of its final runs" in page and "Share correct in training" in page and " wins<" not in page
+    assert not [*folder.glob("paper/*")]
 
 
 def test_another_task_is_refused_in_the_same_folder(short):
