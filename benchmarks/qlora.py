@@ -38,8 +38,8 @@ def main() -> None:
     # Each sampler comes with the share of the device's memory that expanded weights may take.
     samplers: dict[str, tuple[Sampler, float]] = {
         "Plain": (PlainSampler(policy, config.hardware), 0),
-        "Fast, in 4 bits": (FastSampler(policy, config.hardware, runtime.sampler.fast), 0),
-        "Fast, expanded": (FastSampler(policy, config.hardware, runtime.sampler.fast), 1),
+        "Fast, in 4 bits": (FastSampler(policy, config.hardware), 0),
+        "Fast, expanded": (FastSampler(policy, config.hardware), 1),
     }
     seconds, done = dict.fromkeys(samplers, float("inf")), {}
     for _ in range(options.rounds):

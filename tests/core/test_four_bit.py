@@ -7,9 +7,7 @@ import torch
 
 from tests.oracle import drawn_logp
 from tests.parts import configure
-from trainer.model import load_model
 from trainer.model.fast import four_bit
-from trainer.model.policy import Policy
 from trainer.runs.beginning import plan_runtime
 from trainer.types import Completion
 
@@ -19,14 +17,13 @@ TOKENS = torch.tensor([[token] for completion in COMPLETIONS for token in comple
 
 
 def four_bit_policy(folder, *overrides):
-    config = configure(folder, "unused", "adapter=lora", *overrides)
-    hardware, config.adapter.name = plan_runtime(config).model.hardware, "qlora"
     torch.manual_seed(0)
-    model = load_model(config.model, config.adapter, frozen_dtype=hardware.dtype, device="cpu")
-    for name, weight in model.named_parameters():
+    policy = plan_runtime(configure(folder, "unused", "adapter=qlora", *overrides)).model.load_trainable()
+    assert policy.fast
+    for name, weight in policy.named_parameters():
         if "lora_B" in name:  # Zero would hide the adapter.
             weight.data.normal_(0, 0.05)
-    return Policy(model, hardware, fast=True)
+    return policy
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """QLoRA samples with the fast sampler, from the values that it trains on."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import yaml
@@ -9,6 +11,7 @@ from tests.oracle import drawn_logp
 from tests.parts import assert_same_run, configure, learner_and_sampler, run
 from tests.vllm_sampler.support import move
 from trainer.model.collate import collate
+from trainer.runs import beginning
 from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler, build, weights
 
@@ -72,7 +75,7 @@ def test_a_resumed_run_keeps_the_sampler_that_it_began_with(tiny, tmp_path, monk
     short = "adapter=qlora", "rollout.prompts=2", "rollout.max_new_tokens=4"
     with monkeypatch.context() as patch:
         if not began_fast:  # Earlier releases gave QLoRA the plain sampler.
-            patch.setattr(build, "_fast_kernels", lambda *_: None)
+            patch.setattr(beginning, "plan_sampler", lambda *given: replace(build.plan_sampler(*given), fast=False))
         whole = run(tiny(), tmp_path / "whole", *short)
         run(tiny(), tmp_path / "cut", *short, "train.stop_after=1")
     resumed = run(tiny(), tmp_path / "cut", *short)

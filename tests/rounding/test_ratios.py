@@ -96,6 +96,7 @@ def test_on_the_plain_path(tiny, published, kind, adapter):
         ("bf16", ["adapter=lora", "adapter.targets=[v_proj,up_proj]"]),
         ("bf16", ["train.micro_batch_tokens=600"]),
         ("bf16", ["adapter=qlora"]),
+        ("bf16", ["adapter=qlora", "model.fast=false"]),
         ("fp16", ["model.fast=false", "hardware.gradient_checkpointing=true"]),
         ("fp16", ["model.fast=false", "adapter=lora"]),
     ],

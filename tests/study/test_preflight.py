@@ -90,7 +90,7 @@ def test_sound_configs_pass(tiny, tmp_path, line):
     kind, *overrides = line.split()
     checks, failed = check(tiny(kind), tmp_path, *overrides)
     assert not failed, [checks[name] for name in failed]
-    plain = kind in ("gpt2", "qwen3_5", "gemma3n") or "qlora" in line
+    plain = kind in ("gpt2", "qwen3_5", "gemma3n")
     assert checks["fast against plain"]["status"] == ("skip" if plain else "pass")
 
 

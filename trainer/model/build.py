@@ -59,7 +59,7 @@ class ModelPlan:
 def plan_model(config: Config, info: ModelInfo, ranks: Ranks, role: str = "The model") -> ModelPlan:
     """Choose the precision and the kernels, and whether the model takes the fast path."""
     hardware = resolve_hardware(config.hardware, ranks.device, info.fp16_safe)
-    obstacle = "it reads no 4-bit weights" if config.adapter.name == "qlora" else unsupported(info.config)
+    obstacle = unsupported(info.config)
     if config.model.fast and obstacle:
         log.warning("%s takes the plain transformers path, which is slower than the fast path: %s", role, obstacle)
     fast = config.model.fast and obstacle is None

@@ -4,18 +4,16 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from rewards.errors import UserError
-from trainer.config import AdapterConfig, Config
-from trainer.kernels.torch.decoder import unsupported
-from trainer.model.build import ModelPlan, plan_model
+from trainer.config import Config
+from trainer.model.build import ModelPlan
 from trainer.model.policy import Policy
 from trainer.sampler import FastSampler, PlainSampler, Sampler, vllm
 from trainer.sampler.vllm.start import NotStarted, start_vllm
-from trainer.system.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ class SamplerPlan:
     name: str  # This is `builtin` or `vllm`.
     may_change: bool  # Neither the user nor an earlier part of the run has fixed the sampler.
     resumed: bool
-    fast: Hardware | None  # The fast sampler runs on these kernels. With None, the built-in sampler is the plain one.
+    fast: bool  # The built-in sampler is the fast one, and not the plain one.
 
     def check(self) -> None:
         """Stop a resumed run that needs vLLM and cannot have it. A finished run loads nothing, so it needs no vLLM."""
@@ -53,7 +51,7 @@ class SamplerPlan:
                 sampler = PlainSampler(self.model.load_trainable(), hardware, own_copy)
                 sampler.source = policy.base
                 return sampler
-        return FastSampler(policy, hardware, self.fast) if self.fast else PlainSampler(policy, hardware, own_copy)
+        return FastSampler(policy, hardware) if self.fast else PlainSampler(policy, hardware, own_copy)
 
 
 def plan_sampler(config: Config, model: ModelPlan, begun: dict[str, Any] | None) -> SamplerPlan:
@@ -61,20 +59,9 @@ def plan_sampler(config: Config, model: ModelPlan, begun: dict[str, Any] | None)
     kept = begun["sampler"] if begun else None
     name = choose_sampler(config, model.hardware.device.type == "cuda", kept, partial(_vllm_obstacle, config, model))
     may_change = config.rollout.sampler == "auto" and not begun
-    return SamplerPlan(config, model, name, may_change, bool(begun), _fast_kernels(config, model, begun))
-
-
-def _fast_kernels(config: Config, model: ModelPlan, begun: dict[str, Any] | None) -> Hardware | None:
-    """QLoRA trains on the plain path, but samples with the kernels that the model would have if it were unquantised."""
-    if model.fast:
-        return model.hardware
-    samples = config.command != "sft" or config.sft.evaluate
-    began_plain = begun and not begun["kernels"]["decode"].startswith("shared_prompt")  # A run keeps its sampler.
-    if config.adapter.name != "qlora" or not config.model.fast or not samples or began_plain:
-        return None
-    if unsupported(model.info.config):
-        return None
-    return plan_model(replace(config, adapter=AdapterConfig()), model.info, model.ranks).hardware
+    # QLoRA once had only the plain sampler, and a run keeps its sampler.
+    stays_plain = begun and config.adapter.name == "qlora" and "shared_prompt" not in begun["kernels"]["decode"]
+    return SamplerPlan(config, model, name, may_change, bool(begun), model.fast and not stays_plain)
 
 
 def choose_sampler(config: Config, on_gpu: bool, kept: str | None, obstacle: Callable[[], str | None]) -> str:

@@ -21,7 +21,6 @@ from trainer.sampler.rows import Row, RowBudget, extend
 from trainer.sampler.seating import Seating
 from trainer.sampler.step import GraphedStepper, Shape, Stepper
 from trainer.sampler.weights import SamplingWeights, copy_bytes
-from trainer.system.hardware import Hardware
 from trainer.types import Completion
 
 SPARE_SLOTS = 3  # Each group of rows gets this many slots, as a prompt holds its slot until its last row ends.
@@ -35,9 +34,8 @@ RESIDENT_SHARE = 0.1  # Weights up to this share of a GPU's memory stay there th
 
 
 class FastSampler:
-    def __init__(self, policy: Policy, config: HardwareConfig, hardware: Hardware | None = None) -> None:
-        """`hardware` names the sampler's kernels, where they are not the policy's own."""
-        self.model, self.hardware = policy.base, hardware or policy.hardware
+    def __init__(self, policy: Policy, config: HardwareConfig) -> None:
+        self.model, self.hardware = policy.base, policy.hardware
         self.decoder: Kernels = build_decoder(self.model, self.hardware)
         device = self.hardware.device
         self.budget = RowBudget(config, device, self.model.config.vocab_size)
