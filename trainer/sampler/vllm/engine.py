@@ -66,9 +66,8 @@ def engine_arguments(policy: Policy, config: HardwareConfig, ranks: int, length:
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
         arguments["lora_target_modules"] = sorted(targets)
     if device == "cuda" and policy.base.config.model_type in MIXTURES:
-        arguments["moe_backend"] = (
-            "triton"  # The other kernels rearrange the experts' weights, which a load would undo.
-        )
+        # vLLM's other kernels rearrange the experts' weights, which a load would undo.
+        arguments["moe_backend"] = "triton"
     return arguments
 
 

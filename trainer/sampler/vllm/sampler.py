@@ -70,24 +70,27 @@ class VllmSampler:
         requests = list(requests)
         waiting, free = deque(enumerate(requests)), list(range(min(self.rows, len(requests))))
         draws = Draws(sampling, self.draw, len(free), max(request.max_new_tokens for request in requests))
+        turns: dict[int, list[int]] = {}  # Each seat's turn so far grows in place, since it is read at every token.
         while (waiting or self.running) and not sampling.interrupted():
             while waiting and free:
                 (index, request), seat, name = waiting.popleft(), free.pop(), next(self.names)
                 draws.seeds[seat], self.running[name] = request.seed, (index, seat)
                 draws.starts[seat] = start = len(request.start)
+                turns[seat] = list(request.start[start - request.begun :])
                 whole = Request(request.prompt + request.start, request.seed, request.end - start)
                 self.engine.add(name, whole, draws, seat)
             outputs = self.engine.step()
             sampling.meter.count(len(self.running))
             draws.collect()
             for name, ids, finished in outputs:
-                request = requests[self.running[name][0]]
-                turn = [*request.start[-request.begun :], *ids] if request.begun else ids
+                index, seat = self.running[name]
+                request, turn = requests[index], turns[seat]
+                turn += ids[len(turn) - request.begun :]
                 stopped = ids[-1] in sampling.stop_ids or (sampling.ends is not None and sampling.ends(turn))
                 if stopped or finished:
                     if not finished:
                         self.engine.abort([name])
-                    index, seat = self.running.pop(name)
+                    del self.running[name]
                     free.append(seat)
                     yield index, draws.completion(seat, request, list(ids), stopped)
             for index, request in sampling.more(not (waiting or self.running)) if sampling.more else ():
