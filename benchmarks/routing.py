@@ -61,6 +61,11 @@ def routers_of(model: Any) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
 
 
+def in_order(output: tuple[Tensor, ...]) -> list[Tensor]:
+    """Return a router's chosen experts, their weights and all the logits. Their order varies among models."""
+    return sorted(output, key=lambda part: (part.is_floating_point(), part.shape[1]))
+
+
 @contextmanager
 def recording(routers: list[Any]) -> Iterator[list[list[Tensor]]]:
     """Collect the experts that each router, transformers' or vLLM's, chooses in each call."""
@@ -71,25 +76,25 @@ def recording(routers: list[Any]) -> Iterator[list[list[Tensor]]]:
                 router.set_capture_fn(lambda ids, own=own: own.append(ids.clone()))
                 stack.callback(router.set_capture_fn, None)
             else:
-                stack.enter_context(router.register_forward_hook(lambda _, __, out, own=own: own.append(out[2])))
+                hook = router.register_forward_hook(lambda _, __, out, own=own: own.append(in_order(out)[0]))
+                stack.enter_context(hook)
         yield calls
 
 
-def scored_rows(calls: list[list[Tensor]], completion: Completion) -> Tensor:
-    """Keep the choices at the positions that predict the completion's tokens."""
-    first = len(completion.prompt) - 1
-    return torch.stack([torch.cat(own)[first : first + len(completion.ids)] for own in calls], dim=1).long().cpu()
+def scored_rows(calls: list[list[Tensor]], completion: Completion, last: bool = False) -> Tensor:
+    """Keep the choices at the positions that predict the completion's tokens, counting from the first or `last` row."""
+    first = -len(completion.ids) if last else len(completion.prompt) - 1
+    return torch.stack([torch.cat(own)[first:][: len(completion.ids)] for own in calls], dim=1).long().cpu()
 
 
-def impose(experts: Tensor, first: int, router: Any, _: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def impose(experts: Tensor, first: int, router: Any, _: Any, output: tuple[Tensor, ...]) -> None:
     """Make a router choose these experts from position `first` on, with its own weights for them."""
-    logits, scores, chosen = output
-    chosen = chosen.clone()
+    chosen, scores, logits = in_order(output)
     chosen[first : first + len(experts)] = experts
     weights = logits.float().softmax(-1).gather(1, chosen)
     if getattr(router, "norm_topk_prob", True):
         weights /= weights.sum(1, keepdim=True)
-    return logits, weights.to(scores.dtype), chosen
+    scores.copy_(weights)
 
 
 def difference(first: list[Pass], second: list[Pass]) -> Difference:
@@ -104,8 +109,8 @@ def compare_routing(
     policy: Policy, sampler: Sampler, requests: list[Request], sampling: Sampling
 ) -> dict[str, Difference]:
     routers = sampling_routers = routers_of(policy.base)
-    if isinstance(sampler, VllmSampler):
-        sampling_routers = [layer.router for layer in sampler.engine.model.modules() if hasattr(layer, "router")]
+    if engine := sampler.engine if isinstance(sampler, VllmSampler) else None:
+        sampling_routers = [layer.router for layer in engine.model.modules() if hasattr(layer, "router")]
 
     def score(completion: Completion, exact: bool = False) -> Pass:
         batch = collate([completion], policy.hardware.device)
@@ -114,11 +119,14 @@ def compare_routing(
         return Pass(scored_rows(calls, completion), logp.cpu())
 
     sampled, trained, imposed, exact = [], [], [], []
+    sampler.refresh()
     for request in requests:
-        sampler.refresh()  # This empties vLLM's prefix cache, so that the whole prompt passes the routers.
+        if engine:
+            engine.llm.reset_prefix_cache()  # The whole prompt must pass the routers.
         with recording(sampling_routers) as calls:
             ((_, completion),) = sampler.generate([request], sampling)
-        sampled.append(Pass(scored_rows(calls, completion), completion.sampler_logp))
+        # The built-in sampler runs trials before the prompt, and vLLM may run a step after the last token.
+        sampled.append(Pass(scored_rows(calls, completion, last=not engine), completion.sampler_logp))
         trained.append(score(completion))
         exact.append(score(completion, exact=True))
         with ExitStack() as hooks:

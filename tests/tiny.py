@@ -140,6 +140,7 @@ CONFIGS |= {
         "attention_chunk_size": 16,
         "no_rope_layers": [1, 0],
     },
+    "granitemoe": DENSE | {"num_local_experts": 8, "logits_scaling": 2.0, "attention_multiplier": 0.3},
     "olmoe": DENSE | {"num_experts": 8, "num_experts_per_tok": 2},
 }
 TOKENIZERS |= {kind: TOKENIZERS["gemma3n" if "gemma" in kind else "qwen2"] for kind in CONFIGS if kind not in KINDS}
