@@ -28,7 +28,7 @@ WIDER = {
     "gpt2": {"n_head": 1},
 }
 WIDER |= {"gemma3_text": WIDER["llama"], "qwen3_moe": WIDER["qwen3"], "qwen3_5_moe_text": WIDER["qwen3_5"]}
-WIDER |= dict.fromkeys(("qwen2_moe", "mixtral", "olmoe"), WIDER["qwen2"])
+WIDER |= dict.fromkeys(("qwen2_moe", "mixtral", "olmoe", "granitemoe"), WIDER["qwen2"])
 
 
 def wide(tiny, kind="qwen2", **changes):

@@ -21,7 +21,7 @@ from trainer.sampler.vllm import engine
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize("kind", ["gemma3_text", "gemma3n", "qwen2_moe", "qwen3_moe", "mixtral", "olmoe"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "gemma3n", "qwen2_moe", "qwen3_moe", "mixtral", "olmoe", "granitemoe"])
 def test_in_fp32(tiny, kind, adapter):
     check_before_and_after_a_refresh(wide(tiny, kind), f"adapter={adapter}")
 
@@ -46,6 +46,10 @@ def test_in_bf16(tiny, kind, adapter):
             gap = average(gaps(learner, completions))
             move(learner, 0.1)
             assert gap < 0.05 and gaps(learner, completions).mean() > 0.5
+
+
+def test_an_adapter_on_some_parts_of_a_layer_that_vllm_fuses(tiny):
+    check_before_and_after_a_refresh(wide(tiny, "qwen2_moe"), "adapter=lora", "adapter.targets=[v_proj,up_proj]")
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma3_text", "qwen3_moe"])

@@ -30,6 +30,20 @@ def test_a_run_is_the_builtin_samplers_run(tiny, tmp_path, overrides):
     assert record["sampler"] == "vllm" and record["versions"]["vllm"]
 
 
+@pytest.mark.parametrize(("kind", "adapter"), [("qwen2", "qlora"), ("qwen3_moe", "none")])
+def test_so_is_a_run_with_4_bit_weights_or_experts(tiny, tmp_path, kind, adapter):
+    model, common = wide(tiny, kind), [*COMMON, f"adapter={adapter}"]
+    theirs = run(model, tmp_path / "builtin", *common, "rollout.sampler=builtin")
+    assert_close_runs(run(model, tmp_path / "vllm", *common), theirs)
+
+
+def test_sharded_experts_reach_both_ranks_engines(tiny, tmp_path):
+    model = wide(tiny, "qwen3_moe")
+    done = launch([*TORCHRUN, "-m", "trainer", *arguments(model, tmp_path / "two", *COMMON, "hardware.strategy=fsdp2")])
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert_close_runs(tmp_path / "two", run(model, tmp_path / "one", *COMMON))
+
+
 @pytest.mark.parametrize("trained", [[], ["adapter=lora", "adapter.merge=false"]])
 def test_a_runs_model_or_adapter_is_evaluated(tiny, tmp_path, trained):
     first = run(wide(tiny), tmp_path / "run", *COMMON, *trained, "rollout.sampler=builtin", "optim.lr=0.1")

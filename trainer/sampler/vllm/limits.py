@@ -19,7 +19,7 @@ from trainer.system.hardware import Hardware
 
 VERSIONS = ">=0.32,<0.37"
 INSTALL = f"pip install 'vllm{VERSIONS}'"
-MIXTURES = ("qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "mixtral", "olmoe")
+MIXTURES = ("qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "mixtral", "olmoe", "granitemoe")
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "gemma3n_text", "gpt2", *MIXTURES)
 HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
