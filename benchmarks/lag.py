@@ -25,7 +25,8 @@ from trainer.sampler.protocol import Meter, idle_share
 from trainer.system.ranks import Ranks
 
 ALL_REDUCE = 0.8 * 450e9  # NVLink carries 450 GB/s in each direction, and NCCL is taken to reach 80% of that.
-MODELLED = [(1, 0, 1024), (1, 2, 1024), (1, 0, 128), (1, 2, 128), (8, 0, 1024), (8, 1, 1024), (8, 2, 1024)]
+# Each case has a number of GPUs, a lag and `hardware.sample_rows`. The first is the base of the speed-ups.
+MODELLED = [(1, 0, 1024), (1, 2, 1024), (1, 0, 64), (1, 2, 64), (8, 0, 1024), (8, 2, 1024), (8, 2, 64)]
 
 
 def share(items: list[Any], rank: int, ranks: int, sizes: list[int] | None = None) -> list[Any]:

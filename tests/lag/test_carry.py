@@ -5,6 +5,8 @@ import logging
 import random
 import sys
 from dataclasses import replace
+from itertools import combinations_with_replacement, pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,15 +16,16 @@ from transformers import AutoModelForCausalLM
 from tests.core.test_ranks import TORCHRUN, launch
 from tests.lag.support import EPISODES, LAG, UNEVEN, Counting, Slow, rollouts
 from tests.oracle import drawn_logp
-from tests.parts import SMALL_EVAL, assert_same_run, metrics, run
+from tests.parts import SMALL_EVAL, assert_same_run, learner_and_sampler, metrics, run
 from tests.seams.support import IDEAS
 from tests.vllm_sampler.support import wide
 from tests.vllm_sampler.test_stand_in import installed, no_report  # noqa: F401
 from trainer.collect.groups import group_seed
 from trainer.commands import train
 from trainer.errors import StepFailed
-from trainer.sampler import FastSampler
+from trainer.sampler import FastSampler, Request, Sampling
 from trainer.sampler.protocol import Meter, idle_share
+from trainer.system.ranks import Ranks
 from trainer.system.stopping import Stopper
 from trainer.types import Completion
 
@@ -200,6 +203,25 @@ def test_a_fork_takes_over_the_work_in_flight_or_draws_its_problems_again(tiny, 
         table = rollouts(run(tiny(), tmp_path / str(number), *fork, LAG, change))
         assert table.problem_id.tolist() == rollouts(parent).problem_id.tolist()
         assert min(min(versions) for versions in table[table.step > 2].versions) == 2
+
+
+def test_carried_rows_fill_the_sampler_although_few_of_them_share_a_prompt(tiny):
+    sampler, meter = learner_and_sampler(tiny(), "hardware.sample_rows=16")[1], Meter()
+    carried = [Request((number, 1), number, 8, start=(2, 3)) for number in range(2, 18)]
+    new = [Request((1, 1), seed, 8) for seed in range(8)]
+    sampler.refresh()
+    next(sampler.generate([*carried, *new], Sampling(32, meter=meter)))
+    assert meter.slots == 16
+
+
+def test_the_largest_share_of_an_update_is_as_small_as_any_cuts_can_make_it():
+    draws = random.Random(0)
+    for _ in range(200):
+        sizes, ranks = [draws.choice([1, 5, 40, 300]) for _ in range(draws.randrange(8))], draws.randint(1, 4)
+        shares = [Ranks.share(SimpleNamespace(rank=rank, size=ranks), sizes, sizes) for rank in range(ranks)]
+        every_cut = combinations_with_replacement(range(len(sizes) + 1), ranks - 1)
+        least = min(max(sum(sizes[a:b]) for a, b in pairwise([0, *cuts, len(sizes)])) for cuts in every_cut)
+        assert sum(shares, []) == sizes and max(map(sum, shares)) == least
 
 
 def test_slots_are_idle_until_the_slowest_rank_has_finished():

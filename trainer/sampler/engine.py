@@ -67,7 +67,8 @@ class FastSampler:
         # Multiples of 8 keep a GPU's products on their aligned kernels.
         prompt_tokens = _round_up(max(map(len, group_sizes)), 8)
         tokens = _round_up(max(request.max_new_tokens for request in requests) + self.burst - 1, 8)
-        group = max(group_sizes.values())
+        # Under lag, a carried group has few rows left, so its prompt takes a slot for fewer rows than a new one does.
+        group, mean_group = max(group_sizes.values()), len(requests) // len(group_sizes)
         number_bytes = decoder.cache_type.number_type(self.hardware.dtype, self.hardware.device).itemsize
         token_bytes = len(self.model.model.layers) * 2 * decoder.kv_heads * decoder.head_size * number_bytes
         row_tokens = tokens * (PAGED_SHARE if decoder.cache_type.paged else 1)
@@ -75,7 +76,7 @@ class FastSampler:
         def decode(indices: list[int], rows: int) -> Iterator[Row]:
             """Sample the requests with these indices, in a cache that has room for `rows` of them at once."""
             lanes = min(group, rows)
-            room = Shape(rows, tokens, min(len(group_sizes), _slots(rows, lanes)))
+            room = Shape(rows, tokens, min(len(group_sizes), _slots(rows, mean_group)))
             stepper = self._stepper(sampling, room, lanes, prompt_tokens)
             drawn_tokens = int(self.budget.cache_bytes(rows) / token_bytes) - room.slots * prompt_tokens
             try:
@@ -89,7 +90,7 @@ class FastSampler:
             finally:
                 stepper.cache.close()
 
-        row_bytes = token_bytes * (row_tokens + min(1.0, SPARE_SLOTS / group) * prompt_tokens)
+        row_bytes = token_bytes * (row_tokens + min(1.0, SPARE_SLOTS / mean_group) * prompt_tokens)
         yield from self.budget.run(requests, row_bytes, decode)
 
     @torch.inference_mode()
@@ -119,7 +120,8 @@ class FastSampler:
         assert self.weights, "refresh() comes before generate()"
         if self.keeps_graphs:  # A larger size costs only larger tables, so choose one that later calls will fit too.
             rows = min(self.budget.limit, _round_up(size.rows, KEPT_ROWS))
-            size = Shape(rows, size.tokens, _slots(rows, lanes))
+            slots = _slots(rows, lanes)
+            size = Shape(rows, size.tokens, slots if size.slots <= slots else rows)
             prompt_tokens = _round_up(prompt_tokens, KEPT_PROMPT_TOKENS)
         draws = sampling.vocabulary, sampling.temperature, sampling.top_p, sampling.top_k, sampling.support_size
         key, kind = (size, lanes, prompt_tokens, *draws), GraphedStepper if self.graphed else Stepper
@@ -142,8 +144,8 @@ class FastSampler:
         return size <= RESIDENT_SHARE * torch.cuda.get_device_properties(self.hardware.device).total_memory
 
 
-def _slots(rows: int, lanes: int) -> int:
-    return min(rows, SPARE_SLOTS * math.ceil(rows / lanes))
+def _slots(rows: int, group: int) -> int:
+    return min(rows, SPARE_SLOTS * math.ceil(rows / group))
 
 
 def _bucket(rows: int) -> int:

@@ -1,6 +1,6 @@
 """The processes of one job, called ranks, and what they exchange. With one process, every call is trivial."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
@@ -85,14 +85,21 @@ class Ranks:
     def share(self, items: Sequence[T], sizes: Sequence[int] | None = None) -> Sequence[T]:
         """Return this rank's slice of `items`. Neighbours stay together, so that they can share a prompt.
 
-        The slices have equally many items, or with `sizes` as nearly as possible the same total size.
+        The slices have equally many items. With `sizes`, the largest slice is instead as small as it can be.
         """
         if sizes is None:
-            start, end = (len(items) * rank // self.size for rank in (self.rank, self.rank + 1))
-        else:
-            middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
-            start, end = (bisect_left(middles, sum(sizes) * rank / self.size) for rank in (self.rank, self.rank + 1))
-        return items[start:] if self.rank + 1 == self.size else items[start:end]
+            return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        before = [0, *accumulate(sizes)]
+
+        def cuts(most: int) -> list[int]:
+            """Give each rank in turn as many items as fit into `most`."""
+            found = [0]
+            for _ in range(self.size):
+                found.append(bisect_right(before, before[found[-1]] + most) - 1)
+            return found
+
+        best = cuts(bisect_left(range(before[-1] + 1), len(items), key=lambda most: cuts(most)[-1]))
+        return items[best[self.rank] : best[self.rank + 1]]
 
     def shard(self, policy: Any) -> None:
         """Spread a `Policy`'s weights over the ranks, and with them the gradients and the optimiser's state."""
