@@ -244,7 +244,7 @@ def test_adapter_pins_its_base(hub, model_files, tmp_path):
     info, model = get_model("lora")
     hub.faults = [(503, "")] * 1000  # an export must not depend on the Hub
     weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
-    export_model(model, info, ModelConfig("me/it"), AdapterConfig("lora"), weights, tmp_path / "run")
+    export_model(model, info, AdapterConfig("lora"), weights, tmp_path / "run")
     saved = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
     assert (saved["base_model_name_or_path"], saved["revision"]) == ("me/it", COMMIT)
     assert len(hub.faults) == 1000

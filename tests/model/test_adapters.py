@@ -82,7 +82,7 @@ def assert_faithful(folder, theirs, ids, scratch, trained=("none", "lora")):
     for adapter in map(AdapterConfig, trained):
         model = load_model(config, adapter, frozen_dtype=torch.float32, device="cpu")
         weights = {name: weight.data for name, weight in trainable(model)}
-        export_model(model, describe_model(config), config, adapter, weights, scratch)
+        export_model(model, describe_model(config), adapter, weights, scratch)
         saved = AutoModelForCausalLM.from_pretrained(scratch / "model")
         torch.testing.assert_close(saved(input_ids=ids).logits, expected, atol=2e-4, rtol=0)
     return saved

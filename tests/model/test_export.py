@@ -30,7 +30,7 @@ def train_and_export(base, adapter, run):
             weights[name] = weight.detach().clone()
     kernel, model.config._attn_implementation = model.config._attn_implementation, "private_kernel"
     random_state = torch.get_rng_state()
-    export_model(model, describe_model(config), config, adapter, weights, run)
+    export_model(model, describe_model(config), adapter, weights, run)
     assert torch.equal(torch.get_rng_state(), random_state)
     model.config._attn_implementation = kernel
     return model
@@ -96,7 +96,7 @@ def test_export_reads_only_the_given_weights(tmp_path):
     expected, weights = logp(model), {name: weight.detach().clone() for name, weight in model.named_parameters()}
     for weight in model.parameters():
         weight.data = torch.zeros(1)  # as useless as a shard
-    export_model(model, describe_model(config), config, adapter, weights, tmp_path)
+    export_model(model, describe_model(config), adapter, weights, tmp_path)
     assert torch.equal(logp(load(tmp_path / "model")), expected)
     assert all(weight.tolist() == [0] for weight in model.parameters())
 

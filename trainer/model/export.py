@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rewards.errors import UserError
-from trainer.config import AdapterConfig, ModelConfig
+from trainer.config import AdapterConfig
 from trainer.model.adapters import merge_saved, round_as, saved_factors
 from trainer.model.describe import ModelInfo
 from trainer.model.load import empty_model, load_merged
@@ -38,9 +38,7 @@ def keep_users_files(run_folder: Path, exported: set[str]) -> None:
             log.warning("%s is written again; the files that were added to it are now in %s", run_folder / name, aside)
 
 
-def export_model(
-    model: Any, info: ModelInfo, config: ModelConfig, adapter: AdapterConfig, weights: dict[str, Tensor], folder: Path
-) -> None:
+def export_model(model: Any, info: ModelInfo, adapter: AdapterConfig, weights: dict[str, Tensor], folder: Path) -> None:
     """Export into the run `folder`. `weights` holds the trainable parameters by name, whole and on the CPU."""
     staging = folder / ".export"
     shutil.rmtree(staging, ignore_errors=True)

@@ -105,7 +105,7 @@ def _close(run: Run, failed: bool) -> None:
 def _export(plan: ModelPlan, model: nn.Module, folder: Path) -> None:
     """Every rank helps to gather the weights, and rank 0 writes them to model/ in the folder."""
     weights = Weights(model, plan.ranks.main).state_dict()
-    plan.ranks.on_main(lambda: export_model(model, plan.info, plan.config, plan.adapter, weights, folder))
+    plan.ranks.on_main(lambda: export_model(model, plan.info, plan.adapter, weights, folder))
 
 
 @contextmanager
