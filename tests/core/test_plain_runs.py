@@ -1,6 +1,7 @@
 """Whole runs of today's model families on the plain path, in bf16, with lag and completions of hundreds of tokens."""
 
 import pytest
+import yaml
 
 from tests.lag.support import LAG, rollouts
 from tests.parts import assert_same_run, metrics, run
@@ -26,6 +27,18 @@ def test_a_run_with_lag_resumes_to_the_same_weights(tiny, tmp_path, kind, keys, 
     assert "fixed batches" not in caplog.text and "pads the completions" not in caplog.text
     rows, versions = metrics(whole, times=True), rollouts(whole).versions
     assert [row["lag_max"] for row in rows] == [0, 1, 2]
-    assert all(0 <= row["time/idle_slots"] < 1 for row in rows[:2])  # The last step may have nothing left to draw.
+    assert 0 < rows[0]["time/idle_slots"] < 1  # A later step may have nothing to draw, as the mixture's second has.
     assert max(map(len, versions)) > 200 and any(len(set(one)) == 3 for one in versions)
     assert all(row["updates"] for row in rows) and rows[0]["trust/sampler_gap"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "completions", "decode"),
+    [("minimax", "padded", "generate"), pytest.param("lfm2", "packed", "continuous", marks=pytest.mark.slow)],
+)
+def test_a_run_records_what_the_trials_allowed(tiny, tmp_path, kind, completions, decode):
+    keys = "train.steps=1", "rollout.max_new_tokens=2", "method=distill", f"teacher.name={tiny('mixtral')}"
+    record = yaml.safe_load((run(tiny(kind), tmp_path, *keys) / "config.yaml").read_text())["run"]
+    assert record["plain"] == {"head": "sliced", "completions": completions}
+    assert record["teacher"]["plain"] == {"head": "sliced", "completions": "packed"}
+    assert record["kernels"]["decode"] == f"transformers_{decode}"

@@ -81,7 +81,9 @@ def test_on_the_fast_path(published, kind, precision, kernels, adapter, rate):
 
 @pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("adapter", ["none", "lora"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [*KINDS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gemma3_text", "qwen3_moe"))]
+)
 def test_on_the_plain_path(tiny, published, kind, adapter):
     # Full tuning starts from fp32 weights here, which a reference in bf16 would not match.
     model = tiny(kind) if adapter == "none" else published(kind)

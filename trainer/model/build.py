@@ -1,7 +1,7 @@
 """Choose how a model will run, from its small files alone, and later load it as a policy."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,22 +32,30 @@ class ModelPlan:
     hardware: Hardware
     fast: bool  # This is false on the plain transformers path.
     ranks: Ranks
+    plain: dict[str, str] = field(default_factory=dict)  # The plain path's trials decide this, once the weights load.
 
     def load_trainable(self, temperature: float = 1.0, dropout: bool = False) -> Policy:
-        return Policy(self._load(self.adapter, True), self.hardware, self.fast, temperature, dropout)
+        return self._policy(self._load(self.adapter, True), temperature, dropout)
 
     def load_frozen(self, temperature: float = 1.0, dtype: torch.dtype | None = None) -> Policy:
         """Load the model without a new adapter. Under QLoRA its weights are still quantised."""
         adapter = self.adapter if self.adapter.name == "qlora" else AdapterConfig()
-        return Policy(self._load(adapter, False, dtype), self.hardware, self.fast, temperature)
+        return self._policy(self._load(adapter, False, dtype), temperature)
 
     def describe(self) -> dict[str, Any]:
         """Return the model's part of the run's record. A resume compares `weights`."""
-        return {"model": self.info.sources[-1].name, "weights": self._weights, "path": "fast" if self.fast else "plain"}
+        facts = {"model": self.info.sources[-1].name, "weights": self._weights}
+        return facts | {"path": "fast" if self.fast else "plain"} | ({"plain": self.plain} if self.plain else {})
 
     @cached_property
     def _weights(self) -> list[str]:
         return self.ranks.on_main(lambda: [source.identity() for source in deciding(self.info.sources)])
+
+    def _policy(self, model: Any, temperature: float, dropout: bool = False) -> Policy:
+        policy = Policy(model, self.hardware, self.fast, temperature, dropout)
+        if not (self.fast or self.plain):
+            self.plain = policy.plain_forward.describe()
+        return policy
 
     def _load(self, adapter: AdapterConfig, trainable: bool, dtype: torch.dtype | None = None) -> Any:
         hardware = self.hardware

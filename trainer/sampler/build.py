@@ -26,6 +26,7 @@ class SamplerPlan:
     may_change: bool  # Neither the user nor an earlier part of the run has fixed the sampler.
     resumed: bool
     fast: bool  # The built-in sampler is the fast one, and not the plain one.
+    plain_decode: str = "transformers"  # The plain sampler says how it decodes once it has started.
 
     def check(self) -> None:
         """Stop a resumed run that needs vLLM and cannot have it. A finished run loads nothing, so it needs no vLLM."""
@@ -48,10 +49,15 @@ class SamplerPlan:
             gc.collect()  # This frees the memory that the engine took before it failed.
             self.name = "builtin"
             if own_copy and not self.fast:  # The policy is sharded by now, and so cannot be copied.
-                sampler = PlainSampler(self.model.load_trainable(), hardware, own_copy)
+                sampler = self._start_plain(self.model.load_trainable(), own_copy)
                 sampler.source = policy.base
                 return sampler
-        return FastSampler(policy, hardware) if self.fast else PlainSampler(policy, hardware, own_copy)
+        return FastSampler(policy, hardware) if self.fast else self._start_plain(policy, own_copy)
+
+    def _start_plain(self, policy: Policy, own_copy: bool) -> PlainSampler:
+        sampler = PlainSampler(policy, self.config.hardware, own_copy)
+        self.plain_decode = sampler.describe()
+        return sampler
 
 
 def plan_sampler(config: Config, model: ModelPlan, begun: dict[str, Any] | None) -> SamplerPlan:

@@ -94,11 +94,11 @@ class PlainSampler:
         decoder = make(self.model, replace(self.hardware, precision="fp32"))
         ours, alone = [], []
         for row in list(decoder.decode(deque(rows), 2, sampling, lambda _: [])):
-            done, inputs = row.completion(), torch.tensor([[*row.request.prompt, *row.ids[:-1]]])
+            inputs = torch.tensor([[*row.request.prompt, *row.ids[:-1]]])
             logits = self.model(inputs.to(self.hardware.device), use_cache=False).logits[0, -len(row.ids) :]
-            assert done.support_ids is not None and done.support_logp is not None
-            ours.append(done.support_logp)
-            alone.append(logits.float().log_softmax(1).cpu().gather(1, done.support_ids))
+            likeliest, logp = map(torch.cat, zip(*row.support, strict=True))
+            ours.append(logp)
+            alone.append(logits.float().log_softmax(1).cpu().gather(1, likeliest))
         first, second = torch.cat(ours), torch.cat(alone)
         return first - second.mean(1, keepdim=True), second - second.mean(1, keepdim=True)
 
