@@ -7,6 +7,7 @@ from tests.lag.support import LAG, rollouts
 from tests.parts import assert_same_run, metrics, run
 
 LONG = ["rollout.max_new_tokens=240", "rollout.prompts=2", "rollout.group_size=3", "hardware.sample_rows=8"]
+LONG += ["rollout.temperature=2"]  # A random mixture would otherwise end its completions early.
 
 
 @pytest.mark.slow
@@ -27,7 +28,7 @@ def test_a_run_with_lag_resumes_to_the_same_weights(tiny, tmp_path, kind, keys, 
     assert "fixed batches" not in caplog.text and "pads the completions" not in caplog.text
     rows, versions = metrics(whole, times=True), rollouts(whole).versions
     assert [row["lag_max"] for row in rows] == [0, 1, 2]
-    assert 0 < rows[0]["time/idle_slots"] < 1  # A later step may have nothing to draw, as the mixture's second has.
+    assert 0 < rows[0]["time/idle_slots"] < 1  # A later step may have nothing to draw.
     assert max(map(len, versions)) > 200 and any(len(set(one)) == 3 for one in versions)
     assert all(row["updates"] for row in rows) and rows[0]["trust/sampler_gap"] < 0.05
 

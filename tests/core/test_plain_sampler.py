@@ -10,8 +10,9 @@ import torch
 from tests.core.test_sampler import ids_of, requests, sample
 from tests.oracle import drawn_logp, plain_logp
 from tests.parts import learner_and_sampler
+from trainer.config import HardwareConfig
 from trainer.kernels.torch.draw import draw
-from trainer.sampler import Request, Sampling, row_cache
+from trainer.sampler import PlainSampler, Request, Sampling, row_cache
 from trainer.sampler.continuous import ContinuousDecoder
 from trainer.sampler.protocol import Meter
 from trainer.types import Completion
@@ -117,8 +118,9 @@ def test_the_trial_finds_a_model_that_reads_the_padding_of_a_prefill(tiny):
         if args[0].shape[1] > 1 and "attention_mask" in kwargs:
             return args, kwargs | {"attention_mask": torch.ones_like(kwargs["attention_mask"])}
 
-    model, sampler = load(tiny())
-    model.register_forward_pre_hook(unmask, with_kwargs=True)
+    policy = learner_and_sampler(tiny(), "model.fast=false")[0].policy
+    policy.base.register_forward_pre_hook(unmask, with_kwargs=True)
+    sampler = PlainSampler(policy, HardwareConfig())
     assert sampler.describe() == "transformers_generate" and "changed its outputs" in sampler.fault
 
 

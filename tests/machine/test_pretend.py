@@ -92,6 +92,7 @@ def test_a_cpu_tensor_planted_in_the_update_is_caught(go, monkeypatch):
         pytest.param("h100", "hardware.kernels=auto adapter=lora kl.beta=0.1", marks=slow),
         pytest.param("h100", "kl.beta=0.1 method=score_centering", marks=slow),
         pytest.param("h100", "model.fast=false kl.beta=0.1", marks=slow),
+        pytest.param("h100", "model.fast=false hardware.kernels=auto", marks=slow),
         pytest.param("h100", "method=dppo rollout.top_p=0.9 optim=muon", marks=slow),
         pytest.param("h100", "method=distill teacher.name={model}", marks=slow),
         pytest.param("h100", "adapter=qlora", marks=slow),
@@ -105,6 +106,7 @@ def test_a_step_of_several_updates(go, gpu, overrides):
     assert record["hardware"]["device"] == f"pretend {gpu}" and not record["kernels"]["replaced"]
     assert row["updates"] >= 2 and row["trust/sampler_gap"] < 0.1
     assert bool(go.graphs) == record["kernels"]["decode"].startswith("shared_prompt") == ("fast=false" not in overrides)
+    assert record["kernels"]["decode"] != "transformers_generate"  # A trial would take a wrong device for a fault.
     if "kernels=auto" in overrides:
         assert record["kernels"]["backend"] == "triton"
     flash = record["path"] == "fast" and gpu == "h100"
@@ -169,3 +171,17 @@ def test_a_methods_optional_members_keep_their_tensors_on_the_right_device(go, g
     keys = " ".join([*IDEAS[idea], "hardware.kernels=torch", "rollout.prompts=4"])
     go(gpu, f"{keys} train.steps=2 train.stop_after=1")
     assert [row["step"] for row in metrics(go(gpu, f"{keys} train.steps=2"))] == [1, 2]
+
+
+@slow
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3n", "qwen3_moe"])
+def test_todays_families_pass_their_trials(go, tiny, kind, monkeypatch):
+    # transformers would ask a real GPU for its memory clock, to choose between two ways of multiplying experts.
+    monkeypatch.setattr("transformers.integrations.moe._DEVICE_STRATEGIES", {}, raising=False)
+    histc = torch.histc  # Only a real GPU counts integers.
+    monkeypatch.setattr(torch, "histc", lambda ids, **options: histc(ids.float(), **options))
+    folder = go("h100", f"model.name={tiny(kind)} train.epochs=2 hardware.gradient_checkpointing=true")
+    (row,), record = metrics(folder), ran(folder)
+    assert record["plain"] == {"head": "sliced", "completions": "packed"}
+    assert record["kernels"]["decode"] == "transformers_continuous"
+    assert row["updates"] >= 2 and row["trust/sampler_gap"] < 0.1

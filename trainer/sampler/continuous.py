@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
+from trainer.kernels.choice import logit_kernels
 from trainer.kernels.protocol import Drawn
-from trainer.kernels.torch.draw import draw
 from trainer.model.plain.experts import fp32_experts
 from trainer.sampler.engine import PREFILL_TOKENS
 from trainer.sampler.protocol import Sampling
@@ -42,7 +42,7 @@ class ContinuousDecoder:
 
     @torch.no_grad()
     def __init__(self, model: Any, hardware: Hardware) -> None:
-        self.model, self.hardware = model.eval(), hardware
+        self.model, self.hardware, self.draw = model.eval(), hardware, logit_kernels(hardware).draw
         self.accepted = inspect.signature(model.forward).parameters
         self.prefill_tokens = PREFILL_TOKENS["cpu" if hardware.device.type == "cpu" else "cuda"]
         # Autocast would cast the trained weights again in every step.
@@ -69,7 +69,7 @@ class ContinuousDecoder:
             seeds, counts = to_device(
                 [[r.request.seed for r in rows], [len(r.ids) for r in rows]], self.hardware.device
             )
-            drawn = draw(torch.cat(logits).float(), seeds, counts, sampling)
+            drawn = self.draw(torch.cat(logits).float(), seeds, counts, sampling)
             extend(rows, Drawn(*(part.cpu() for part in drawn)), sampling)
             sampling.meter.count(len(rows))
             for place in reversed(range(len(rows))):

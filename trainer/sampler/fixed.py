@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from trainer.kernels.choice import logit_kernels
 from trainer.kernels.protocol import Drawn
-from trainer.kernels.torch.draw import draw
 from trainer.sampler.continuous import Arrivals
 from trainer.sampler.protocol import Sampling
 from trainer.sampler.rows import Row, extend
@@ -20,6 +20,7 @@ class FixedDecoder:
     def __init__(self, model: Any, hardware: Hardware, alone: bool = False) -> None:
         """With `alone`, each batch is one row, for a model that reads the padding or mixes up its rows."""
         self.model, self.hardware, self.alone = model, hardware, alone
+        self.draw = logit_kernels(hardware).draw
 
     def row_bytes(self, tokens: int) -> float:
         """Estimate the cache of a row, as fp32 keys and values in every layer."""
@@ -62,7 +63,7 @@ class FixedDecoder:
         seeds, starts = torch.tensor([(row.request.seed, len(row.ids)) for row in rows], device=device).T.contiguous()
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            drawn = draw(logits.float(), seeds, starts + (ids.shape[1] - inputs.shape[1]), sampling)
+            drawn = self.draw(logits.float(), seeds, starts + (ids.shape[1] - inputs.shape[1]), sampling)
             sampling.meter.count(sum(not row.finished for row in rows))
             extend(rows, Drawn(*(part.cpu() for part in drawn)), sampling)
             return torch.zeros_like(logits).scatter_(1, drawn.token[:, None], 1.0)  # Greedy search must take it.

@@ -24,8 +24,8 @@ class RowCache(DynamicCache):
         super().__init__()
         self.layers = copy.deepcopy(example.layers)
         self.rows = self.width = 0  # The width is the length of the longest row.
-        self.states = [held[name].new_zeros(seats, *held[name].shape[1:]) for held, name in _states(self)]
-        self.columns = {place: _Columns(x, seats, dtype) for place, x in _keys_and_values(self)}
+        self.states = [held[name].new_zeros(seats, *held[name].shape[1:]) for held, name in _states(example)]
+        self.columns = {place: _Columns(x, seats, dtype) for place, x in _keys_and_values(example)}
         for index, _ in self.columns:  # A model that reads these directly must fail, and not get the example's.
             self.layers[index].keys = self.layers[index].values = None
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.kernels.choice import logit_kernels
 from trainer.kernels.packing import pack
 from trainer.model.plain.experts import autocast_experts
 from trainer.model.plain.head import Head, head_input, measure_head
@@ -29,6 +30,7 @@ class PlainForward:
     def __init__(self, model: Any, hardware: Hardware) -> None:
         self.model, self.hardware, self.mixers = model, hardware, find_mixers(model)
         self.head: Head | None = None
+        self.softmax = logit_kernels(hardware).softmax
         self.packed = False
 
     @torch.no_grad()
@@ -63,7 +65,7 @@ class PlainForward:
                 return self._whole(completions, ids, temperature)
             hidden = self._packed(completions) if self.packed else self._padded(completions)
         rounded = hidden.to(torch.float32 if exact else self.hardware.dtype)
-        return *self.head(self.model.get_output_embeddings(), rounded, ids, temperature), hidden
+        return *self.head(self.model.get_output_embeddings(), rounded, ids, temperature, self.softmax), hidden
 
     def _packed(self, completions: Sequence[Completion]) -> Tensor:
         layout = pack(completions, self.hardware.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.kernels.torch.matmul import PRODUCTS
-from trainer.kernels.torch.softmax import SOFTMAX
+from trainer.kernels.torch.softmax import SOFTMAX, Softmax
 from trainer.model.fast.head import ChunkedHead, choose_head
 
 TINY, HUGE = 2.0**-20, 2.0**30  # A soft cap leaves the first of these as it is, and flattens the second.
@@ -22,10 +22,12 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
 
-    def __call__(self, linear: Any, hidden: Tensor, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, linear: Any, hidden: Tensor, ids: Tensor, temperature: float, softmax: Softmax = SOFTMAX
+    ) -> tuple[Tensor, Tensor]:
         """Return log p of `ids` [T, K], and the entropy [T]."""
         weight = linear.weight if len(linear.weight) == self.width else linear.weight[: self.width]
-        given = hidden, weight, ids, temperature / self.scale, SOFTMAX, PRODUCTS
+        given = hidden, weight, ids, temperature / self.scale, softmax, PRODUCTS
         if linear.bias is None and self.cap is None:
             return choose_head(hidden, weight, ids).apply(*given)
         return ChunkedHead.apply(*given, None if linear.bias is None else linear.bias[: self.width], self.cap)
