@@ -1,6 +1,6 @@
 """How often a contest's verdicts are wrong, and what it spends to find a real difference, in simulated contests.
 
-python -m benchmarks.verdicts [errors] [power] [tuning]
+python -m benchmarks.verdicts [errors | power | tuning]
 """
 
 import argparse
@@ -176,17 +176,36 @@ def play(world: World, plan: Plan, contests: int) -> Iterator[Outcome]:
 
 
 def false_winners(world: World, contests: int, plan: Plan = Plan()) -> float:
-    """The share of contests between equal arms that declare any winner."""
-    return sum(WIN in one.verdicts.values() for one in play(world, plan, contests)) / contests
+    """The share of contests in which an arm wins without being better. Only the first arm may have a lead."""
+
+    def is_wrong(one: Outcome) -> bool:
+        return any(verdict == WIN and (winner or not world.lead) for (winner, _), verdict in one.verdicts.items())
+
+    return sum(map(is_wrong, play(world, plan, contests))) / contests
 
 
-def false_equals(world: World, contests: int, plan: Plan = Plan(), deviations: float = 3) -> float:
-    """The share that call the first arm equal to any other, when it leads them all by exactly the margin."""
-    margin = deviations * world.deviation
-    found = play(world.ahead_by(margin), replace(plan, margin=margin), contests)
-    return (
-        sum(any(0 in pair and verdict == EQUAL for pair, verdict in one.verdicts.items()) for one in found) / contests
-    )
+def false_equals(world: World, contests: int, plan: Plan = Plan()) -> float:
+    """The share that call the first arm equal to any other, when it leads them all by exactly the margin.
+
+    The margin is 1.5 times the usual reach of an interval. No interval would fit within a much narrower one, and a
+    much larger lead would win before it could be called equal.
+    """
+    draw, world = np.random.default_rng(2), replace(world, lead=0.0)
+
+    def reach() -> float:
+        test = draw.normal(world.base, world.difficulty, world.problems)
+        first, second = (
+            world.runs(draw, test + draw.normal(0, world.taste, world.problems), arm, world.seeds) for arm in (0, 1)
+        )
+        low, high = Gap.of(first - second).interval()
+        return (high - low) / 2
+
+    margin = min(1.5 * float(np.mean([reach() for _ in range(100)])), 0.4)
+
+    def is_wrong(one: Outcome) -> bool:
+        return any(0 in pair and verdict == EQUAL for pair, verdict in one.verdicts.items())
+
+    return sum(map(is_wrong, play(world.ahead_by(margin), replace(plan, margin=margin), contests))) / contests
 
 
 def power(world: World, plan: Plan, contests: int, deviations: float = 2) -> tuple[float, float, float]:
@@ -229,47 +248,48 @@ TUNED = NULL_WORLDS["tuned"]
 
 
 def show_errors(contests: int) -> None:
-    print(f'False winners, and false "equal" at a margin of three deviations, in {contests:,} contests each')
+    print(f'False winners in {contests:,} contests each, and false "equal" in {contests // 2:,}')
     cases = [(name, world, Plan()) for name, world in NULL_WORLDS.items()]
     cases += [("a challenger", World(), Plan(challenger=True))]
+    cases += [("one of three arms has a lead", World(arms=3, lead=3.0), Plan())]
     cases += [("two arms, 5 seeds raised to 20", World(arms=2), Plan(extended=4))]
     for name, world, plan in cases:
-        shares = false_winners(world, contests, plan), false_equals(world, contests, plan)
+        shares = false_winners(world, contests, plan), false_equals(world, contests // 2, plan)
         print(f"  {name:<32}{shares[0]:.2%}  {shares[1]:.2%}", flush=True)
 
 
 def show_power(contests: int) -> None:
-    print(f"Power at two deviations, and whole runs of tuning + final runs, in {contests // 10:,} contests each")
+    print(f"Power at two deviations, and whole runs of tuning + final runs, in {contests // 4:,} contests each")
     one = Plan(challenger=True, control=True)
     designs = {
-        "four tuned arms, fixed design": (TUNED, Plan(adaptive=False, control=True), (10, 12, 13)),
+        "four tuned arms, fixed design": (TUNED, Plan(adaptive=False, control=True), (5, 8, 12)),
         "four tuned arms, all pairs": (TUNED, Plan(control=True), (5, 8, 12)),
-        "four tuned arms, a challenger": (TUNED, one, (5, 8, 10, 11, 12)),
-        "  with budget=2 and no control": (TUNED, Plan(challenger=True, budget=2), (11, 12)),
-        "four given settings, a challenger": (World(), Plan(challenger=True), (10,)),
-        "two tuned arms": (replace(TUNED, arms=2), one, (5, 8, 10)),
+        "four tuned arms, a challenger": (TUNED, one, (5, 8, 9, 10)),
+        "  with budget=2 and no control": (TUNED, Plan(challenger=True, budget=2), (9, 10)),
+        "four given settings, a challenger": (World(), Plan(challenger=True), (8, 9)),
+        "two tuned arms": (replace(TUNED, arms=2), one, (5, 8)),
     }
     for name, (world, plan, counts) in designs.items():
         for seeds in counts:
-            share, tuning, runs = power(replace(world, seeds=seeds), plan, contests // 10)
+            share, tuning, runs = power(replace(world, seeds=seeds), plan, contests // 4)
             print(f"  {name:<36}{seeds:>2} seeds: {share:.0%} for {tuning:.1f} + {runs:.1f} runs", flush=True)
 
 
 def show_tuning(contests: int) -> None:
-    print(f"Points lost to tuning by the best single trial, and by the fitted curve, in {contests // 5:,} arms each")
+    print(f"Points lost to tuning by the best single trial, and by the fitted curve, in {contests // 2:,} arms each")
     shapes = {"gentle": (0.1, 1), "usual": (0.3, 1), "sharp": (0.6, 1), "a cliff above the best rate": (0.15, 10)}
     for name, (falloff, cliff) in shapes.items():
-        lost = [regret(World(falloff=falloff, cliff=cliff), Plan(fit), contests // 5) for fit in (False, True)]
+        lost = [regret(World(falloff=falloff, cliff=cliff), Plan(fit), contests // 2) for fit in (False, True)]
         print(f"  {name:<32}{lost[0]:.2f}  {lost[1]:.2f}", flush=True)
 
 
 def main() -> None:
     parts = {"errors": show_errors, "power": show_power, "tuning": show_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=list(parts), help="all by default")
-    parser.add_argument("--contests", type=int, default=10_000, help="for each rate of errors")
+    parser.add_argument("part", nargs="?", choices=list(parts), help="all by default")
+    parser.add_argument("--contests", type=int, default=4000, help="for each rate of errors")
     args = parser.parse_args()
-    for name in args.parts or parts:
+    for name in [args.part] if args.part else parts:
         parts[name](args.contests)
 
 

@@ -83,6 +83,7 @@ EXPERIMENTS = {
     "budget": ("qwen2", [*SHORT, "train.steps=2", "data.path={maths}", "eval.path={maths}"]),
     "study_countdown": ("llama", [*SHORT, *ONE_RUN, "data.size=8", "eval.size=2"]),
     "study_math": ("qwen2", [*SHORT, *ONE_RUN, "data.path={maths}", "eval.path={maths}"]),
+    "quatro_vs_gspo": ("qwen2", [*SHORT, *ONE_RUN, "data.path={maths}", "eval.path={maths}"]),
     "staged_grpo": ("gemma3n", [*SHORT, *STAGES, "data.path={maths}", "eval.path={maths}", "eval.samples=2"]),
     "dppo_activation": ("qwen3_5", [*SHORT, "data.path={maths}", "rollout.prompts=8", "rollout.group_size=2"]),
     "sft_no_robots": ("qwen3_5", ["data.path={chats}", "sft.test_path={chats}", "sft.holdout=4", "sft.batch_size=8"]),

@@ -125,7 +125,8 @@ def describe_cost(design: Design, config: Config) -> list[str]:
     beyond = ", and open pairs get more seeds until then" * (len(design.seeds) > looks.planned)
     lead = detectable(Rules(looks if contest.adaptive else None), looks.planned, len(design.pairs) or 1)
     power = (
-        f"Power: {looks.planned} seeds find a lead of about {lead:.1f} standard deviations of a run, four times in five"
+        f"Power: if tuning chooses well, {looks.planned} seeds find a lead of about {lead:.1f} standard deviations of "
+        "a run's score, four times in five"
     )
     return [
         *(f"Identical: {arm.label} shares the runs of {arm.same_as.label}" for arm in design.arms if arm.same_as),
