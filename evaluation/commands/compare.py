@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         outputs[problems_csv] = _is_problems_csv
     check_replaceable(outputs, "choose another name with --out")
 
-    if len(folders) == len(contests) == 1 and args.against is args.set is None:
+    if len(folders) == len(contests) == 1 and not (args.against or args.set):
         result = compare_contest(*contests.values())
     else:
         result = compare(runs, args.against, args.set)

@@ -66,7 +66,7 @@ def compare(runs: list[Run], against: str | None = None, label: str | None = Non
 def compare_contest(contest: Contest) -> Comparison:
     """Compare a finished contest's arms. The differences are its own, which allow for its looks and rematches."""
     runs = {one.name: [run for run in one.runs if run.finished] for one in contest.arms}
-    arms = {name: replace(group_seeds(own)[0], name=name) for name, own in runs.items() if own}
+    arms = {name: Arm(group_seeds(own)[0].settings, own, name) for name, own in runs.items() if own}
     if not arms:
         raise UserError(f"every final run of {contest.folder} diverged; see its report.html")
     result, found = _compare_arms(list(arms.values()), [], []), defaultdict[tuple[str, str], dict](dict)
