@@ -75,5 +75,11 @@ def test_the_benchmarks_of_contests_run():
     assert "hours of one H100" in benchmark("benchmarks.contest_cost")
 
 
+@pytest.mark.slow
+def test_the_benchmark_of_the_plain_path_runs():
+    output = benchmark("benchmarks.plain", "--groups", 1, "--cap", 10, "--families", "gemma3_text")
+    assert output.count("| gemma3_text |") == 2
+
+
 def test_the_gpu_benchmark_runs_at_a_small_size():
     assert "times generate's speed" in benchmark("benchmarks.gpu", "--tiny")
