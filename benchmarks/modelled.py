@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -23,14 +24,15 @@ from benchmarks.measure import Limits, count_sizes
 from benchmarks.roofline import rollout_seconds
 from benchmarks.synthetic import GROUP, REAL
 from benchmarks.trace import Launch, Lengths, Trace, tracing
-from trainer.config import HardwareConfig
+from trainer.config import AdapterConfig, Config, HardwareConfig
 from trainer.kernels.packing import packed_size
 from trainer.kernels.protocol import Drawn
+from trainer.learn import micro_batches
 from trainer.learn.batching import DEFAULT_MINIBATCHES, split_micro_batches
 from trainer.learn.method_weights import MethodWeights
-from trainer.learn.micro_batches import MicroBatcher
 from trainer.learn.update import Learner
 from trainer.methods import Quatro
+from trainer.model.adapters import add_lora, default_targets
 from trainer.model.fast.change import Snapshot
 from trainer.model.load import empty_model
 from trainer.model.policy import Policy
@@ -78,7 +80,9 @@ class ModelledSampler(FastSampler):
         super().__init__(policy, HardwareConfig(sample_rows=rows, cache_gb=FREE_GB * GPU_CACHE_SHARE * 1e9 / 2**30))
         self.burst, self.bucketed, self.gpu = GPU_BURST, True, gpu
         self.seconds, self.most_rows = 0.0, 0
-        self.refresh()
+        # The meta device has no memory to go by. On an H100, 4-bit weights of up to 10B parameters are expanded.
+        with patch("trainer.sampler.weights.stays_in_4_bits", return_value=False):
+            self.refresh()
 
     def _stepper(self, sampling: Sampling, size: Shape, lanes: int, prompt_tokens: int) -> Stepper:
         assert self.weights
@@ -120,11 +124,63 @@ def _alike(trace: Trace) -> Counter[Launch]:
     return Counter(first.setdefault((x.name, x.fixed_bytes, x.flops), x) for x in trace.launches)
 
 
+def meta_model(config: Any, adapter: str) -> Any:
+    """Build the model as `load_model` would under `adapter=`, but without any weights."""
+    model = empty_model(config)
+    if adapter == "none":
+        return model
+    model.to(torch.bfloat16).requires_grad_(False)
+    if adapter == "qlora":
+        _quantise(model)
+    with META:
+        return add_lora(model, AdapterConfig(adapter))
+
+
+def _quantise(model: Any) -> None:
+    from bitsandbytes.nn import Linear4bit
+
+    for name in default_targets(model):
+        linear = model.get_submodule(name)
+        with META:
+            layer = Linear4bit(linear.in_features, linear.out_features, False, torch.bfloat16, quant_type="nf4")
+        layer.weight.data, layer.bias = linear.weight.data, linear.bias
+        layer.weight._quantize(META)
+        model.set_submodule(name, layer)
+    model.is_loaded_in_4bit = True
+
+
+def meta_learner(policy: Policy) -> Learner:
+    """Build the default method's learner under `hardware=h100`. It makes gradients, but has no optimiser."""
+    config = Config(hardware=HardwareConfig("cpu", pass_tokens=PASS_TOKENS))
+    with patch.dict(micro_batches.PASS_TOKENS, meta=micro_batches.PASS_TOKENS["cuda"]):
+        batcher = micro_batches.build_micro_batcher(policy, config, Ranks(config.hardware))
+    stepper: Any = SimpleNamespace(scaler=torch.amp.GradScaler(enabled=False), parameters=[], own=MethodWeights())
+    return Learner(policy, Quatro(), batcher, stepper, max_new_tokens=CAP)
+
+
+def stalls(policy: Policy, masked: bool = False) -> tuple[int, int]:
+    """Count the blocking copies to the device, and the waits for it, that each further pass adds to an update.
+
+    The update is the default method's, after the weights have moved. `masked` leaves a token out, as a tool's is.
+    """
+    learner, trained = meta_learner(policy), [True, not masked]
+    learner.batcher.tokens = 1  # Each completion has a pass to itself.
+    completions = [Completion((0,), [0, 0], sampler_logp=torch.zeros(2), trained=trained) for _ in range(2)]
+    traces = []
+    for count in (1, 2):
+        with tracing():
+            learner.earlier.keep_old(completions)
+        with tracing() as trace:
+            learner.gradient(completions[:count], on_policy=False)
+        traces.append(trace)
+    return traces[1].blocking_copies - traces[0].blocking_copies, traces[1].waits - traces[0].waits
+
+
 class Backend:
-    def __init__(self, name: str, config: Any = None) -> None:
+    def __init__(self, name: str, config: Any = None, adapter: str = "none") -> None:
         self.config = config = config or REAL.config
-        self.policy = Policy(empty_model(config), Hardware(META, "bf16", triton=name == "triton"), fast=True)
-        self.sampling = Sampling(151665)
+        self.policy = Policy(meta_model(config, adapter), Hardware(META, "bf16", triton=name == "triton"), fast=True)
+        self.sampling = Sampling(min(151665, config.vocab_size))
         self.parameters = sum(parameter.numel() for parameter in self.policy.parameters())
         self.token_bytes = 2 * 2 * count_sizes(config)[3]  # keys and values, in bf16
 
@@ -163,29 +219,6 @@ class Backend:
                 logp.sum().backward()
         return trace
 
-    def stalls(self, masked: bool = False) -> tuple[int, int]:
-        """Count the blocking copies to the device, and the waits for it, that each further pass adds to an update.
-
-        The update is the default method's, after the weights have moved. `masked` leaves a token out, as a tool's is.
-        """
-        stepper: Any = SimpleNamespace(  # No optimiser steps, and AdamW has no kernel on the meta device.
-            scaler=torch.amp.GradScaler(enabled=False),
-            parameters=[],
-            own=MethodWeights(),
-        )
-        batcher = MicroBatcher(Ranks(HardwareConfig("cpu")), tokens=1)  # Each completion has a pass to itself.
-        learner = Learner(self.policy, Quatro(), batcher, stepper, max_new_tokens=CAP)
-        trained = [True, not masked]
-        completions = [Completion((0,), [0, 0], sampler_logp=torch.zeros(2), trained=trained) for _ in range(2)]
-        traces = []
-        for count in (1, 2):
-            with tracing():
-                learner.earlier.keep_old(completions)
-            with tracing() as trace:
-                learner.gradient(completions[:count], on_policy=False)
-            traces.append(trace)
-        return traces[1].blocking_copies - traces[0].blocking_copies, traces[1].waits - traces[0].waits
-
     def update_seconds(self, gpu: Gpu) -> tuple[float, float, float]:
         """The modelled time of the default rollout's training passes, forward passes and change passes."""
         completions = [Completion(request.prompt, [0] * request.max_new_tokens) for request in default_requests()]
@@ -213,6 +246,9 @@ def metrics(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
         trace, lengths = backend.decode_step(own, seats)
         return f"{trace.bytes(lengths) / 1e9:.1f} GB, {trace.bytes(lengths) / backend.least_bytes(lengths):.2f}×"
 
+    def held_up(masked: bool) -> str:
+        return "{} and {}".format(*stalls(backend.policy, masked))
+
     seconds, rows = backend.rollout(seats, gpu)
     update_bytes = backend.update_pass().bytes()
     training, forward, change = backend.update_seconds(gpu)
@@ -226,8 +262,8 @@ def metrics(backend: Backend, seats: int, gpu: Gpu) -> dict[str, str]:
         "Rows at once": f"{rows:,}",
         f"The default rollout, modelled; its roofline is {backend.roofline(gpu):.1f} s": f"{seconds:.1f} s",
         "Bytes in an update pass of 4,096 tokens": f"{update_bytes / 1e9:.0f} GB",
-        "Blocking copies to the device in an update pass, and waits for it": "{} and {}".format(*backend.stalls()),
-        "The same where some tokens carry no loss": "{} and {}".format(*backend.stalls(masked=True)),
+        "Blocking copies to the device in an update pass, and waits for it": held_up(masked=False),
+        "The same where some tokens carry no loss": held_up(masked=True),
         "A step of one update, modelled": f"{seconds + training:.1f} s",
         "A step of four updates, modelled": f"{step:.1f} s",
         "The same over a step whose ratios come from two bf16 passes": f"{step / rounded:.2f}×",

@@ -16,9 +16,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import KernelInterface
 
 from benchmarks.draws import top_p_reads
@@ -31,10 +31,14 @@ NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_str
 FIRST_UNREAD = {"copy_", "fill_", "zero_", "zeros_like", "full_like", "ones_like", "new_zeros", "new_full"}
 GATHERS = {"index", "index_select", "embedding", "gather"}
 SCATTERS = {"index_put_", "index_add_", "scatter_", "scatter_add_"}
-PRODUCTS = {"mm", "bmm", "addmm", "addmm_"}
+PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "_grouped_mm", "gemm_4bit"}
 # These are assumptions: how many times as long a product takes as it does in FlashAttention.
 PAIRED_SLOWNESS = 2  # in the untuned Triton kernel for attention's change
 FP32_SLOWNESS = 6  # in fp32 attention, which makes three TF32 products at half the rate
+FP32_PRODUCT_SLOWNESS = 989 / 67  # in an fp32 product, which has no tensor cores; these are an H100's TFLOP/s
+SDPA_SLOWNESS = 2  # in torch's own attention kernels, which predate Hopper
+# The meta device is slow to work out a result's shape, and the layers repeat. This has each call's launch and result.
+KNOWN: dict[Any, tuple[Launch, torch.Size, tuple[int, ...], torch.dtype]] = {}
 
 
 class Lengths(NamedTuple):
@@ -79,7 +83,15 @@ def tracing() -> Iterator[Trace]:
         return attend(pairs, layout, q, k, v)
 
     def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-        return _FlashAttention.apply(trace, q, k, v, layout)
+        return _FlashAttention.apply(trace, q, k, v, _attention_flops(q, layout))
+
+    def sdpa(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, is_causal: bool = False, **_: Any) -> Tensor:
+        if has_torch_function((q, k, v)):  # This lets `Autocast` see the call.
+            return handle_torch_function(sdpa, (q, k, v), q, k, v, attn_mask, is_causal)
+        flops = 4 * q.numel() * k.shape[-2] / (1 + is_causal)  # Scores that only a mask hides are still computed.
+        by_token = [x.transpose(1, 2) for x in (q, k, v)]
+        slowness = 1 if q.dtype == torch.float32 else SDPA_SLOWNESS
+        return _FlashAttention.apply(trace, *by_token, slowness * flops).transpose(1, 2)
 
     def fused_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
         return _FusedNorm.apply(trace, x, weight)
@@ -89,6 +101,7 @@ def tracing() -> Iterator[Trace]:
         patch.object(TritonPairs, "attend", paired_attention),
         patch.dict(KERNELS, sdpa=attention),
         patch("torch.nn.functional.rms_norm", fused_norm),
+        patch("torch.nn.functional.scaled_dot_product_attention", sdpa),
         _Operations(trace),
         _FromLists(trace),
     ):
@@ -142,6 +155,18 @@ def _attention_launch(name: str, given: dict[str, Any]) -> Launch:
     )
 
 
+class Autocast(TorchFunctionMode):
+    """Do what CUDA's autocast does to the functions that language models call. The meta device has no autocast."""
+
+    HALF = frozenset(("linear", "matmul", "__matmul__", "bmm", "einsum", "conv1d", "sdpa"))
+    FULL = frozenset(("pow", "__pow__", "rsqrt", "exp", "log", "sum", "cumsum", "softmax", "softplus", "layer_norm"))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if dtype := torch.bfloat16 if func.__name__ in self.HALF else func.__name__ in self.FULL and torch.float32:
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 class _FromLists(TorchFunctionMode):
     """A tensor that is made on a GPU from Python's numbers is a blocking copy, which the meta device never makes."""
 
@@ -163,25 +188,27 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.is_view or name in NO_KERNEL:
+            return func(*args, **kwargs)
+        call = func, _signature(args), _signature(tuple(kwargs.items()))
+        if call in KNOWN:
+            launch, shape, stride, dtype = KNOWN[call]
+            self.trace.launches.append(launch)
+            in_place = func._schema.is_mutable
+            return args[0] if in_place else torch.empty_strided(shape, stride, dtype=dtype, device="meta")
         if (read_back := self._read_back(name, args, kwargs)) is not None:
             self.trace.waits += 1
             return read_back
-        # A product into a given tensor computes nothing on the meta device, where it may have no kernel.
-        result = kwargs["out"] if name in PRODUCTS and "out" in kwargs else func(*args, **kwargs)
-        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_meta and x.numel()]
-        if outputs and name in ("_to_copy", "copy_") and (source := args[name == "copy_"]).is_cpu:
+        result = _run(name, func, args, kwargs)
+        if not any(isinstance(x, Tensor) and x.is_meta and x.numel() for x in tree_leaves(result)):
+            return result
+        if name in ("_to_copy", "copy_") and (source := args[name == "copy_"]).is_cpu:
             self.trace.blocking_copies += not kwargs.get("non_blocking", args[-1] is True) and source.numel() > 0
             return result
-        if func.is_view or name in NO_KERNEL or not outputs:
-            return result
-        read, written = size(args[name in FIRST_UNREAD :]), size(result)
-        if name in GATHERS:
-            read = size(args[1:]) + written
-        elif name in SCATTERS:
-            written = size([x for x in args[1:] if isinstance(x, Tensor) and x.is_floating_point()])
-            read = size(args[1:]) + written * (name.endswith("add_") or args[-1] is True)
-        flops = 2 * result.numel() * args[name.startswith("add")].shape[-1] if name in PRODUCTS else 0
-        self.trace.launches.append(Launch(name, read + written, flops))
+        self.trace.launches.append(launch := _torch_launch(name, args, result))
+        simple = isinstance(result, Tensor) and (result is args[0] or not func._schema.is_mutable)
+        if simple and torch.Tag.inplace_view not in func.tags:
+            KNOWN[call] = launch, result.shape, result.stride(), result.dtype
         return result
 
     def _read_back(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -196,6 +223,37 @@ class _Operations(TorchDispatchMode):
         return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype) if to_host else None
 
 
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stand in for two products that a GPU has, and the meta device may lack."""
+    if name in PRODUCTS and "out" in kwargs:
+        return kwargs["out"]
+    if name == "_grouped_mm":  # Two matrices give one product for each group, as in a weight's gradient.
+        groups = args[2].shape if args[0].ndim == args[1].ndim == 2 else ()
+        return args[0].new_empty(*groups, len(args[0]), args[1].shape[-1])
+    return func(*args, **kwargs)
+
+
+def _torch_launch(name: str, args: Any, result: Any) -> Launch:
+    read, written, flops = size(args[name in FIRST_UNREAD :]), size(result), 0.0
+    if name in GATHERS:
+        read = size(args[1:]) + written
+    elif name in SCATTERS:
+        written = size([x for x in args[1:] if isinstance(x, Tensor) and x.is_floating_point()])
+        read = size(args[1:]) + written * (name.endswith("add_") or args[-1] is True)
+    elif name in PRODUCTS:
+        left = args[name.startswith("add")]
+        flops = 2 * left.numel() * result.shape[-1] * (FP32_PRODUCT_SLOWNESS if left.dtype == torch.float32 else 1)
+    if name == "gemm_4bit":  # For a pass's many rows, bitsandbytes expands the weight first, and then reads that.
+        read += 2 * math.prod(args[2]) * result.itemsize
+    return Launch(name, read + written, flops)
+
+
 def _attention_flops(q: Tensor, layout: Layout) -> float:
     pairs = sum(n * (keys - n / 2) for n, keys in zip(layout.query_sizes, layout.key_sizes, strict=True))
     return 4 * math.prod(q.shape[1:]) * pairs
@@ -203,8 +261,8 @@ def _attention_flops(q: Tensor, layout: Layout) -> float:
 
 class _FlashAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trace: Trace, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-        ctx.trace, ctx.inputs, ctx.flops = trace, (q, k, v), _attention_flops(q, layout)
+    def forward(ctx: Any, trace: Trace, q: Tensor, k: Tensor, v: Tensor, flops: float) -> Tensor:
+        ctx.trace, ctx.inputs, ctx.flops = trace, (q, k, v), flops
         slowness = FP32_SLOWNESS if q.dtype == torch.float32 else 1
         trace.launches.append(Launch("flash attention", size(q, k, v, q), slowness * ctx.flops))
         return q.new_empty(q.shape)

@@ -7,7 +7,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import KernelInterface
 
 from benchmarks.draws import EVALUATION, count_reads, zipf_logits
-from benchmarks.modelled import Backend, Gpu
+from benchmarks.modelled import Backend, Gpu, stalls
 from benchmarks.synthetic import REAL, SMALL
 from benchmarks.trace import Lengths, tracing, triton_launch
 from tests.kernels.test_triton import make
@@ -89,7 +89,8 @@ def test_what_holds_the_host_up_is_counted():
 
 @pytest.mark.parametrize("name", ["triton", pytest.param("torch", marks=pytest.mark.slow)])
 def test_a_training_pass_never_holds_the_host_up(name):
-    assert Backend(name, SMALL.config).stalls() == (0, 0)
+    policy = Backend(name, SMALL.config).policy
+    assert stalls(policy) == stalls(policy, masked=True) == (0, 0)
 
 
 @pytest.fixture(scope="module")
