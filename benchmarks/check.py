@@ -89,14 +89,15 @@ def plan(tiny: bool, shared: Sequence[str]) -> list[list[Part]]:
         [] if tiny else [Part("gpu", ["-c", PROBE], 40, core)],
         [
             Part("backend", ["-m", "benchmarks.backend", *shared], 180, core),
-            Part("parity", [*pytest, *workers, *marked, "tests/gpu", "-k", "not vllm"], 180, tests),
+            Part("parity", [*pytest, *workers, *marked, "tests/gpu", "-k", "not (vllm or families)"], 180, tests),
             Part("kernels", [*pytest, *workers, "tests/kernels"], 180, (*tests, "triton", "liger_kernel")),
             training("training", "grpo"),
         ],
         # These find Triton's kernels compiled already.
         [
-            *(training(name, name) for name in ("quatro", "sft", "ddp", "fsdp2")),
+            *(training(name, name) for name in ("quatro", "lag", "plain", "sft", "ddp", "fsdp2")),
             *(training(name, name, "bitsandbytes") for name in ("qlora", "paged_8bit")),
+            Part("families", [*pytest, *marked, "tests/gpu/test_families.py"], 180, tests),
         ],
         # vLLM fails to sleep if another process takes memory meanwhile.
         [Part("vllm", [*pytest, "-m", "slow" if tiny else "gpu", "tests/gpu", "-k", "vllm"], 180, ["vllm"], True)],

@@ -36,7 +36,8 @@ SHALLOW = replace(REAL, shape={**FULL, "num_hidden_layers": 2, "vocab_size": 819
 # Of the distance that the weights went. A GPU's backward pass adds in no fixed order, so it need not be 0.
 DRIFT = 0.02
 TWO_RANKS = ("ddp", "fsdp2")
-RECIPES = ("grpo", "quatro", "sft", "qlora", "paged_8bit", *TWO_RANKS)
+RECIPES = ("grpo", "quatro", "lag", "plain", "sft", "qlora", "paged_8bit", *TWO_RANKS)
+CHECKS_ROUNDING = ("quatro", "plain", "qlora")  # The ratios of each of these come from other code.
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
@@ -75,8 +76,7 @@ def main() -> None:
         else:
             before, after, again = map(_weights, (start, straight / "model", resumed / "model"))
         precision = yaml.safe_load((resumed / "config.yaml").read_text())["run"]["hardware"]["precision"]
-        # QLoRA takes the plain path, whose ratios come from other code.
-        rounding = measure_rounding(config, size) if recipe in ("quatro", "qlora") else None
+        rounding = measure_rounding(config, size) if recipe in CHECKS_ROUNDING else None
     drift = ((after - again).norm() / (after - before).norm()).item()
 
     print("| Step | Reward | Updates | Gradient norm | Sampler's gap | Batch | Seconds |\n" + "|---" * 7 + "|")
@@ -88,6 +88,8 @@ def main() -> None:
         print(f"Ratio rounding, {rounding.status}: {rounding.detail}")
     if found := list(faults(first, second, drift, None if recipe == "sft" else GAP[precision])):
         sys.exit(f"error: {'; '.join(found)}")
+    if recipe == "lag" and not second[-1].get("lag_max"):
+        sys.exit("error: the resumed step trained on no token from earlier weights")
     if rounding and rounding.status == "fail":
         sys.exit("error: rounding would steer QUATRO's update")
 
@@ -102,6 +104,10 @@ def set_recipe(config: Config, recipe: str) -> None:
         config.method, config.train.minibatches = {"_target_": "trainer.methods.Quatro"}, 4
     if recipe == "sft":
         config.command, config.sft.batch_size, config.sft.holdout, config.sft.evaluate = "sft", 4, 2, False
+    elif recipe == "lag":
+        config.rollout.max_lag = 2
+    elif recipe == "plain":
+        config.model.fast = False
     elif recipe == "qlora":
         config.adapter.name = "qlora"
     elif recipe == "paged_8bit":

@@ -86,14 +86,14 @@ def test_triton_must_be_the_one_that_torch_pins(monkeypatch, installed, unmet):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["quatro", "sft", "qlora", "paged_8bit", "ddp", "fsdp2"])
+@pytest.mark.parametrize("part", ["quatro", "lag", "plain", "sft", "qlora", "paged_8bit", "ddp", "fsdp2"])
 def test_each_recipe_passes_at_a_small_size(tmp_path, part):
     report = tmp_path / "report.md"
     arguments = f"ARGS=--tiny --minutes 60 --out {report} --only {part}"
     done = make(f"PYTHON={sys.executable}", arguments, **without(ABSENT, tmp_path))
     assert done.returncode == 0 and statuses(report) == {part: "passed"}, report.read_text()
     assert "| 3, resumed |" in report.read_text()
-    assert ("Ratio rounding, pass" in report.read_text()) == (part in ("quatro", "qlora"))
+    assert ("Ratio rounding, pass" in report.read_text()) == (part in ("quatro", "plain", "qlora"))
 
 
 def test_the_whole_has_a_limit_too(run):
@@ -143,7 +143,7 @@ def test_an_interpreter_without_torch_leads_to_an_install(tmp_path):
 
 @pytest.mark.parametrize(
     "parts",
-    ["training", pytest.param("backend parity kernels training benchmark", marks=pytest.mark.slow)],
+    ["training", pytest.param("backend parity families kernels training benchmark", marks=pytest.mark.slow)],
     ids=["short", "whole"],
 )
 def test_the_tiny_check_passes_with_what_a_bare_gpu_machine_has(tmp_path, parts):

@@ -6,14 +6,14 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.oracle import drawn_logp
 from tests.tiny import make_model
-from trainer.config import Config, HardwareConfig
+from trainer.config import AdapterConfig, Config, HardwareConfig, ModelConfig
 from trainer.kernels.choice import describe_kernels
 from trainer.learn.build import load_learner
 from trainer.methods import GRPO
+from trainer.model import load_model
 from trainer.runs.beginning import plan_runtime
 from trainer.sampler import FastSampler, Request, Sampling
 
@@ -48,9 +48,14 @@ VLLM = [
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """With heads of a size that every kernel takes, and weights small enough that rounding is not amplified."""
-    folder = make_model(tmp_path_factory.mktemp("model"), "qwen2", **SHAPE)
-    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    """With heads of a size that every kernel takes."""
+    return mild_model(tmp_path_factory.mktemp("model"), "qwen2", **SHAPE)
+
+
+def mild_model(folder, kind, **shape):
+    """Save a model whose weights are small enough that rounding is not amplified."""
+    make_model(folder, kind, **shape)
+    loaded = load_model(ModelConfig(str(folder)), AdapterConfig(), frozen_dtype=torch.float32, device="cpu")
     for weight in loaded.parameters():
         weight.data *= 0.3 if weight.ndim > 1 else 1
     loaded.save_pretrained(folder)
@@ -60,7 +65,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def parts(model, settings):
     device, precision, kernels, adapter, sampler = settings
-    if device == "cuda" and torch.cuda.get_device_capability()[0] < 8:
+    if device == "cuda" and torch.cuda.get_device_capability()[0] < 8 and (precision, kernels) != ("fp32", "torch"):
         pytest.skip("this GPU has neither bf16 nor the triton back end")
     for module in ["vllm"] * (sampler == "vllm") + ["triton"] * (kernels == "triton") + ["peft"] * (adapter == "lora"):
         if find_spec(module) is None:
@@ -74,7 +79,7 @@ def parts(model, settings):
         taken = describe_kernels(runtime.model.hardware)
         assert kernels in ("auto", taken["backend"]) and not taken["replaced"]
         learner, sampler = load_learner(runtime, GRPO(), temperature=1.0)
-        assert isinstance(sampler, FastSampler) == (config.rollout.sampler == "builtin")
+        assert isinstance(sampler, FastSampler) == (config.rollout.sampler == "builtin" and runtime.model.fast)
         for name, parameter in learner.policy.named_parameters():
             if "lora_B" in name:  # zero would hide the adapter
                 parameter.data.normal_(0, 0.05)
@@ -124,6 +129,17 @@ def gap(learner, completions):
     return torch.cat([c.sampler_logp - drawn_logp(learner.policy.base, c).cpu() for c in completions]).abs().mean()
 
 
+def gradient_gap(learner, completions):
+    """Return the distance of the learner's gradient from that of transformers, as a share of the latter's norm."""
+    learner.gradient(completions)
+    trained = learner.stepper.parameters
+    ours = torch.cat([parameter.grad.flatten() for parameter in trained])
+    learner.policy.zero_grad()
+    loss = -sum(c.advantage * drawn_logp(learner.policy.base, c).mean() for c in completions) / len(completions)
+    plain = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)])
+    return (ours - plain).norm() / plain.norm()
+
+
 @pytest.mark.parametrize("settings", BUILTIN + VLLM)
 def test_the_sampler_follows_the_weights_through_updates(parts, settings, graphs):
     (learner, sampler), (device, precision, kernels, _, engine) = parts, settings
@@ -144,12 +160,7 @@ def test_the_gradient_is_that_of_transformers_before_and_after_an_update(parts, 
     (learner, sampler), precision = parts, settings[1]
     for step in range(2):
         completions = sample(sampler, step)
-        learner.gradient(completions)
-        ours = torch.cat([parameter.grad.flatten() for parameter in learner.stepper.parameters])
-        learner.policy.zero_grad()
-        loss = -sum(c.advantage * drawn_logp(learner.policy.base, c).mean() for c in completions) / len(completions)
-        plain = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, learner.stepper.parameters)])
-        assert (ours - plain).norm() < 2 * GAP[precision] * plain.norm()
+        assert gradient_gap(learner, completions) < 2 * GAP[precision]
         assert update(learner, completions)
 
 
