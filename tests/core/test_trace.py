@@ -25,7 +25,8 @@ def test_torchs_operations_are_counted_as_by_hand():
         x.copy_(table[ids])
         x * weight[0].expand(5, 7)
     counted = [(launch.fixed_bytes, launch.flops) for launch in trace.launches]
-    assert counted == [(4 * (35 + 21 + 15), 210), (80, 0), (40 + 280, 0), (280, 0), (4 * (35 + 7 + 35), 0)]
+    product = 4 * (35 + 21 + 15), 210 * (989 / 67)  # In fp32 it has no tensor cores.
+    assert counted == [product, (80, 0), (40 + 280, 0), (280, 0), (4 * (35 + 7 + 35), 0)]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it watches Triton's interpreter")
