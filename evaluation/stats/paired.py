@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from evaluation.files.runs import Evaluation
 from evaluation.metrics.at_k import problem_score
-from evaluation.stats.verdicts import OPEN, WIN, Gap, Rules, judge_once, largest_difference
+from evaluation.stats.looks import RESERVE
+from evaluation.stats.verdicts import OPEN, RISK, WIN, Gap, Rules, judge_once, largest_difference
 
 RESAMPLES = 2000
 # If fewer problems than this differ, even a side that wins them all is not significant by the sign test
@@ -135,7 +136,9 @@ def judge_pairs(pairs: Sequence[tuple[Scores, Scores, bool]]) -> list[Difference
     metric = pairs[0][0].metric if pairs else ""
     limit, found = largest_difference(metric), []
     gaps = [Gap.of(a - b, limit) if paired else Gap.unpaired(a, b, limit) for a, b, paired in tables]
-    for (first, second, _), (gap, verdict) in zip(pairs, judge_once(Rules(), gaps), strict=True):
+    # Several seeds are judged exactly as a contest of one round would judge them, and that holds some risk back.
+    rules = Rules(risk=RISK * (1 - RESERVE)) if any(gap.seeds > 1 for gap in gaps) else Rules()
+    for (first, second, _), (gap, verdict) in zip(pairs, judge_once(rules, gaps), strict=True):
         one = Difference.of(metric, gap, verdict)
         if verdict == WIN and min(len(first.totals), len(second.totals)) == 1:
             apart = by_problem(first.totals.mean(0) - second.totals.mean(0), first.keys).round(6)

@@ -109,12 +109,13 @@ class Rules:
     looks: Looks | None = None  # None stands for a single look, which may use all of the risk.
     margin: float | None = None  # Two arms that surely differ by less than this are equal.
     step_down: bool = True  # By Holm's rule, a decided pair leaves its share of the risk to the others.
+    risk: float = RISK
 
     def read(self, gap: Gap, pairs: int, decided: Sequence[str]) -> tuple[Gap, str]:
         """Judge one of so many pairs, given the others' verdicts. The gap comes back with the risk that it bears."""
 
         def at_risk(verdict: str) -> Gap:
-            total = RISK / (pairs - self.step_down * decided.count(verdict))
+            total = self.risk / (pairs - self.step_down * decided.count(verdict))
             return replace(gap, risk=self.looks.risk(gap.seeds, total) if self.looks else total)
 
         if self.margin and (close := at_risk(EQUAL)).is_within(self.margin):

@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from evaluation.metrics.names import headline
+from evaluation.stats.looks import Looks
 from evaluation.stats.paired import Scores, differences, intervals, judge_pairs
 from evaluation.stats.verdicts import Gap, Rules, judge_once
 
@@ -94,12 +95,12 @@ def test_arms_with_different_seeds_seldom_differ_by_chance(luck, taste):
     assert stats.binomtest(wrong, 500, 0.05, alternative="greater").pvalue > 0.01
 
 
-def test_a_comparison_and_a_contest_of_one_look_agree():
+def test_a_comparison_and_a_contest_of_one_round_agree():
     draw, pairs, wins = np.random.default_rng(0), [(0, 1), (0, 2), (1, 2)], 0
     for _ in range(200):
         arms = draw.normal([[[50]], [[44]], [[42]]], 1.5, (3, 3, 1)) + draw.normal(0, 5, (3, 3, 40))
         compared = judge_pairs([(table(arms[a])["Pass@1"], table(arms[b])["Pass@1"], True) for a, b in pairs])
-        judged = judge_once(Rules(), [Gap.of(arms[a] - arms[b]) for a, b in pairs])
+        judged = judge_once(Rules(Looks(3, 3)), [Gap.of(arms[a] - arms[b]) for a, b in pairs])
         assert [one.direction != "within noise" for one in compared] == [verdict == "win" for _, verdict in judged]
         wins += judged[1][1] == "win"
     assert 20 < wins < 180
