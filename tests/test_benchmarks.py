@@ -71,8 +71,9 @@ def test_the_benchmark_of_lag_runs(tiny, workload):
 
 @pytest.mark.slow
 def test_the_benchmarks_of_contests_run():
-    assert "15 seeds" in benchmark("benchmarks.verdicts", "--contests", 10)
-    assert "hours of one H100" in benchmark("benchmarks.contest_cost")
+    assert "12 seeds" in benchmark("benchmarks.verdicts", "--contests", 10)
+    assert "hours of one H100" in benchmark("benchmarks.contest_cost", "--contests", 2)
+    assert "The last 3" in benchmark("benchmarks.last_evaluations", "--seeds", 2)
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ MEASUREMENTS = (
     "benchmarks.modelled",
     "benchmarks.verdicts",
     "benchmarks.contest_cost",
+    "benchmarks.last_evaluations",
     "benchmarks/scoring.py",
 )
 # Each subcommand of `tether` can also be started as a module.
@@ -133,6 +134,7 @@ def shrink(arguments, tiny):
     if config.command == "contest":
         small |= {"contest.methods": "[grpo]", "contest.lrs": "[1e-5]", "contest.seeds": 2, "contest.holdout": 2}
         small |= {"contest.updates": "null", "contest.stress": "null", "contest.metric": "Pass@1"}
+        small |= {"contest.challenger": "null"}
     small |= {} if Path(given.get("model.name", "?")).exists() else {"model.name": model}
     small |= {"teacher.name": model} if config.teacher.name else {}
     small |= {"seed": "0,1"} if "," in given.get("seed", "") else {}

@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from evaluation.__main__ import main as evaluation
@@ -242,6 +244,33 @@ def test_from_the_command_line_killed_and_resumed_it_ends_the_same(tiny, tmp_pat
     assert process.returncode == 0, output
     assert support.verdicts(folder) == support.verdicts(whole)
     assert evaluation(["report", str(folder), "--watch"]) == 0  # which ends, as the contest has
+    for run in whole.glob("final/*/*/"):
+        assert parts.metrics(folder / run.relative_to(whole)) == parts.metrics(run)
+
+
+@pytest.mark.slow
+def test_killed_with_all_its_jobs_in_each_stage_it_ends_with_the_same_verdicts(tiny, tmp_path):
+    keys = "contest.methods=[grpo,'flipped optim.lr=2e-2','copy optim.lr=2e-2']", "contest.lrs=[1e-6,1e-5,2e-2]"
+    keys += ("contest.budget=2.5", "contest.control=false", "contest.seeds=4", "train.steps=4", "sweep.parallel=1")
+    whole = support.run(support.arguments(tiny(), tmp_path / "whole", *keys))
+    lines, folder = support.arguments(tiny(), tmp_path, *keys), tmp_path / "contest"
+    for begun in ("tuning/*/*/checkpoints/*", "final/*/*seed=1/metrics.jsonl", "final/*/*seed=3/metrics.jsonl"):
+        process = command(lines)
+        while not any(folder.glob(begun)):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        for job in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                job.kill()
+        process.kill()
+        process.communicate()
+        assert not (folder / "verdicts.json").exists()
+    process = command(lines)
+    output = process.communicate(timeout=900)[0]
+    assert process.returncode == 0, output
+    assert support.verdicts(folder) == support.verdicts(whole) and not [*folder.rglob("checkpoints")]
+    assert max(one["seeds"] for one in support.pairs(folder, VERDICT).values()) == 4  # There was a second round.
     for run in whole.glob("final/*/*/"):
         assert parts.metrics(folder / run.relative_to(whole)) == parts.metrics(run)
 
