@@ -139,6 +139,8 @@ def shrink(arguments, tiny):
     small |= {"teacher.name": model} if config.teacher.name else {}
     small |= {"seed": "0,1"} if "," in given.get("seed", "") else {}
     for section in ("data", "eval"):
+        if Path(getattr(config, section).path or "?").exists():
+            continue  # An earlier command of the page wrote these problems.
         if getattr(config, section).name in ("countdown", "reasoning_gym", "seeds"):
             small[f"{section}.size"] = 10
         elif getattr(config, section).name not in (None, "arithmetic", "calculator") and f"{section}.path" not in given:

@@ -1,6 +1,5 @@
 # @package _global_
-# This contest tests the claims of the QUATRO paper (arXiv 2602.04620) on two CPU cores.
-# Its results are in docs/results.md#does-quatro-win.
+# This contest of four methods on Countdown is small enough for two CPU cores.
 # It starts from the model/ of a run of experiment=countdown_sft.
 defaults:
   - countdown
