@@ -160,7 +160,7 @@ def main() -> None:
         config.adapter = AdapterConfig("lora" if options.lora else "none")
         config.hardware = HardwareConfig(precision=options.precision, sample_rows=1, cache_gb=0.5, cuda_graphs=False)
         config.rollout.sampler, config.rollout.max_new_tokens = options.sampler, options.new_tokens
-        config.prompt.max_tokens, config.eval.name = 128, None
+        config.eval.name = None
         runtime = plan_runtime(config)
         info = runtime.model.info
         if not routers_of(empty_model(info.config)):
@@ -168,6 +168,7 @@ def main() -> None:
         policy = runtime.model.load_trainable()
     prompts = (info.tokenizer.encode(PROMPT.format(360 + 12 * n)) for n in range(options.completions))
     requests = [Request(tuple(prompt), seed, options.new_tokens) for seed, prompt in enumerate(prompts)]
+    config.prompt.max_tokens = max(len(request.prompt) for request in requests)  # This sizes vLLM's first check.
     sampling = Sampling(len(info.tokenizer), info.stop_ids if options.model else ())
     with runtime.resources:
         found = compare_routing(policy, runtime.sampler.start(policy, runtime.resources), requests, sampling)
