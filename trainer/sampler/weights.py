@@ -15,6 +15,7 @@ from torch import Tensor
 from trainer.kernels.protocol import Layer, Linear
 from trainer.kernels.torch.matmul import PRODUCTS, Products, stacked
 from trainer.model.adapters import base_of, lora_factors, lora_of
+from trainer.model.fast.four_bit import expanded
 from trainer.system.shards import whole
 
 EXPANDED_SHARE = 0.25  # 4-bit weights are expanded for a rollout if they then take at most this share of the memory.
@@ -78,11 +79,7 @@ class SamplingWeights:
 
 def values(weight: Any) -> Tensor:
     """Return all of a weight as the trainer multiplies by it, which expands a 4-bit one. Every rank must call this."""
-    if not hasattr(weight, "quant_state"):
-        return whole(weight)
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data, weight.quant_state)
+    return whole(expanded(weight))
 
 
 def copy_bytes(model: Any, dtype: torch.dtype) -> int:
