@@ -51,7 +51,9 @@ def test_stops_while_the_next_step_is_in_flight(tiny):
         assert {(c.truncated, c.ids[-1] in reader.stop_ids) for c in completions} >= {(False, True), (False, False)}
 
 
-@pytest.mark.parametrize(("kind", "adapter"), [("qwen2", "lora"), ("gemma3n", "none")])
+@pytest.mark.parametrize(
+    ("kind", "adapter"), [("qwen2", "lora"), ("gemma3n", "none"), ("gemma3n", "lora"), ("qwen3_moe", "lora")]
+)
 def test_refresh(tiny, kind, adapter):
     check_before_and_after_a_refresh(wide(tiny, kind), f"adapter={adapter}")
 
