@@ -1,20 +1,17 @@
 """The H100 time of the contests on MATH: `python -m benchmarks.contest_cost`. It is modelled, and needs no GPU."""
 
 import argparse
-from collections import Counter
 from functools import cache
 
 import numpy as np
 
 from benchmarks.modelled import Backend, Gpu, ModelledSampler, default_requests
-from benchmarks.trace import Lengths
 from benchmarks.verdicts import Plan, World, play
 from trainer import load_config
 from trainer.contest.design import describe_cost, plan_contest, projected_seconds
+from trainer.learn.batching import DEFAULT_MINIBATCHES
 
 TEST_PROBLEMS = 500
-PASS_TOKENS = 4000  # the completions' tokens in `Backend.update_pass`
-WITH_OLD = 4 / 3  # stale updates need one more forward pass; it is counted for every arm
 PRICE = 5  # dollars an hour
 
 
@@ -22,7 +19,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contests", type=int, default=200, help="to simulate for each expected cost")
     contests, backend, gpu = parser.parse_args().contests, Backend("triton"), Gpu()
-    requests, a_pass = default_requests(), gpu.seconds(Counter(backend.update_pass().launches), Lengths())
+    requests, (training, _, change) = default_requests(), backend.update_seconds(gpu)
+    tokens = [request.max_new_tokens for request in requests]
 
     @cache
     def sampling(rows: int) -> float:
@@ -34,7 +32,9 @@ def main() -> None:
     for name in ("study_math", "quatro_vs_gspo"):
         config = load_config(f"experiment={name}")
         design, rows = plan_contest(config), config.rollout.prompts * config.rollout.group_size
-        update = WITH_OLD * a_pass * sum(request.max_new_tokens for request in requests[:rows]) / PASS_TOKENS
+        # All but the first update of a step need a change pass. It is counted for every arm.
+        later = 1 - 1 / (design.arms[0].updates or DEFAULT_MINIBATCHES)
+        update = (training + later * change) * sum(tokens[:rows]) / sum(tokens)
         step, sample = sampling(rows) + update, sampling(len(requests)) / len(requests)
         times = design.steps * step, TEST_PROBLEMS * config.eval.samples * sample, sample
         most = projected_seconds(config, *times) / 3600

@@ -15,6 +15,7 @@ import resource
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -32,7 +33,7 @@ from trainer.types import Completion
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "vocab_size": 16384, "head_dim": 64}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
-FAMILIES = {
+FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {
         "layer_types": ["linear_attention"] * 3 + ["full_attention"],
         **{"linear_key_head_dim": 64, "linear_value_head_dim": 64},

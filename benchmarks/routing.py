@@ -100,8 +100,8 @@ def impose(experts: Tensor, first: int, router: Any, _: Any, output: tuple[Tenso
 def difference(first: list[Pass], second: list[Pass]) -> Difference:
     (a, a_logp), (b, b_logp) = (map(torch.cat, zip(*passes, strict=True)) for passes in (first, second))
     other, gaps = (a[..., None] != b[..., None, :]).all(-1), (a_logp - b_logp).abs()
-    shares = (flags.float().mean().item() for flags in (other.any(2), other, other.any(2).any(1)))
-    return Difference(*shares, gaps.mean().item(), gaps.max().item())
+    choices, experts, tokens = (flags.float().mean().item() for flags in (other.any(2), other, other.any(2).any(1)))
+    return Difference(choices, experts, tokens, gaps.mean().item(), gaps.max().item())
 
 
 @torch.no_grad()
@@ -126,6 +126,7 @@ def compare_routing(
         with recording(sampling_routers) as calls:
             ((_, completion),) = sampler.generate([request], sampling)
         # The built-in sampler runs trials before the prompt, and vLLM may run a step after the last token.
+        assert completion.sampler_logp is not None
         sampled.append(Pass(scored_rows(calls, completion, last=not engine), completion.sampler_logp))
         trained.append(score(completion))
         exact.append(score(completion, exact=True))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations
+from statistics import fmean
 
 import numpy as np
 from scipy.special import expit
@@ -97,7 +98,9 @@ class Outcome:
     seeds: int
 
 
-def tuned(world: World, plan: Plan, draw: np.random.Generator, arm: int, peak: float, problems: np.ndarray):
+def tuned(
+    world: World, plan: Plan, draw: np.random.Generator, arm: int, peak: float, problems: np.ndarray
+) -> tuple[str, float]:
     """Tune an arm with the contest's own code. Return its rate, and the whole runs that this took."""
     rounds = _rounds(plan.budget)
 
@@ -134,8 +137,9 @@ def contest(world: World, plan: Plan, draw: np.random.Generator) -> Outcome:
         effect = -5 * world.luck if arm == control else world.effect(rate, peak)
         return world.runs(draw, test + tastes[arm] + effect, arm, last)
 
-    def sides(pair: tuple[int, int], side: int) -> list[tuple[int, str]]:
-        return [(arm, rates[pair[side < 0] if side else arm]) for arm in pair]
+    def sides(pair: tuple[int, int], side: int) -> tuple[tuple[int, str], tuple[int, str]]:
+        one, other = ((arm, rates[pair[side < 0] if side else arm]) for arm in pair)
+        return one, other
 
     def gap(one: tuple[int, str], other: tuple[int, str], seeds: int) -> Gap:
         return Gap.of(scores(*one)[:seeds] - scores(*other)[:seeds])
@@ -164,8 +168,8 @@ def contest(world: World, plan: Plan, draw: np.random.Generator) -> Outcome:
         if all(one.verdict != OPEN for one in standings):
             break
     found = {
-        pair[:: -1 if one.gap and one.gap.value < 0 else 1]: one.verdict
-        for pair, one in zip(pairs, standings, strict=True)
+        (second, first) if one.gap and one.gap.value < 0 else (first, second): one.verdict
+        for (first, second), one in zip(pairs, standings, strict=True)
     }
     return Outcome(found, sum(runs for _, runs in choices), sum(used.values()), seeds)
 
@@ -215,7 +219,7 @@ def power(world: World, plan: Plan, contests: int, deviations: float = 2) -> tup
     """
     found = list(play(world.ahead_by(deviations * world.deviation), plan, contests))
     wins = [one.verdicts.get((0, arm)) == WIN for one in found for arm in range(1, world.arms)]
-    return float(np.mean(wins)), *np.mean([(one.tuning, one.runs) for one in found], 0).tolist()
+    return fmean(wins), fmean(one.tuning for one in found), fmean(one.runs for one in found)
 
 
 def regret(world: World, plan: Plan, contests: int) -> float:

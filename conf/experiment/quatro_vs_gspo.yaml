@@ -17,6 +17,6 @@ contest:
 rollout:
   prompts: 32
 train:
-  steps: 40
+  steps: 36
 eval:
   samples: 16

@@ -19,6 +19,6 @@ contest:
   holdout: 500
   holdout_samples: 8
 train:
-  steps: 100
+  steps: 80
 eval:
   samples: 64

@@ -47,7 +47,7 @@ class Gap:
         between_seeds = np.maximum(np.square(by_seed).sum((1, 2)) / across, within / problems)
         between_problems = np.maximum(np.square(by_problem).sum((1, 2)) / along - within / seeds, 0.0)
         rows = np.stack([means.ravel(), between_seeds, between_problems, within], 1).tolist()
-        return [cls(mean, seeds, problems, *variances, limit=limit) for mean, *variances in rows]
+        return [cls(mean, seeds, problems, first, second, rest, limit) for mean, first, second, rest in rows]
 
     @classmethod
     def unpaired(cls, first: np.ndarray, second: np.ndarray, limit: float = math.inf) -> "Gap":

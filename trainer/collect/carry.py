@@ -37,7 +37,7 @@ class Carry:
 
     def __post_init__(self) -> None:
         episodes = self.groups.episodes
-        self.play: Play | None = episodes and episodes.play(self.groups.reader.turn_text)
+        self.play: Play | None = episodes.play(self.groups.reader.turn_text) if episodes else None
 
     def choose(self, stage: Stage, step: int, position: int) -> tuple[list[Task | Group], int]:
         """Choose the problems of the steps ahead, within the stage. Return this step's, and the new position."""

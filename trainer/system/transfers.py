@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+Values = Tensor | Sequence[float] | Sequence[Sequence[float]]
 
-def to_device(values: Tensor | Sequence[float], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+
+def to_device(values: Values, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Return the values, which are on the host, as a tensor on `device`.
 
     An ordinary copy waits until the GPU has done all its work. A copy from pinned memory only joins the queue, ahead of

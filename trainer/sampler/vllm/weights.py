@@ -157,8 +157,8 @@ def under_first_names(target: Any, factors: Factors) -> Factors:
     """Rename the layers of a module that vLLM holds twice, such as a shared expert. Its LoRA knows only one name."""
     first = {module: name for name, module in target.named_modules()}
     names = {name: first[module] for name, module in target.named_modules(remove_duplicate=False)}
-    parts = ((*name.rsplit(".", 1), pair) for name, pair in factors.items())
-    return {f"{names.get(parent, parent)}.{layer}": pair for parent, layer, pair in parts}
+    parts = ((name.rpartition("."), pair) for name, pair in factors.items())
+    return {f"{names.get(parent, parent)}.{layer}": pair for (parent, _, layer), pair in parts}
 
 
 @torch.no_grad()
