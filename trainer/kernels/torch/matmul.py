@@ -20,7 +20,8 @@ class Products:
         """Return x @ weightᵀ. The weight may come from `prepack`."""
         if uses_onednn(x):
             return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-        return matmul(x, weight.T) if is_emulated(x) else F.linear(x, weight)
+        widens = is_emulated(x) and x.shape[:-1].numel() >= 8  # For fewer rows, widening costs more than it saves.
+        return matmul(x, weight.T) if widens else F.linear(x, weight)
 
     def product_fp32(self, x: Tensor, weight: Any) -> Tensor:
         """Return x @ weightᵀ in fp32. A GPU hands over its fp32 accumulator, which saves a rounding and a cast."""
