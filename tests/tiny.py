@@ -131,6 +131,7 @@ CONFIGS |= {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "minimax": DENSE | {"head_dim": 8, "num_local_experts": 4, "block_size": 16},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 8},
+    "bert": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4},
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2},
     "llama4_text": DENSE
     | {

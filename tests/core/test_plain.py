@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rewards.errors import UserError
 from tests.oracle import plain_logp
 from tests.parts import gradients, learner_and_sampler, random_completions
 from trainer.kernels.packing import packed_size
@@ -154,6 +155,18 @@ def test_the_trial_finds_a_state_that_leaks(tiny, monkeypatch, caplog):
     monkeypatch.setattr(forward, "find_mixers", lambda model: [])
     policy = load(tiny("lfm2"))
     assert not policy.plain_forward.packed and "a trial changed its outputs" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("bert", {}), ("gemma3_text", {"use_bidirectional_attention": True})])
+def test_a_model_that_sees_later_tokens_is_refused(tiny, kind, changes):
+    with pytest.raises(UserError, match="choose a causal model"):
+        load(tiny(kind, **changes))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3_text"])
+def test_qlora_says_that_fused_experts_stay_unquantised(tiny, kind, caplog):
+    load(tiny(kind), "adapter=qlora")
+    assert ("cannot quantise the fused experts" in caplog.text) == (kind == "qwen3_moe")
 
 
 def test_each_checkpoint_recomputes_with_its_own_layout(tiny):

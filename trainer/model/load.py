@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import logging
 from typing import Any
 
 import torch
@@ -27,8 +28,11 @@ from trainer.model.adapters import (
 )
 from trainer.model.describe import text_config
 from trainer.model.files import CHECKPOINT_WEIGHTS, Source, deciding, fetch_weights, find_sources, read_json
+from trainer.model.plain.experts import fp32_experts
 from trainer.system.downloads import one_line
 from trainer.system.hardware import DTYPES
+
+log = logging.getLogger(__name__)
 
 # These patterns rename the weights of a multimodal model to those of its text-only class.
 TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
@@ -145,6 +149,9 @@ def four_bit_options(source: Source, dtype: torch.dtype, device: torch.device | 
     if importlib.util.find_spec("bitsandbytes") is None:
         raise UserError("adapter=qlora needs bitsandbytes; run `pip install bitsandbytes`, or use adapter=lora")
     model = empty_model(text_config(source))
+    if experts := sum(getattr(*one).numel() for one in fp32_experts(model.float())):
+        share = experts / model.num_parameters()
+        log.warning("adapter=qlora cannot quantise the fused experts, which are %.0f%% of the weights", 100 * share)
     quantised = set(default_targets(model))
     quantisation = BitsAndBytesConfig(
         load_in_4bit=True,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewards.errors import UserError
 from trainer.kernels.choice import logit_kernels
 from trainer.kernels.packing import pack
 from trainer.model.plain.experts import autocast_experts
@@ -39,6 +40,8 @@ class PlainForward:
         model, kind = self.model.eval(), self.model.config.model_type
         if self.hardware.precision != "fp32":
             autocast_experts(model)
+        if find_fault(model, self._with_two_endings, must_run=False):
+            raise UserError(f"model.name: this {kind} sees the tokens that it should predict; choose a causal model")
         with self.hardware.autocast():
             self.head = measure_head(model)
         if self.head is None:
@@ -75,6 +78,13 @@ class PlainForward:
 
     def _padded(self, completions: Sequence[Completion]) -> Tensor:
         return _scored(head_input(self.model, self._rows(completions)), completions)
+
+    def _with_two_endings(self, ids: list[int]) -> tuple[Tensor, Tensor]:
+        """Return the centred logits of the same four tokens, with and without the tokens that follow them."""
+        rows = to_device([ids, ids[:4] + [0] * (len(ids) - 4)], self.hardware.device)
+        logits = self.model(rows, attention_mask=torch.ones_like(rows), use_cache=False).logits[:, :4].float()
+        first, second = logits - logits.mean(2, keepdim=True)
+        return first, second
 
     def _packed_and_padded(self, ids: list[int]) -> tuple[Tensor, Tensor]:
         """The trial has a shared prompt, a shared beginning, and a completion that shares nothing."""
