@@ -19,10 +19,12 @@ from benchmarks.modelled import Backend, Gpu, ModelledSampler, default_requests
 from benchmarks.synthetic import GROUP, REAL
 from trainer.collect.carry import pause_at
 from trainer.envs import Step
+from trainer.kernels.packing import packed_size, packed_sizes
 from trainer.learn.batching import DEFAULT_MINIBATCHES
 from trainer.sampler import Request
 from trainer.sampler.protocol import Meter, idle_share
 from trainer.system.ranks import Ranks
+from trainer.types import Completion
 
 ALL_REDUCE = 0.8 * 450e9  # NVLink carries 450 GB/s in each direction, and NCCL is taken to reach 80% of that.
 # Each case has a number of GPUs, a lag and `hardware.sample_rows`. The first is the base of the speed-ups.
@@ -49,9 +51,10 @@ def steady_requests(lag: int, rank: int, ranks: int) -> list[Request]:
 
 def slowest_share(ranks: int) -> float:
     """Return the part of the update's tokens that its slowest rank has, summed over the minibatches."""
-    lengths = [request.max_new_tokens for request in default_requests()]
-    minibatches = [share(lengths, index, DEFAULT_MINIBATCHES) for index in range(DEFAULT_MINIBATCHES)]
-    return sum(max(sum(share(one, rank, ranks, one)) for rank in range(ranks)) for one in minibatches) / sum(lengths)
+    every = [Completion(request.prompt, [0] * request.max_new_tokens) for request in default_requests()]
+    minibatches = [share(every, index, DEFAULT_MINIBATCHES) for index in range(DEFAULT_MINIBATCHES)]
+    shares = ([share(one, rank, ranks, packed_sizes(one)) for rank in range(ranks)] for one in minibatches)
+    return sum(max(map(packed_size, parts)) for parts in shares) / packed_size(every)
 
 
 def modelled(_: argparse.Namespace) -> None:

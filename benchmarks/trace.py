@@ -85,9 +85,9 @@ def tracing() -> Iterator[Trace]:
     def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         return _FlashAttention.apply(trace, q, k, v, _attention_flops(q, layout))
 
-    def sdpa(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, is_causal: bool = False, **_: Any) -> Tensor:
+    def sdpa(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, is_causal: bool = False, **rest: Any) -> Tensor:
         if has_torch_function((q, k, v)):  # This lets `Autocast` see the call.
-            return handle_torch_function(sdpa, (q, k, v), q, k, v, attn_mask, is_causal)
+            return handle_torch_function(sdpa, (q, k, v), q, k, v, attn_mask, is_causal, **rest)
         flops = 4 * q.numel() * k.shape[-2] / (1 + is_causal)  # Scores that only a mask hides are still computed.
         by_token = [x.transpose(1, 2) for x in (q, k, v)]
         slowness = 1 if q.dtype == torch.float32 else SDPA_SLOWNESS

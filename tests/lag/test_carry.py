@@ -5,6 +5,7 @@ import logging
 import random
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import combinations_with_replacement, pairwise
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from tests.vllm_sampler.test_stand_in import installed, no_report  # noqa: F401
 from trainer.collect.groups import group_seed
 from trainer.commands import train
 from trainer.errors import StepFailed
+from trainer.learn.micro_batches import MicroBatcher
 from trainer.sampler import FastSampler, Request, Sampling
 from trainer.sampler.protocol import Meter, idle_share
 from trainer.system.ranks import Ranks
@@ -263,3 +265,13 @@ if __name__ == "__main__":
     for name, keys in RANKED.items():
         for suffix, more in (("", []), ("-resumed", STOP), ("-resumed", []), ("-from-one", []), ("-to-one", STOP)):
             run(model, Path(parent, name + suffix), *keys, *more, f"hardware.strategy={strategy}")
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_long_prompts_count_in_the_ranks_shares(packs):
+    examples = [Completion((n,) * 2000, [0] * (700 if n == 31 else 20)) for n in range(32)]
+    for rank in range(8):
+        ranks = SimpleNamespace(rank=rank, size=8, sharded=False)
+        ranks.share = partial(Ranks.share, ranks)
+        parts = MicroBatcher(ranks, 4096).split(examples, SimpleNamespace(packs=lambda exact: packs))
+        assert sum(map(len, parts)) == 4

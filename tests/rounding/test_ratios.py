@@ -153,6 +153,21 @@ def test_split_products_keep_about_twice_the_bits(monkeypatch, dtype, bits):
     assert 0 < (ours - true).norm() / true.norm() < 2**-bits
 
 
+def test_exact_attention_on_a_gpu_has_no_grouped_heads():
+    class Calls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is attend:
+                heads.append((args[1].shape[1], kwargs["enable_gqa"]))
+            return func(*args, **kwargs or {})
+
+    attend, heads = torch.nn.functional.scaled_dot_product_attention, []
+    q, k, v = (torch.randn(1, count, 9, 8) for count in (6, 2, 2))
+    with Calls(), exact.SplitProducts(torch.bfloat16):
+        ours = attend(q, k, v, is_causal=True, enable_gqa=True)
+    assert heads == [(6, False)]
+    torch.testing.assert_close(ours, attend(q, k, v, is_causal=True, enable_gqa=True))
+
+
 @pytest.mark.parametrize("method", ["quatro", "gspo"])
 def test_preflight_passes_the_true_ratios_and_fails_those_of_two_passes(published, monkeypatch, method):
     learner, _ = load(published("qwen2"), "bf16", f"method={method}", "optim.lr=1e-6")

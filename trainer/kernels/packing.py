@@ -14,7 +14,7 @@ same way, a prompt shares any beginning, such as a system turn, that it has in c
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
@@ -50,11 +50,15 @@ def reused_tokens(previous: tuple[int, ...], prompt: tuple[int, ...]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
+def packed_sizes(completions: Sequence[Completion]) -> list[int]:
+    """Count the tokens that `pack` would lay out for each completion."""
+    previous = [(), *(completion.prompt for completion in completions)]
+    pairs = zip(previous, completions, strict=False)
+    return [len(one.prompt) - 1 - reused_tokens(before, one.prompt) + len(one.ids) for before, one in pairs]
+
+
 def packed_size(completions: Sequence[Completion]) -> int:
-    """Count the tokens that `pack` would lay out."""
-    prompts = pairwise([(), *(completion.prompt for completion in completions)])
-    fresh = sum(len(prompt) - 1 - reused_tokens(previous, prompt) for previous, prompt in prompts)
-    return fresh + sum(len(completion.ids) for completion in completions)
+    return sum(packed_sizes(completions))
 
 
 def pack(completions: Sequence[Completion], device: torch.device) -> Layout:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rewards.errors import UserError
 from trainer.config import Config
 from trainer.kernels.choice import pass_tokens
+from trainer.kernels.packing import packed_sizes
 from trainer.learn.batching import split_micro_batches
 from trainer.model.collate import collate
 from trainer.model.policy import Policy
@@ -33,8 +34,9 @@ class MicroBatcher:
 
     def split(self, completions: Sequence[Completion], policy: Policy, exact: bool = False) -> list[list[Completion]]:
         """Return this rank's micro-batches. Their size counts the padding, if the forward pass has any."""
-        share = self.ranks.share(completions, [len(completion.ids) for completion in completions])
-        parts = split_micro_batches(share, self.tokens, policy.packs(exact))
+        packs = policy.packs(exact)
+        sizes = packed_sizes(completions) if packs else [len(one.prompt) + len(one.ids) for one in completions]
+        parts = split_micro_batches(self.ranks.share(completions, sizes), self.tokens, packs)
         if self.ranks.sharded:  # Each forward pass gathers weights from every rank, so all must run equally many.
             most = max(self.ranks.gather(len(parts)))
             parts += [[IDLE]] * (most - len(parts))

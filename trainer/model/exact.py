@@ -76,6 +76,11 @@ class SplitProducts(TorchFunctionMode):
         self.dtype = dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and kwargs and kwargs.get("enable_gqa"):
+            # In fp32, the only CUDA kernel that takes grouped heads holds every score at once.
+            q, k, v, *rest = args
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            return func(q, k, v, *rest, **kwargs | {"enable_gqa": False})
         return (self._linear if func is F.linear else func)(*args, **kwargs or {})
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
