@@ -194,7 +194,8 @@ def _warnings(contest: Contest, families: list[Family]) -> Iterator[str]:
     record = contest.record
     if not contest.finished:
         state = f"{contest.waiting} of its final runs are left" if contest.entrants else "it is still tuning"
-        yield f"This contest is unfinished, and so has no verdict: {state}. The same command resumes it."
+        remedy = "Raise its budget to go on" if record["out_of_budget"] else "The same command resumes it"
+        yield f"This contest is unfinished, and so has no verdict: {state}. {remedy}."
     for one in record["changes"]:
         when = "after test results were in, so the 5% risk no longer holds" if one["tested"] else "before any test"
         was, now = show(one["was"]), show(one["now"])

@@ -9,7 +9,7 @@ from evaluation.metrics.names import headline, repeats_note
 from evaluation.stats.arms import Arm, check_comparable, group_seeds
 from evaluation.stats.contest import METRICS, VERDICT, Contest, Match
 from evaluation.stats.paired import Difference, Scores, differences, judge_pairs, scores, shared_metrics
-from evaluation.stats.verdicts import DISPUTED, OPEN
+from evaluation.stats.verdicts import DISPUTED, EQUAL, OPEN
 from rewards.errors import UserError
 
 MAX_ALL_PAIRS = 4  # Up to this many arms are compared in all pairs. More are each compared with the first.
@@ -92,6 +92,8 @@ def compare_contest(contest: Contest) -> Comparison:
 def _from_match(metric: str, match: Match) -> Difference:
     if match.again and match.verdict in (OPEN, DISPUTED):
         return Difference(metric, match.gap, "within noise", "not confirmed by a rematch")
+    if match.rematch and match.verdict == EQUAL:
+        return Difference(metric, match.rematch, EQUAL, "in the rematch")
     return Difference.of(metric, match.gap, match.verdict)
 
 

@@ -26,7 +26,8 @@ class Gap:
     between_problems: float
     within: float  # This is the variance of one problem under one seed, beyond what the problem and the seed explain.
     limit: float = math.inf  # No difference in this metric can be larger.
-    risk: float = RISK  # The interval misses the truth this often. `look` lowers it for the other pairs and looks.
+    risk: float = RISK  # This is the pair's share of its family's risk.
+    looks: Looks | None = None  # These looks divide that share. With none, the interval bears all of it.
     freedom: float | None = None  # If the seeds are not paired, these degrees of freedom replace `seeds` − 1.
 
     @classmethod
@@ -95,8 +96,9 @@ class Gap:
 
     def _margin(self) -> float:
         """Seeds and problems each keep their own t. Pooled degrees of freedom would be too many if few seeds agree."""
-        over_seeds = _margin(self.between_seeds, self.seeds, self.risk, self.freedom)
-        return math.hypot(over_seeds, _margin(self.between_problems, self.problems, self.risk))
+        risk = self.looks.risk(self.seeds, self.risk) if self.looks else self.risk
+        over_seeds = _margin(self.between_seeds, self.seeds, risk, self.freedom)
+        return math.hypot(over_seeds, _margin(self.between_problems, self.problems, risk))
 
     def _around(self, margin: float) -> tuple[float, float]:
         return max(self.value - margin, -self.limit), min(self.value + margin, self.limit)
@@ -115,8 +117,7 @@ class Rules:
         """Judge one of so many pairs, given the others' verdicts. The gap comes back with the risk that it bears."""
 
         def at_risk(verdict: str) -> Gap:
-            total = self.risk / (pairs - self.step_down * decided.count(verdict))
-            return replace(gap, risk=self.looks.risk(gap.seeds, total) if self.looks else total)
+            return replace(gap, risk=self.risk / (pairs - self.step_down * decided.count(verdict)), looks=self.looks)
 
         if self.margin and (close := at_risk(EQUAL)).is_within(self.margin):
             return close, EQUAL

@@ -1,6 +1,7 @@
 """Rounds of seeds, budgets and resumes, with a launcher that writes known scores in place of training."""
 
 import json
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from evaluation.stats.comparison import _from_match
 from evaluation.stats.contest import CONTROL, STALE, STRESS, VERDICT, Contest
 from rewards.errors import UserError
 from trainer.cli.compose import compose_plan
@@ -153,3 +155,41 @@ def test_who_is_compared_with_whom(play):
         (STRESS, {f"high − chosen, {arm}": gap for arm, gap in pushed.items()}),
         (STRESS, {f"quatro − dppo{one}": 25, f"quatro − dppo{eight}": 46}),
     ]
+
+
+def test_seeds_that_have_been_run_are_never_dropped_silently(play):
+    truth, line = by_method(), "contest.methods=[quatro,gspo]"
+    assert found(play(truth, f"{line} contest.max_steps=160")[0]) == {"quatro − gspo": ("open", 8)}
+    with pytest.raises(UserError, match="results on 8 seeds, but this command allows only 5"):
+        play(truth, line)
+    assert not play(truth, f"{line} contest.seeds=8")[0].record["changes"]
+    assert [one["key"] for one in play(truth, f"{line} contest.seeds=4")[0].record["changes"]] == ["contest.seeds"]
+
+
+def test_the_stated_power_is_that_of_the_seeds_and_looks_that_will_run(play):
+    def power(line, name):
+        played, _ = play(by_method(), f"contest.methods=[quatro,gspo] {line}", name)
+        seeds, lead = re.search(r"(\d+) seeds find a lead of about ([\d.]+)", str(played.record["cost"])).groups()
+        return int(seeds), float(lead)
+
+    planned, _ = power("contest.max_steps=140", "planned"), power("contest.max_steps=60", "extended")
+    extended, cut = power("contest.max_steps=140", "extended"), power("contest.max_steps=140 contest.seeds=20", "cut")
+    assert planned[0] == extended[0] == cut[0] == 7 and 1.3 * planned[1] < min(extended[1], cut[1])
+
+
+@pytest.mark.parametrize("one_update", ["contest.updates=[1]", "rollout.prompts=1"])
+def test_a_budget_pays_for_identical_arms_once(play, one_update):
+    played, _ = play(by_method(), f"contest.methods=[grpo,gspo,quatro] {one_update} contest.max_steps=120")
+    assert played.looks.planned == played.seeds == 6
+
+
+def test_compare_shows_the_rematch_that_made_a_pair_equal(play):
+    def truth(keys):
+        """Tuning misleads GSPO about the rate, and the rate alone decides the test score."""
+        is_high = keys.get("optim.lr") == "1e-05"
+        return 100 * ((keys["method"] == "quatro") == is_high) if "train.holdout" in keys else 50 * is_high
+
+    line = "contest.methods=[quatro,gspo] contest.lrs=[1e-6,1e-5] contest.widen=0 contest.margin=5 contest.seeds=8"
+    (match,) = play(truth, line)[0].families()[0].matches
+    shown = _from_match("Reward", match)
+    assert match.gap.value > 40 and shown.direction == "equal" and abs(shown.value) < 5

@@ -163,6 +163,7 @@ def test_results_name_an_arm_without_its_grid_unless_two_would_then_be_alike():
         ({"methods": ["grpo clip_low"]}, "cannot read"),
         ({"methods": ["method=grpo"]}, "cannot read"),
         ({"methods": ["grpo kl.beta=interval(0,3)"]}, "cannot read"),
+        ({"methods": ["grpo kl.beta=range(1,1)"]}, "cannot read"),
         ({"methods": ["grpo optim.lr=fast"]}, "numbers above 0"),
         ({"methods": ["grpo train.epochs=2"], "updates": [2]}, "as contest.updates does"),
         ({"methods": ["grpo"], "control": False}, "two arms"),

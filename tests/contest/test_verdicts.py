@@ -50,6 +50,16 @@ def test_the_seeds_that_would_settle_it_do_so_about_four_times_in_five():
     assert 0.75 < np.mean(found) < 0.9
 
 
+def test_the_seeds_that_would_settle_it_allow_for_the_small_risk_beyond_the_plan():
+    rules, draw = Rules(Looks(3, 5)), np.random.default_rng(0)
+    seeds = rules.read(Gap(1.0, 5, 1, 1.0, 0.0, 0.0), 1, [])[0].seeds_to_settle()
+    wins = [
+        any(rules.read(Gap.of(values[:count]), 1, [])[1] == WIN for count in range(3, seeds + 1))
+        for values in draw.normal(1, 1, (400, seeds, 1))
+    ]
+    assert 0.78 < np.mean(wins) < 0.95  # The earlier looks add a little.
+
+
 def test_an_interval_stays_within_what_is_possible():
     assert Gap.of(np.array([[25.0] * 4, [0.0] * 4]), limit=100).interval() == (-100, 100)
 

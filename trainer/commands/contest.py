@@ -12,11 +12,12 @@ from evaluation.files.keys import flatten, matches_any
 from evaluation.files.runs import VERDICTS_FILE
 from evaluation.metrics.names import REWARD, duration
 from evaluation.pages.contest import announce, write_contest
+from evaluation.stats.looks import Looks
 from rewards.errors import UserError
 from rewards.user_code.blame import blame
 from trainer.config import Config
 from trainer.contest.arms import Arm
-from trainer.contest.design import Design, describe_cost, plan_contest
+from trainer.contest.design import Design, describe_cost, fit_to_budget, plan_contest
 from trainer.contest.folder import ContestFolder, design_keys
 from trainer.contest.schedule import Runs, Schedule
 from trainer.contest.tuning import LR, Setting, settings
@@ -65,9 +66,8 @@ def run(config: Config, launcher: Launcher | None = None) -> None:
             f"contest.max_steps={most} is less than the {design.least_steps} steps of tuning and the first "
             f"{design.looks.first} seeds; raise it, or lower contest.budget or contest.min_seeds"
         )
-    cost = describe_cost(design, config)
-    print("\n".join(cost), flush=True)
     if config.contest.dry_run:
+        print("\n".join(describe_cost(design, config)))
         print("Dry run: nothing was started. The same command with command=preflight measures the time.")
         return
 
@@ -77,7 +77,9 @@ def run(config: Config, launcher: Launcher | None = None) -> None:
         if follows_default(config, LR):
             shared[LR] = None  # Each arm's rates lie around its own default.
         folder.register(shared, recipes, design.seeds, design.looks if config.contest.adaptive else None)
-        folder.record["cost"] = cost
+        looks = folder.record["looks"]
+        folder.record["cost"] = describe_cost(design, config, looks and Looks(**looks))
+        print("\n".join(folder.record["cost"]), flush=True)
         schedule = Schedule(config, design, folder, rewarded, partial(_is_allowed, config, launcher))
         schedule.update()
         stopped, size = False, launcher.slots  # Only a few runs start at first, so that a fault shows at once.
@@ -128,7 +130,7 @@ def check_arms(
         arms.append(replace(arm, same_as=first) if first is not arm and config.contest.adaptive else arm)
     if design.control and not rewarded:
         raise UserError("no arm learns from rewards, so shuffling them is no control; set contest.control=false")
-    return replace(design, arms=arms), recipes, rewarded
+    return fit_to_budget(replace(design, arms=arms), config.contest), recipes, rewarded
 
 
 def _check_setting(config: Config, launcher: Launcher, arm: Arm, setting: Setting) -> tuple[Config, dict[str, Any]]:
@@ -166,7 +168,9 @@ def _is_allowed(config: Config, launcher: Launcher, arm: Arm, setting: Setting) 
 def _effect(config: Config) -> list[tuple[str, Any]]:
     """List the keys that decide a run's updates. With one update on fresh samples, no clip or cap ever acts."""
     keys = flatten(asdict(config))
-    is_on_policy = keys["train.minibatches"] == keys["train.epochs"] == 1 and not keys.get("rollout.max_lag")
+    prompts = [config.rollout.prompts, *(stage.prompts or 1 for stage in config.curriculum.stages)]
+    is_whole = (config.train.minibatches or max(prompts)) == 1  # By default, only a single prompt is never split.
+    is_on_policy = is_whole and config.train.epochs == 1 and not config.rollout.max_lag
     if is_on_policy and keys["method._target_"] in ALIKE_ON_POLICY:
         keys = {key: value for key, value in keys.items() if not key.startswith("method.") or key == "method.average"}
     return sorted((key, value) for key, value in keys.items() if not matches_any(key, ("output_dir", "wandb.*")))

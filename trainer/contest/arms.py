@@ -97,7 +97,7 @@ def _words(entry: str) -> list[tuple[str, list[str]]]:
         except HydraException:  # What looked like the next key may be inside quotes.
             continue
         # Hydra takes "a b" as one value, but in an entry the second word is more likely a key that lacks its value.
-        if not all(re.fullmatch(r"""[\[{'"].*|\$\{.*|\S+""", value, re.DOTALL) for value in values):
+        if not values or not all(re.fullmatch(r"""[\[{'"].*|\$\{.*|\S+""", value, re.DOTALL) for value in values):
             raise unreadable
         words, text = [*words, (text.strip(), values)], ""
     if text:

@@ -9,7 +9,7 @@ from evaluation.metrics.names import KINDS, REWARD, reported_ks
 from evaluation.stats.looks import Looks
 from evaluation.stats.verdicts import Rules, detectable
 from rewards.errors import UserError
-from trainer.config import Config, StageConfig
+from trainer.config import Config, ContestConfig, StageConfig
 from trainer.contest.arms import Arm, read_arms
 from trainer.contest.budget import most_seconds
 from trainer.contest.tuning import most_steps, settings, survivors
@@ -74,6 +74,10 @@ class Design:
     def all_steps(self) -> int:
         return self.tuning_steps + (self.runs_a_seed + self.rematches) * self.looks.planned * self.steps
 
+    def seeds_within(self, steps: int) -> int:
+        """Count the seeds that so many steps pay for after tuning, if no pair stops early or needs a rematch."""
+        return min((steps - self.tuning_steps) // (self.runs_a_seed * self.steps), len(self.seeds))
+
 
 def plan_contest(config: Config) -> Design:
     for fault in _faults(config):
@@ -90,8 +94,7 @@ def plan_contest(config: Config) -> Design:
         listed = ", ".join(map(repr, names))
         raise UserError(f"contest.challenger={contest.challenger} is none of the methods; choose from {listed}")
 
-    is_open_ended = contest.seeds is None and contest.adaptive and bool(contest.max_steps or most_seconds(contest))
-    given = contest.seeds or (MOST_SEEDS if is_open_ended else max(USUAL_SEEDS, contest.min_seeds))
+    given = contest.seeds or (MOST_SEEDS if _is_open_ended(contest) else max(USUAL_SEEDS, contest.min_seeds))
     seeds = list(range(config.seed, config.seed + given) if isinstance(given, int) else given)
     tuning_seeds = [(config.seed + TUNING_SEEDS + index) % 2**32 for index in range(contest.tuning_seeds)]
     if shared := set(seeds) & set(tuning_seeds):
@@ -100,14 +103,23 @@ def plan_contest(config: Config) -> Design:
     design = Design(
         arms, steps, seeds, looks, tuning_seeds, allowance, contest.control, contest.stress, contest.challenger
     )
-    if not is_open_ended:
+    return fit_to_budget(design, contest)
+
+
+def fit_to_budget(design: Design, contest: ContestConfig) -> Design:
+    """If a budget stands in place of `contest.seeds`, plan the looks for as many seeds as it pays for."""
+    if not _is_open_ended(contest):
         return design
-    afforded = contest.max_steps and (contest.max_steps - design.tuning_steps) // (design.runs_a_seed * steps)
-    planned = TIMED_SEEDS if afforded is None else min(afforded, len(seeds))
-    return replace(design, looks=Looks(looks.first, max(planned, looks.first)))
+    planned = design.seeds_within(contest.max_steps) if contest.max_steps else TIMED_SEEDS
+    return replace(design, looks=replace(design.looks, planned=max(planned, design.looks.first)))
 
 
-def describe_cost(design: Design, config: Config) -> list[str]:
+def _is_open_ended(contest: ContestConfig) -> bool:
+    return contest.seeds is None and contest.adaptive and bool(contest.max_steps or most_seconds(contest))
+
+
+def describe_cost(design: Design, config: Config, stored: Looks | None = None) -> list[str]:
+    """A contest that has been extended keeps its `stored` looks, which lowers its power."""
     rollout, contest, stages, looks = config.rollout, config.contest, config.curriculum.stages, design.looks
     a_run = sum(
         stage.steps
@@ -123,10 +135,12 @@ def describe_cost(design: Design, config: Config) -> list[str]:
     given = {"{:,} steps": contest.max_steps, "{:g} hours": contest.max_hours, "${:g}": contest.max_dollars}
     limits = " or ".join(text.format(value) for text, value in given.items() if value)
     beyond = ", and open pairs get more seeds until then" * (len(design.seeds) > looks.planned)
-    lead = detectable(Rules(looks if contest.adaptive else None), looks.planned, len(design.pairs) or 1)
+    paid = min(looks.planned, design.seeds_within(contest.max_steps or design.all_steps))
+    reached = max(paid, (stored or looks).first)
+    lead = detectable(Rules(stored or looks) if contest.adaptive else Rules(), reached, len(design.pairs) or 1)
     power = (
-        f"Power: if tuning chooses well, {looks.planned} seeds find a lead of about {lead:.1f} standard deviations of "
-        "a run's score, four times in five"
+        f"Power: if tuning chooses well{' and the budget lasts' * bool(most_seconds(contest))}, {reached} seeds find a "
+        f"lead of about {lead:.1f} standard deviations of a run's score, four times in five"
     )
     return [
         *(f"Identical: {arm.label} shares the runs of {arm.same_as.label}" for arm in design.arms if arm.same_as),
@@ -146,11 +160,14 @@ def projected_seconds(
 ) -> float:
     """Project a contest's time with one job at once, from the seconds of a `run`, a `test` and a validation `sample`.
 
-    It has so many final `runs` over so many `seeds`. By default no pair stops early, and every rematch is needed.
+    It has so many final `runs` over so many `seeds`. By default no pair stops early, and every rematch is needed,
+    as far as the budget goes.
     """
     design, contest, every = plan_contest(config), config.contest, config.eval.every
     seeds = seeds or design.looks.planned
     runs = runs or seeds * (design.runs_a_seed + design.rematches)
+    if contest.max_steps:
+        runs = max(min(runs, (contest.max_steps - design.tuning_steps) // design.steps), 0)
     samples = design.validations * contest.holdout * (contest.holdout_samples or config.eval.samples)
     tests = seeds + runs * (math.ceil(design.steps / every) if every else 1)
     return (design.tuning_steps / design.steps + runs) * run + tests * test + samples * sample

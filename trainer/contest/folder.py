@@ -78,6 +78,7 @@ class ContestFolder:
             own = _differences(stored["recipes"][name], recipes[name])
             changed |= {f"{key} of {name}": values for key, values in own.items()}
         if refused := {key: values for key, values in changed.items() if not matches_any(key, CHANGEABLE)}:
+            refused |= {key: values for key, values in changed.items() if key.startswith("contest.")}
             listed = "; ".join(f"{key} ({before!r}, now {after!r})" for key, (before, after) in refused.items())
             raise UserError(
                 f"{self.path} holds a contest that differs in {listed}. Restore these to resume it, or set another "
@@ -88,6 +89,13 @@ class ContestFolder:
         # The looks that were planned hold however many seeds follow, so more seeds change nothing.
         was, first = stored.get("seeds", []), looks and stored["looks"] and stored["looks"]["first"]
         goes_on = first and first <= len(seeds) and all(old == new for old, new in zip(was, seeds, strict=False))
+        if goes_on and (lost := [seed for seed in was[len(seeds) :] if self.path / f"start/seed={seed}" in begun]):
+            if design["contest.seeds"] is None:
+                raise UserError(
+                    f"{self.path} has results on {len(seeds) + len(lost)} seeds, but this command allows only "
+                    f"{len(seeds)}; set contest.seeds to at least that many, or give it a budget again"
+                )
+            goes_on = False
         if goes_on and tested and "contest.min_seeds" not in changed:
             self.record["looks"] = stored["looks"]
         if goes_on or was == list(seeds):
