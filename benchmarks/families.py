@@ -108,7 +108,7 @@ class MetaHardware(Hardware):
 def plain_policy(config: Any, adapter: str) -> Policy:
     """The trials need real weights. Every family here passes them, so they are taken as passed."""
     head = Head(config.vocab_size, cap=getattr(config, "final_logit_softcapping", None))
-    with patch.multiple("trainer.model.plain.forward", measure_head=lambda _: head, find_fault=lambda *_: None):
+    with patch.multiple("trainer.model.plain.forward", measure_head=lambda _: head, find_fault=lambda *_, **__: None):
         return Policy(meta_model(config, adapter), MetaHardware(META, "bf16", triton=True), fast=False)
 
 
