@@ -48,7 +48,7 @@ def test_a_real_run_is_drawn_as_it_goes_and_ends_with_its_own_page(tiny, tmp_pat
     sets = "eval.sets.more={name:arithmetic,split:train}"
     config, pages = configure(tiny(), tmp_path, *SMALL_EVAL, sets, "eval.every=1"), []
     trainer.train(config, on_step=lambda row: row["step"] == 2 and pages.append(page(tmp_path)))
-    assert "stopped at step 2 of 2" in pages[0] and "those of step 1" in pages[0] and "Pass@1 by set" in pages[0]
+    assert "stopped at step 2 of 2" in pages[0] and "those of step 2" in pages[0] and "Pass@1 by set" in pages[0]
     assert "unfinished" not in (tmp_path / "report.html").read_text()
     whole = load_run(tmp_path).results
     (tmp_path / "results.json").unlink()
