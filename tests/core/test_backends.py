@@ -144,9 +144,12 @@ def test_a_kernel_that_breaks_the_device_is_named(monkeypatch):
         choose_kernels(HardwareConfig(kernels="triton"), Hardware(CPU), SHAPE)
 
 
-def test_the_plain_path_says_that_it_has_no_back_end(tiny, caplog):
-    assert backend_name(plan_runtime(configure(tiny("gpt2"), "unused", TRITON)).model.hardware) == "torch"
-    assert "hardware.kernels=triton has no effect" in caplog.text
+def test_the_plain_path_keeps_triton_and_says_that_it_has_no_cpp_back_end(tiny, caplog):
+    def backend(key):
+        return backend_name(plan_runtime(configure(tiny("gpt2"), "unused", key)).model.hardware)
+
+    assert backend(TRITON) == "triton" and "has no effect" not in caplog.text
+    assert backend("hardware.kernels=cpu") == "torch" and "hardware.kernels=cpu has no effect" in caplog.text
 
 
 def spoil(monkeypatch, target, change):

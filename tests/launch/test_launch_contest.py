@@ -13,7 +13,7 @@ from tests.contest import support
 
 def test_a_launch_says_a_contests_cost_and_gives_each_gpu_a_job(hub, capsys):
     lines = ["experiment=study_math", "contest.methods=[grpo]", "contest.updates=null", "contest.lrs=[1e-6]"]
-    lines += ["contest.challenger=null", "contest.stress=10"]
+    lines += ["contest.challenger=null", "contest.stress=10", "train.steps=100"]
     assert cli.run(["--flavor=h200x4", "--max-cost=50", "--detach", "--", *lines]) == 0
     command = hub.jobs[0]["command"]
     assert "sweep.parallel=4" in command and not any(word.startswith("--ranks") for word in command)
