@@ -134,7 +134,8 @@ class Evaluator:
         with (folder / f"part-{ranks.rank}.jsonl").open("a") as part:
             for number, group in self._rewarded(bar, rewarder, groups.reader) if rewarder else bar:
                 samples = list(_rows(group, groups.env_row(number)))
-                print(json.dumps({"number": number, "samples": samples}), file=part, flush=True)
+                # An environment's messages may hold values that JSON lacks, such as dates.
+                print(json.dumps({"number": number, "samples": samples}, default=str), file=part, flush=True)
                 written += 1
         if rewarder:
             rewarder.user_code.agree()
