@@ -125,8 +125,8 @@ def compare_routing(
             engine.llm.reset_prefix_cache()  # The whole prompt must pass the routers.
         with recording(sampling_routers) as calls:
             ((_, completion),) = sampler.generate([request], sampling)
-        # The built-in sampler runs trials before the prompt, and vLLM may run a step after the last token.
         assert completion.sampler_logp is not None
+        # The built-in sampler runs trials before the prompt, and vLLM may run a step after the last token.
         sampled.append(Pass(scored_rows(calls, completion, last=not engine), completion.sampler_logp))
         trained.append(score(completion))
         exact.append(score(completion, exact=True))

@@ -27,7 +27,7 @@ class Gap:
     within: float  # This is the variance of one problem under one seed, beyond what the problem and the seed explain.
     limit: float = math.inf  # No difference in this metric can be larger.
     risk: float = RISK  # This is the pair's share of its family's risk.
-    looks: Looks | None = None  # These looks divide that share. With none, the interval bears all of it.
+    looks: Looks | None = None  # The looks divide `risk` among them. If this is None, a single look has all of it.
     freedom: float | None = None  # If the seeds are not paired, these degrees of freedom replace `seeds` − 1.
 
     @classmethod

@@ -226,6 +226,16 @@ def test_the_largest_share_of_an_update_is_as_small_as_any_cuts_can_make_it():
         assert sum(shares, []) == sizes and max(map(sum, shares)) == least
 
 
+@pytest.mark.parametrize("packs", [True, False])
+def test_long_prompts_count_in_the_ranks_shares(packs):
+    examples = [Completion((n,) * 2000, [0] * (700 if n == 31 else 20)) for n in range(32)]
+    for rank in range(8):
+        ranks = SimpleNamespace(rank=rank, size=8, sharded=False)
+        ranks.share = partial(Ranks.share, ranks)
+        parts = MicroBatcher(ranks, 4096).split(examples, SimpleNamespace(packs=lambda exact: packs))
+        assert sum(map(len, parts)) == 4
+
+
 def test_slots_are_idle_until_the_slowest_rank_has_finished():
     first, second = Meter(), Meter()
     for length in range(4):  # Its four completions have 1, 2, 3 and 4 tokens.
@@ -265,13 +275,3 @@ if __name__ == "__main__":
     for name, keys in RANKED.items():
         for suffix, more in (("", []), ("-resumed", STOP), ("-resumed", []), ("-from-one", []), ("-to-one", STOP)):
             run(model, Path(parent, name + suffix), *keys, *more, f"hardware.strategy={strategy}")
-
-
-@pytest.mark.parametrize("packs", [True, False])
-def test_long_prompts_count_in_the_ranks_shares(packs):
-    examples = [Completion((n,) * 2000, [0] * (700 if n == 31 else 20)) for n in range(32)]
-    for rank in range(8):
-        ranks = SimpleNamespace(rank=rank, size=8, sharded=False)
-        ranks.share = partial(Ranks.share, ranks)
-        parts = MicroBatcher(ranks, 4096).split(examples, SimpleNamespace(packs=lambda exact: packs))
-        assert sum(map(len, parts)) == 4

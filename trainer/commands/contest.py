@@ -169,7 +169,8 @@ def _effect(config: Config) -> list[tuple[str, Any]]:
     """List the keys that decide a run's updates. With one update on fresh samples, no clip or cap ever acts."""
     keys = flatten(asdict(config))
     prompts = [config.rollout.prompts, *(stage.prompts or 1 for stage in config.curriculum.stages)]
-    is_whole = (config.train.minibatches or max(prompts)) == 1  # By default, only a single prompt is never split.
+    # If train.minibatches is null, a rollout is one minibatch only where every step has a single prompt.
+    is_whole = (config.train.minibatches or max(prompts)) == 1
     is_on_policy = is_whole and config.train.epochs == 1 and not config.rollout.max_lag
     if is_on_policy and keys["method._target_"] in ALIKE_ON_POLICY:
         keys = {key: value for key, value in keys.items() if not key.startswith("method.") or key == "method.average"}

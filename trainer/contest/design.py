@@ -119,7 +119,7 @@ def _is_open_ended(contest: ContestConfig) -> bool:
 
 
 def describe_cost(design: Design, config: Config, stored: Looks | None = None) -> list[str]:
-    """A contest that has been extended keeps its `stored` looks, which lowers its power."""
+    """Describe a contest's cost and power. If it has begun, its power follows from the `stored` plan of looks."""
     rollout, contest, stages, looks = config.rollout, config.contest, config.curriculum.stages, design.looks
     a_run = sum(
         stage.steps

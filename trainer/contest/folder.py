@@ -78,6 +78,7 @@ class ContestFolder:
             own = _differences(stored["recipes"][name], recipes[name])
             changed |= {f"{key} of {name}": values for key, values in own.items()}
         if refused := {key: values for key, values in changed.items() if not matches_any(key, CHANGEABLE)}:
+            # The error also lists the contest's own keys, or restoring the others would start a changed design.
             refused |= {key: values for key, values in changed.items() if key.startswith("contest.")}
             listed = "; ".join(f"{key} ({before!r}, now {after!r})" for key, (before, after) in refused.items())
             raise UserError(
@@ -89,6 +90,7 @@ class ContestFolder:
         # The looks that were planned hold however many seeds follow, so more seeds change nothing.
         was, first = stored.get("seeds", []), looks and stored["looks"] and stored["looks"]["first"]
         goes_on = first and first <= len(seeds) and all(old == new for old, new in zip(was, seeds, strict=False))
+        # A list of seeds that leaves out some that have been run changes the design, and must be asked for.
         if goes_on and (lost := [seed for seed in was[len(seeds) :] if self.path / f"start/seed={seed}" in begun]):
             if design["contest.seeds"] is None:
                 raise UserError(
